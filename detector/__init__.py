@@ -1,0 +1,1 @@
+"""Judges the jobs that exporters report, and keeps the incidents. Private."""

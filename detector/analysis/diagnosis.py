@@ -1,0 +1,202 @@
+"""What is known of one rank that others wait on: is it stuck, quiet or working, and why."""
+
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+
+from stallwatch import wording
+from stallwatch.incident import Owner
+from stallwatch.messages import Operation, Raised, Stack
+from stallwatch.ring import Lane
+from stallwatch.settings import Thresholds
+
+from . import endings
+from .job import RankView, shortened
+
+_HELD_GIL_SECONDS = 1.5
+_STACK_FRAMES = 4
+_MAX_MESSAGE = 300
+
+
+class State(IntEnum):
+    DECLARED = 0  # inside a phase, within its limit
+    WORKING = 1
+    QUIET = 2
+    STUCK = 3
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    view: RankView
+    state: State
+    cause: str
+    phrase: str  # follows the rank's name
+    seconds: float  # how long this state has been seen
+    location: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    owner: Owner = "job"
+    needs_long_stall: bool = False  # the proof could also be one long kernel
+
+
+def diagnose(view: RankView, awaited: list[Operation], stall_seconds: float, limits: Thresholds) -> Diagnosis:
+    diagnosis = _proof(view, awaited) or _without_proof(view, stall_seconds, limits)
+    return replace(diagnosis, evidence=[*diagnosis.evidence, *tell_stacks(view)])
+
+
+def diagnose_ending(view: RankView) -> Diagnosis:
+    assert view.ending
+    ending = view.ending
+    cause, phrase = endings.explain(ending)
+    if ending.raised:
+        return _raised(view, ending.raised, cause, phrase, ending.age)
+    name = f"Rank {view.rank}"
+    evidence = [f"{name} {phrase}{' with status 0' if cause == 'exited_early' else ''}, {_position(view)}."]
+    if ending.oom_killed:
+        evidence.append("The count of out-of-memory kills in its cgroup rose as it died.")
+    elif ending.signal is None and ending.exit_code is None:
+        evidence.append("Its parent collected its exit status before the exporter could read it.")
+    owner: Owner = "unknown" if cause == "process_died" and not ending.exit_code else "job"
+    return Diagnosis(view, State.STUCK, cause, phrase, ending.age, last_known_location(view), evidence, owner)
+
+
+def _raised(view: RankView, raised: Raised, cause: str, phrase: str, seconds: float) -> Diagnosis:
+    raised = endings.own_exception(raised)
+    message = (
+        raised.message if len(raised.message) <= _MAX_MESSAGE else f"{raised.message[:150]} ... {raised.message[-150:]}"
+    )
+    evidence = [f"Rank {view.rank}, after step {view.report.activity.step}: {raised.type}: {message}".rstrip(": ")]
+    return Diagnosis(view, State.STUCK, cause, phrase, seconds, raised.location, evidence)
+
+
+def has_left(view: RankView, awaited: list[Operation]) -> bool:
+    """It has destroyed a group in which others still expect it."""
+    frontier = view.frontier
+    last = min(frontier.recent, key=lambda op: op.age, default=None)
+    if last is None or last.lane != Lane.DESTROY:
+        return False
+    is_world = frontier.groups[last.group].title == "the default group"
+    known = {channel.partition("/")[0] for channel in frontier.reached}
+    return any(
+        op.lane != Lane.DESTROY and (op.group == last.group or (is_world and op.group in known)) for op in awaited
+    )
+
+
+def _proof(view: RankView, awaited: list[Operation]) -> Diagnosis | None:
+    activity, name = view.activity, f"Rank {view.rank}"
+    if view.ending and not view.ending.cancelled and not endings.is_victim(view) and not _ended_in_cleanup(view):
+        return diagnose_ending(view)
+    if activity.stopped_seconds is not None:
+        evidence = [
+            f"{name} (pid {view.report.pid}) has been stopped for {wording.duration(activity.stopped_seconds)}."
+        ]
+        location = stack_location(view) or last_known_location(view)
+        return Diagnosis(
+            view, State.STUCK, "process_stopped", "is stopped", activity.stopped_seconds, location, evidence, "unknown"
+        )
+    if has_left(view, awaited):
+        if raised := activity.handling or view.report.activity.handling:
+            cause = endings.cause_of_exception(raised)
+            return _raised(view, raised, cause, f"raised {raised.type}", activity.idle_seconds)
+        evidence = [f"{name} has destroyed its process group, {_position(view)}."]
+        location = last_known_location(view)
+        return Diagnosis(view, State.STUCK, "exited_early", "left early", activity.idle_seconds, location, evidence)
+    if activity.inside == "loader" and activity.child_stopped_seconds is not None:
+        evidence = [f"{name} waits for a batch, and one of its worker processes is stopped."]
+        phrase, seconds = "has a stopped data loader worker", activity.child_stopped_seconds
+        return Diagnosis(view, State.STUCK, "data_loader", phrase, seconds, _location(view), evidence)
+    if view.frontier.device_behind and activity.pulse_age < _HELD_GIL_SECONDS:
+        idle = activity.idle_seconds
+        evidence = [f"The GPU of rank {view.rank} has finished none of its queued work for {wording.duration(idle)}."]
+        phrase = "has a GPU that does not advance"
+        return Diagnosis(view, State.STUCK, "unknown", phrase, idle, _location(view), evidence, "unknown", True)
+    return None
+
+
+def _ended_in_cleanup(view: RankView) -> bool:
+    """The launcher ended it after a peer had given up on it, so its ending says nothing."""
+    assert view.ending
+    was_told_to = endings.stop_signal(view.ending) is not None or view.ending.signal == 9
+    return was_told_to and view.activity.idle_seconds > 1.0 and not view.ending.oom_killed and not view.frontier.wait
+
+
+def _without_proof(view: RankView, stall_seconds: float, limits: Thresholds) -> Diagnosis:
+    activity, name, location = view.activity, f"Rank {view.rank}", _location(view)
+    quiet = activity.quiet_seconds
+    holds_gil = activity.pulse_age >= _HELD_GIL_SECONDS
+    cause, doing, stuck = {
+        "loader": ("data_loader", "is loading data", "is stuck in its data loader"),
+        "gc": ("gc", "is collecting garbage", "is stuck collecting garbage"),
+    }.get(activity.inside or "", ("user_code", "is busy in its own code", "is stuck in its own code"))
+
+    def result(state: State, phrase: str, why: str, seconds: float = quiet) -> Diagnosis:
+        return Diagnosis(view, state, cause, phrase, seconds, location, [f"{name} {why}."])
+
+    if phase := activity.phase:
+        limit = wording.duration(phase.timeout_seconds)
+        why = f"has been in its declared phase for {wording.duration(phase.age)}, with a limit of {limit}"
+        if phase.age <= phase.timeout_seconds:
+            return result(State.DECLARED, f"is in the phase {phase.name!r}", why)
+        return result(State.STUCK, f"has overrun the phase {phase.name!r}", why, phase.age)
+    if activity.inside == "compile":
+        return result(State.WORKING, "is compiling", "is inside torch.compile")
+    if activity.starting_up:
+        return result(State.WORKING, "is still starting up", "has not finished a training step yet")
+    if quiet < min(stall_seconds / 2, limits.quiet_seconds):
+        return result(State.WORKING, doing, f"is working: {activity.last_sign or 'it communicates with other ranks'}")
+    if holds_gil and activity.inside != "gc":
+        cause = "gil_held"
+        why = f"has run no Python on any thread for {wording.duration(activity.pulse_age)}: a native call holds the GIL"
+        return result(State.QUIET, "holds the GIL", why)
+    if wait := view.frontier.wait:
+        why = f"is still inside {wait.operations[0].name}, which its peers have finished"
+        return replace(
+            result(State.QUIET, f"does not leave {wait.operations[0].name}", why), cause="unknown", owner="unknown"
+        )
+    return result(State.QUIET, stuck, f"has shown no sign of work for {wording.duration(quiet)}, {_position(view)}")
+
+
+def _position(view: RankView) -> str:
+    return f"after step {view.report.activity.step}"
+
+
+def _location(view: RankView) -> str | None:
+    if view.activity.pulse_age >= _HELD_GIL_SECONDS:
+        return stack_location(view)  # the side thread's last sample is from before the call that stopped it
+    in_worker = _user_line(_fetching_workers(view)) if view.activity.inside == "loader" else None
+    return in_worker or view.activity.location
+
+
+def stack_location(view: RankView) -> str | None:
+    return _user_line([stack for stack in view.stacks if stack.role == "training"])
+
+
+def last_known_location(view: RankView) -> str | None:
+    """For a rank that cannot be asked: where it waited, or sat still, or the call by which it left."""
+    frontier, activity = view.frontier, view.report.activity
+    if frontier.wait:
+        return frontier.wait.operations[0].location
+    last = min(frontier.recent, key=lambda op: op.age, default=None)
+    if last and last.lane == Lane.DESTROY:
+        return last.location
+    sat_still = activity.quiet_seconds - activity.pulse_age > 0.5
+    return activity.location if sat_still and not (view.ending and endings.is_clean(view.ending)) else None
+
+
+def _fetching_workers(view: RankView) -> list[Stack]:
+    return [s for s in view.stacks if s.role == "child" and any(frame.function == "fetch" for frame in s.frames)]
+
+
+def _user_line(stacks: list[Stack]) -> str | None:
+    return next((f"{frame.file}:{frame.line}" for stack in stacks for frame in stack.frames if frame.is_users), None)
+
+
+def tell_stacks(view: RankView) -> list[str]:
+    others = [s for s in view.stacks if s.role == "thread" and any(frame.is_users for frame in s.frames)]
+    shown = [*(s for s in view.stacks if s.role == "training"), *_fetching_workers(view), *others]
+    return shortened((f"Stack of rank {view.rank}, {stack.thread}: {_tell_stack(stack)}" for stack in shown), most=3)
+
+
+def _tell_stack(stack: Stack) -> str:
+    """The innermost frame, then the user's."""
+    frames = [frame for index, frame in enumerate(stack.frames) if index == 0 or frame.is_users]
+    frames = frames if len(frames) > 1 or any(frame.is_users for frame in frames) else stack.frames
+    return " < ".join(f"{frame.function} ({frame.file}:{frame.line})" for frame in frames[:_STACK_FRAMES])

@@ -1,0 +1,32 @@
+"""What the analysis concludes about one job at one moment."""
+
+from dataclasses import dataclass, field
+
+from stallwatch.incident import SEVERITIES, Action, Culprit, Kind, Owner, Severity
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    cause: str
+    owner: Owner
+    severity: Severity
+    headline: str  # who and why, in a few words
+    impact: str  # who waits, or how much slower
+    lasted_seconds: float
+    culprits: list[Culprit] = field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
+    blind_spots: list[str] = field(default_factory=list)
+    next_steps: list[str] = field(default_factory=list)
+    action: Action = "none"
+    slowdown: float | None = None
+    lost_share: float = 1.0  # of the job's GPU time
+    after_death: bool = False  # pieced together from ranks that have ended
+
+    @property
+    def urgency(self) -> int:
+        return SEVERITIES.index(self.severity)
+
+    @property
+    def ranks(self) -> frozenset[int]:
+        return frozenset(culprit.rank for culprit in self.culprits if culprit.rank is not None)

@@ -1,0 +1,239 @@
+"""From a wait-for graph to a finding: who holds the job, and whether that is worth a page yet."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from stallwatch import wording
+from stallwatch.incident import Culprit
+from stallwatch.ring import Lane
+from stallwatch.settings import Thresholds
+
+from . import advice
+from .diagnosis import Diagnosis, State, diagnose, tell_stacks
+from .finding import Finding
+from .job import JobState, shortened
+from .mismatch import find_mismatch
+from .wait_graph import Meeting, WaitGraph
+
+RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang stop` ends such a hang by itself."
+_START_OPERATIONS = ("the rendezvous", "init_process_group")
+
+
+@dataclass(frozen=True)
+class Stall:
+    """The ranks that one cause holds up."""
+
+    waiters: list[int]
+    meetings: list[Meeting]
+    seconds: float
+    timeout_seconds: float
+
+
+class HangJudge:
+    def __init__(self, job: JobState, graph: WaitGraph, limits: Thresholds, timed_out: bool = False) -> None:
+        """`timed_out`: a waiter has already given up, so no limit applies any more."""
+        self._job = job
+        self._graph = graph
+        self._limits = limits
+        self._timed_out = timed_out
+        self._usual = limits.gap_multiple * job.history.normal_gap()
+
+    def judge(self) -> Finding | None:
+        """Of the explanations that hold, the most urgent; among equals, the best proven."""
+        seen = [rank for rank in self._graph.culprits() if rank in self._graph.standings]
+        unseen = [rank for rank in self._graph.culprits() if rank not in self._graph.standings]
+        candidates = [self.mismatch(), self._deadlock(), self.absentees(seen)]
+        if not any(candidates):
+            candidates.append(self._unseen(unseen) if unseen else self._all_arrived())
+        return max(filter(None, candidates), key=lambda finding: finding.urgency, default=None)
+
+    def mismatch(self) -> Finding | None:
+        mismatch = find_mismatch(self._graph)
+        if mismatch is None:
+            return None
+        stall = self._stall_around(mismatch.ranks)
+        if not self._has_passed(stall, self._limits.stuck_seconds):
+            return None
+        views = self._job.ranks
+        threads = [line for rank, call in mismatch.blamed.items() for line in tell_stacks(views[rank])]
+        return replace(
+            self._finding(stall, "collective_mismatch", mismatch.headline(), pages=True),
+            culprits=[views[rank].culprit(call.location) for rank, call in mismatch.blamed.items()],
+            evidence=[*mismatch.evidence(), *shortened(threads, most=2)],
+        )
+
+    def _deadlock(self) -> Finding | None:
+        graph = self._graph
+        ranks = sorted(rank for cycle in graph.deadlocks() for rank in cycle)
+        if not ranks:
+            return None
+        # Reports come from different moments. The cycle is real only if all its waits held at the same time.
+        standings = [graph.standings[rank] for rank in ranks]
+        began = max(standing.view.seen_at - standing.waited_seconds for standing in standings)
+        together = min(standing.view.seen_at for standing in standings) - began
+        stall = self._stall_around(ranks)
+        if not self._has_passed(stall, self._limits.stuck_seconds, together):
+            return None
+        return replace(
+            self._finding(stall, "deadlock", f"{wording.ranks(ranks)} wait on each other", pages=True),
+            culprits=[s.view.culprit(s.wait.operations[0].location if s.wait else None) for s in standings],
+        )
+
+    def absentees(self, ranks: list[int]) -> Finding | None:
+        if not ranks:
+            return None
+        graph, stall = self._graph, self._stall_behind(ranks)
+        diagnoses = [
+            diagnose(
+                graph.standings[rank].view, [m.operation for m in graph.missed_by[rank]], stall.seconds, self._limits
+            )
+            for rank in ranks
+        ]
+        # Among several, a rank that works on while another is stuck is only late.
+        if any(diagnosis.state >= State.QUIET for diagnosis in diagnoses):
+            diagnoses = [diagnosis for diagnosis in diagnoses if diagnosis.state >= State.QUIET]
+            stall = self._stall_behind([diagnosis.view.rank for diagnosis in diagnoses])
+        diagnoses.sort(key=lambda diagnosis: (not self._pages(diagnosis, stall), -diagnosis.state))
+        lead = diagnoses[0]
+        pages = self._pages(lead, stall)
+        if not pages and (lead.state == State.DECLARED or not self._is_notable(stall, lead.location)):
+            return None
+        return self._blame(diagnoses, stall, pages)
+
+    def _blame(self, diagnoses: list[Diagnosis], stall: Stall, pages: bool) -> Finding:
+        lead = diagnoses[0]
+        alike = [diagnosis.view.rank for diagnosis in diagnoses if diagnosis.phrase == lead.phrase]
+        others = [diagnosis.view.rank for diagnosis in diagnoses if diagnosis.phrase != lead.phrase]
+        headline = f"rank {lead.view.rank} {lead.phrase}" + (f" at {lead.location}" if lead.location else "")
+        if rest := [*alike[1:], *others]:
+            headline += f"; {wording.ranks(rest)} too" if not others else f"; also {wording.ranks(rest)}"
+        finding = self._finding(stall, lead.cause, headline, pages, may_restart=lead.state >= State.QUIET)
+        steps = advice.next_steps(lead.cause, lead.view, lead.location)
+        if lead.state <= State.WORKING:
+            steps = ["If this is expected, wrap it in stallwatch.trainer_hooks.phase(name, timeout_seconds=...)."]
+        own = [line for diagnosis in diagnoses[:3] for line in diagnosis.evidence]
+        return replace(
+            finding,
+            owner=lead.owner,
+            culprits=[d.view.culprit(d.location) for d in sorted(diagnoses, key=lambda d: d.view.rank)],
+            evidence=[*own, *finding.evidence, *self._step_drift(lead, stall)],
+            next_steps=[*steps, *([RESTART] if finding.action == "restart" else [])],
+        )
+
+    def _pages(self, diagnosis: Diagnosis, stall: Stall) -> bool:
+        limits = self._limits
+        if diagnosis.state == State.STUCK:
+            limit = max(limits.stall_seconds, self._usual) if diagnosis.needs_long_stall else limits.stuck_seconds
+            return self._has_passed(stall, limit, min(diagnosis.seconds, stall.seconds))
+        if diagnosis.state == State.DECLARED:
+            return self._has_passed(stall, float("inf"))
+        survived = limits.gap_multiple * self._job.survived.get(diagnosis.location, 0.0)
+        quiet_limit = max(limits.quiet_seconds, self._usual, survived)
+        is_quiet_too_long = diagnosis.state == State.QUIET and diagnosis.seconds >= quiet_limit
+        if is_quiet_too_long and self._is_notable(stall):
+            return True
+        return self._has_passed(stall, max(limits.working_seconds, self._usual, survived))
+
+    def _is_notable(self, stall: Stall, location: str | None = None) -> bool:
+        survived = self._limits.gap_multiple * self._job.survived.get(location, 0.0) if location else 0.0
+        return self._has_passed(stall, max(self._limits.stall_seconds, self._usual, survived))
+
+    def _has_passed(self, stall: Stall, limit: float, seconds: float | None = None) -> bool:
+        """No limit exceeds half the operation's timeout: a person needs the other half."""
+        near_timeout = stall.seconds >= stall.timeout_seconds / 2
+        return self._timed_out or near_timeout or (stall.seconds if seconds is None else seconds) >= limit
+
+    def _unseen(self, ranks: list[int]) -> Finding | None:
+        stall = self._stall_behind(ranks)
+        if not self._is_notable(stall):
+            return None
+        missing = [rank for rank in ranks if rank not in self._job.ranks]
+        if missing == ranks and all(self._is_at_start(meeting) for meeting in stall.meetings):
+            headline = f"{wording.ranks_do(ranks, 'has', 'have')} not started"
+            finding = self._finding(
+                stall, "never_started", headline, self._has_passed(stall, self._limits.working_seconds)
+            )
+            return replace(finding, owner="unknown", culprits=[Culprit(rank=rank) for rank in ranks])
+        headline = f"the job waits on {wording.ranks(ranks)}, which Stallwatch cannot see"
+        finding = self._finding(stall, "unknown", headline, self._is_past_quiet_limit(stall), may_restart=False)
+        steps = [f"Check that the nodes of {wording.ranks(ranks)} are up, and that their exporters reach the detector."]
+        return replace(finding, owner="unknown", next_steps=steps)
+
+    def _is_at_start(self, meeting: Meeting) -> bool:
+        """NCCL connects lazily, so there a missing rank shows only at the first collective."""
+        operation, view = meeting.operation, self._job.ranks[meeting.waiters[0]]
+        is_first = operation.lane == Lane.COLLECTIVES and operation.seq == 1 and view.activity.starting_up
+        return operation.name in _START_OPERATIONS or (is_first and view.report.identity.gpu_model is not None)
+
+    def _all_arrived(self) -> Finding | None:
+        meetings = self._graph.stuck_together()
+        if not meetings or self._graph.culprits():
+            return None
+        stall = self._stall_around([rank for meeting in meetings for rank in meeting.waiters])
+        together = min(self._graph.standings[rank].waited_seconds for rank in meetings[0].waiters)
+        stall = replace(stall, seconds=together)  # until the last one came, it was an ordinary wait
+        if not self._is_notable(stall):
+            return None
+        headline = f"every member is inside {meetings[0].describe()}, and it does not finish"
+        finding = self._finding(stall, "unknown", headline, self._is_past_quiet_limit(stall))
+        versions = sorted({self._job.ranks[rank].report.identity.torch_version for rank in stall.waiters})
+        evidence = f"No rank is missing and their calls match, so the fault lies below PyTorch ({', '.join(versions)})."
+        steps = ["Check the network between the group's nodes, their GPUs, and the NCCL log.", *finding.next_steps]
+        blind = ["GPUs and network ports are not read"]
+        return replace(
+            finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps, blind_spots=blind
+        )
+
+    def _is_past_quiet_limit(self, stall: Stall) -> bool:
+        is_starting = all(self._job.ranks[rank].activity.starting_up for rank in stall.waiters)
+        limit = self._limits.working_seconds if is_starting else self._limits.quiet_seconds
+        return self._has_passed(stall, max(limit, self._usual))
+
+    def _stall_behind(self, ranks: list[int]) -> Stall:
+        return self._stall(*self._graph.held_up_by(ranks))
+
+    def _stall_around(self, ranks: list[int]) -> Stall:
+        """For ranks that are waiting themselves."""
+        inside = [rank for rank in ranks if rank in self._graph.meetings_of]
+        behind, meetings = self._graph.held_up_by(ranks)
+        own = [meeting for rank in inside for meeting in self._graph.meetings_of[rank]]
+        return self._stall([*inside, *behind], list({id(meeting): meeting for meeting in (*own, *meetings)}.values()))
+
+    def _stall(self, waiters: list[int], meetings: list[Meeting]) -> Stall:
+        seconds = max((self._graph.standings[rank].waited_seconds for rank in waiters), default=0.0)
+        timeouts = [meeting.group.timeout_seconds for meeting in meetings if meeting.group.timeout_seconds]
+        return Stall(waiters, meetings, seconds, min(timeouts, default=float("inf")))
+
+    def _finding(self, stall: Stall, cause: str, headline: str, pages: bool, may_restart: bool = True) -> Finding:
+        evidence = shortened(wording.sentence(self._graph.tell(meeting)) for meeting in stall.meetings)
+        if not self._timed_out and stall.seconds >= stall.timeout_seconds / 2:
+            left = wording.duration(max(0.0, stall.timeout_seconds - stall.seconds))
+            evidence.append(f"The operation times out in {left}, which will end the job.")
+        restarts = pages and may_restart and not self._timed_out
+        return Finding(
+            kind="hang",
+            cause=cause,
+            owner="job",
+            severity="page" if pages else "info",
+            action="restart" if restarts else "none",
+            headline=headline,
+            impact=_impact(stall.waiters, stall.seconds, self._timed_out),
+            lasted_seconds=stall.seconds,
+            evidence=evidence,
+            next_steps=[*advice.next_steps(cause), *([RESTART] if restarts else [])],
+            after_death=self._timed_out,
+        )
+
+    def _step_drift(self, lead: Diagnosis, stall: Stall) -> list[str]:
+        """A skipped batch shows only at the end, as a rank that has run out of steps before its peers."""
+        if lead.cause != "exited_early" or not stall.meetings:
+            return []
+        step = stall.meetings[0].operation.step + 1
+        return [f"Its peers are in step {step}. It had less data than they, or it skipped a batch earlier."]
+
+
+def _impact(waiters: Collection[int], seconds: float, timed_out: bool) -> str:
+    who = wording.count(len(waiters), "rank")
+    if timed_out:
+        return f"{who} failed waiting" + (f" after {wording.duration(seconds)}" if seconds >= 1 else "")
+    return f"{who} waiting for {wording.duration(seconds)}"

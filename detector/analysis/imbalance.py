@@ -1,0 +1,85 @@
+"""Time lost to the way the work is divided. No rank is at fault, so this is never more than an `info`."""
+
+import numpy as np
+import pandas as pd
+
+from stallwatch import wording
+from stallwatch.settings import Thresholds
+
+from . import advice
+from .finding import Finding
+from .history import Matrix, Steps
+from .roles import Roles
+
+_STEPS = 64
+_MOST_OFTEN_SLOWEST = 0.75
+
+
+def find_heavy_stage(steps: Steps, roles: Roles, limits: Thresholds) -> Finding | None:
+    if len(steps) < limits.slow_steps or len(set(roles.stages.values())) < 2:
+        return None
+    steps = steps.select(slice(-_STEPS, None))
+    own = pd.Series(np.nanmedian(steps.own_running, axis=0))
+    by_stage = own.groupby(pd.Series(roles.stages)).agg(["min", "median"]).dropna()
+    if len(by_stage) < 2:
+        return None
+    heaviest = int(by_stage["min"].idxmax())  # every replica must be heavy, or it is a straggler
+    heavy, others = float(by_stage["min"].max()), float(by_stage["median"].drop(heaviest).median())
+    lost = float(by_stage["median"][heaviest] - by_stage["median"].mean())
+    if heavy < (1 + limits.imbalance_ratio) * others or lost < limits.excess_seconds:
+        return None
+    ranks = [rank for rank, stage in roles.stages.items() if stage == heaviest]
+    evidence = (
+        f"Stage {heaviest} ({wording.ranks(ranks)}) needs {wording.duration(heavy)} of its own per step, "
+        f"and the other stages {wording.duration(others)}."
+    )
+    return _finding(steps, "pipeline_stage", f"pipeline stage {heaviest} has the most work", evidence, lost)
+
+
+def find_moving_straggler(steps: Steps, roles: Roles, limits: Thresholds) -> Finding | None:
+    steps = steps.select(slice(-_STEPS, None))
+    if len(steps) < 2 * limits.slow_steps:
+        return None
+    excess = np.nan_to_num(steps.own_running - roles.peers_level(steps.own_running))
+    slowest, worst = excess.argmax(axis=1), excess.max(axis=1)
+    worst = np.minimum(worst, np.quantile(worst, 0.9))  # one evaluation is no pattern
+    step = float(np.nanmedian(steps["seconds"]))
+    lost = min(float(half.mean()) for half in np.array_split(worst, 2))
+    if lost < max(limits.imbalance_ratio * step, limits.excess_seconds):
+        return None
+    blame = np.bincount(slowest, weights=worst)
+    if blame.max() > _MOST_OFTEN_SLOWEST * blame.sum():
+        return None
+
+    def share(name: str) -> float:
+        above: Matrix = np.nan_to_num(steps[name] - roles.peers_level(steps[name]))
+        return float(np.minimum(above[np.arange(len(steps)), slowest], worst).sum() / worst.sum())
+
+    cause, headline = "uneven_work", "the slowest rank keeps changing"
+    if max(share("gc"), share("loader")) >= 0.5:
+        by_gc = share("gc") >= share("loader")
+        cause, headline = ("gc", "ranks collect garbage in turn") if by_gc else ("data_loader", "loaders lag in turn")
+    evidence = (
+        f"In the last {len(steps)} steps, {wording.count(int(np.sum(blame > 0)), 'different rank')} were the slowest, "
+        f"by {wording.duration(lost)} on average."
+    )
+    return _finding(steps, cause, headline, evidence, lost)
+
+
+def _finding(steps: Steps, cause: str, headline: str, evidence: str, lost: float) -> Finding:
+    seconds = np.nanmedian(steps["seconds"], axis=1)
+    step = float(np.mean(np.minimum(seconds, np.quantile(seconds, 0.9))))
+    slowdown = step / max(step - lost, step / 100)
+    return Finding(
+        kind="imbalance",
+        cause=cause,
+        owner="job",
+        severity="info",
+        headline=headline,
+        impact=f"step time +{slowdown - 1:.0%}",
+        lasted_seconds=float(seconds.sum()),
+        evidence=[evidence],
+        next_steps=advice.next_steps(cause),
+        slowdown=slowdown,
+        lost_share=1 - 1 / slowdown,
+    )

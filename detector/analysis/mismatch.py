@@ -1,0 +1,97 @@
+"""Ranks that came to the same position with different operations."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stallwatch import wording
+from stallwatch.messages import Group, Operation
+from stallwatch.ring import Lane
+
+from .job import shortened
+from .wait_graph import WaitGraph
+
+_MAY_BE_UNEVEN = ("all_to_all", "all_to_all_single", "all_gather", "reduce_scatter")
+
+_Calls = dict[int, Operation]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    group: Group
+    sides: list[_Calls]  # the largest first
+
+    @property
+    def has_majority(self) -> bool:
+        return len(self.sides[0]) > len(self.sides[1])
+
+    @property
+    def blamed(self) -> _Calls:
+        sides = self.sides[1:] if self.has_majority else self.sides
+        return dict(sorted(item for side in sides for item in side.items()))
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for side in self.sides for rank in side]
+
+    def headline(self) -> str:
+        usual, odd = (next(iter(side.values())) for side in self.sides[:2])
+        if not self.has_majority:
+            return f"{wording.ranks(self.ranks)} disagree about {usual.name if usual.name == odd.name else 'a call'}"
+        called = wording.ranks(self.blamed) + " called " + odd.name
+        return (
+            f"{called} with other tensors than its peers" if odd.name == usual.name else f"{called}, not {usual.name}"
+        )
+
+    def evidence(self) -> list[str]:
+        calls = [call for side in self.sides for call in side.values()]
+        lines = [f"The members of {self.group.title} disagree about operation #{calls[0].seq}:"]
+        lines += shortened(f"{wording.ranks(side)}: {_tell(next(iter(side.values())))}" for side in self.sides)
+        if not self.has_majority:
+            lines.append("No side has a majority, so either may be the wrong one.")
+        if len({call.side_thread for call in calls}) > 1:
+            lines.append("Two threads use this group, and they came in a different order on these ranks.")
+        return lines
+
+
+def _tell(call: Operation) -> str:
+    payload = f" of {wording.count(call.size, 'element')} of {call.dtype}" if call.dtype else ""
+    thread = ", from a second thread" if call.side_thread else ""
+    return f"{call.name}{payload}{f' at {call.location}' if call.location else ''}, after step {call.step}{thread}"
+
+
+def find_mismatch(graph: WaitGraph) -> Mismatch | None:
+    """Looks only at positions that some member did not get through, in channels where somebody waits."""
+    groups = {meeting.group.key: meeting.group for meeting in graph.meetings}
+    positions: defaultdict[tuple[int, str, tuple[int, int] | None], _Calls] = defaultdict(dict)
+    for rank, standing in graph.standings.items():
+        for call in (*standing.view.frontier.recent, *(standing.wait.operations if standing.wait else ())):
+            if call.group in groups and (call.lane == Lane.COLLECTIVES or call.peer is not None):
+                positions[call.seq, call.group, _pair(rank, call)][rank] = call
+    for (_, group, pair), calls in sorted(positions.items(), key=lambda item: item[0][0]):
+        is_awaited = any(rank in graph.meetings_of and call.state != "finished" for rank, call in calls.items())
+        # Tags let sends and receives match out of order, so two sizes differ for sure only if both sides wait.
+        if is_awaited and (pair is None or all(_waits_in(graph, rank, call) for rank, call in calls.items())):
+            sides: defaultdict[tuple[object, ...], _Calls] = defaultdict(dict)
+            for rank, call in sorted(calls.items()):
+                sides[_signature(call)][rank] = call
+            if len(sides) > 1:
+                return Mismatch(groups[group], sorted(sides.values(), key=len, reverse=True))
+    return None
+
+
+def _waits_in(graph: WaitGraph, rank: int, call: Operation) -> bool:
+    wait = graph.standings[rank].wait
+    return call.state == "finished" or bool(
+        wait and any((op.channel, op.seq) == (call.channel, call.seq) for op in wait.operations)
+    )
+
+
+def _pair(rank: int, call: Operation) -> tuple[int, int] | None:
+    if call.peer is None:
+        return None
+    return (rank, call.peer) if call.lane.startswith(Lane.SEND) else (call.peer, rank)
+
+
+def _signature(call: Operation) -> tuple[object, ...]:
+    name = "" if call.peer is not None else call.name.replace("monitored_barrier", "barrier")
+    return (name, call.dtype, None if call.name in _MAY_BE_UNEVEN else call.size)

@@ -1,0 +1,178 @@
+"""The whole job against its own past: everyone's own time is up, or the transfers are."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from stallwatch import wording
+from stallwatch.incident import Culprit
+from stallwatch.settings import Thresholds
+
+from . import advice, statistics
+from .finding import Finding
+from .history import Matrix, Steps
+from .job import JobState
+
+_MARGINS = (0.1, 0.3)
+_MIN_BASELINE_STEPS = 8
+_FIRST_GUESS_STEPS = 12
+_BLOCK_STEPS = 8
+_NO_PEERS_MULTIPLE = 3  # with no peers to cancel shared noise, a change must be this much longer and larger
+_TRANSFER_RATIO = 0.5
+_CONTENDED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class _Change:
+    before: Steps
+    after: Steps
+    was: float
+    now: float
+    at_least: float
+
+    def rise(self, name: str) -> float:
+        return float(np.nanmean(self.after[name]) - np.nanmean(self.before[name]))
+
+    @property
+    def step_seconds(self) -> tuple[float, float]:
+        was, now = (np.nanmedian(steps["seconds"], axis=1) for steps in (self.before, self.after))
+        return float(np.median(was)), float(np.mean(np.minimum(now, np.quantile(now, 0.9))))
+
+    @property
+    def is_contended(self) -> bool:
+        return bool(np.nanmean(self.after["cpu_queue"]) > _CONTENDED_SHARE * self.step_seconds[1])
+
+
+def _changes(
+    steps: Steps, series: Matrix, baseline: Steps, past: Matrix, limits: Thresholds, block: int = 1
+) -> dict[int, _Change]:
+    """The columns of `series` that have risen above their level in `past`."""
+    typical = np.nanmedian if block == 1 else np.nanmean
+    guess = typical(past[:_FIRST_GUESS_STEPS], axis=0)
+    log_ratios = np.log(statistics.block_means(series, block) / guess)
+    changes = {}
+    for run in statistics.slow_runs(log_ratios, _MARGINS, limits, max(limits.slow_steps // block, 4)):
+        after = steps.select(slice(-run.length * block, None))
+        earlier = baseline.rows < after.rows[0]
+        before, old = baseline.select(earlier), past[earlier, run.column]
+        old = old[np.isfinite(old)]
+        if len(old) < _MIN_BASELINE_STEPS or not before.same_workload(after):
+            continue
+        if statistics.has_lasted(after["seconds"], _NO_PEERS_MULTIPLE * limits.slow_seconds):
+            at_most = max(-statistics.median_bound(-old), float(typical(old)))
+            at_least = (1 + run.at_least) * guess[run.column] / at_most - 1
+            now = float(typical(series[-len(after) :, run.column]))
+            changes[run.column] = _Change(before, after, float(typical(old)), now, at_least)
+    return changes
+
+
+def _most_ranks(values: Matrix) -> Matrix:
+    """Per step, a level that more than half of the ranks reach."""
+    ordered = np.sort(values, axis=1)
+    middle = (np.isfinite(values).sum(axis=1, keepdims=True) - 1) // 2
+    return np.take_along_axis(ordered, middle, axis=1)
+
+
+def find_slowdown(steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
+    for block in (1, _BLOCK_STEPS):
+        change = _changes(
+            steps, _most_ranks(steps.own_running), baseline, _most_ranks(baseline.own_running), limits, block
+        ).get(0)
+        if change is None or change.at_least < limits.slowdown_ratio:
+            continue
+        extra = change.now - change.was
+        loader, gc = max(change.rise("loader"), 0.0), max(change.rise("gc"), 0.0)
+        cause = "unknown" if max(loader, gc) < extra / 2 else "data_loader" if loader >= gc else "gc"
+        if (block == 1 or cause != "unknown") and _costs_enough(change, extra, limits.slowdown_ratio, limits):
+            return _slowdown(change, cause, loader, gc)
+    return None
+
+
+def _costs_enough(change: _Change, extra: float, ratio: float, limits: Thresholds) -> bool:
+    was, now = change.step_seconds
+    return min(extra, now - was) >= max(ratio * was, _NO_PEERS_MULTIPLE * limits.excess_seconds)
+
+
+def _slowdown(change: _Change, cause: str, loader: float, gc: float) -> Finding:
+    extra = change.now - change.was
+    because = {"data_loader": "waits longer for data", "gc": "spends longer in GC"}.get(cause, "computes more slowly")
+    evidence = [
+        f"Own time per step rose from {wording.duration(change.was)} to {wording.duration(change.now)} on most ranks, "
+        "with inputs and collectives of the same size.",
+        f"Extra time per step: loader {wording.duration(loader)}, GC {wording.duration(gc)}, "
+        f"compute {wording.duration(max(extra - loader - gc, 0.0))}.",
+    ]
+    steps = advice.next_steps(cause) or ["Look for what all ranks share: a new phase of training, power, or cooling."]
+    finding = _finding(change, cause, f"every rank {because}", evidence, steps)
+    finding = replace(finding, kind="slowdown", owner="unknown" if cause == "unknown" else "job")
+    has_helpers = change.rise("background") >= extra / 2
+    if cause == "unknown" and (has_helpers or (change.is_contended and change.at_least < 1)):
+        note = "Background threads became busy, as in a save." if has_helpers else "The ranks compete for CPUs."
+        return replace(finding, severity="info", evidence=[*evidence, note])
+    return finding
+
+
+def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
+    table = pd.DataFrame(steps.transfers)
+    if table.empty:
+        return None
+    past = pd.DataFrame(baseline.transfers).reindex(columns=table.columns, index=range(len(baseline)))
+    found = _changes(steps, table.to_numpy(float), baseline, past.to_numpy(float), limits)
+    slow = {
+        str(table.columns[column]): change for column, change in found.items() if change.at_least >= _TRANSFER_RATIO
+    }
+    if not slow:
+        return None
+    change = max(slow.values(), key=lambda change: change.now - change.was)
+    # A duration also grows when the compute that it overlaps does. Then the rank that waits least waits no longer.
+    least_blocked = [np.median(np.nanmin(part["blocked"], axis=1)) for part in (change.before, change.after)]
+    extra = float(least_blocked[1] - least_blocked[0])
+    if not _costs_enough(change, extra, limits.slowdown_ratio / 2, limits):
+        return None
+    if not job.history.device_timed and extra < _NO_PEERS_MULTIPLE * np.nanmean(
+        change.after["cpu_queue"]
+    ) + change.rise("background"):
+        return None  # gloo moves its bytes on the CPU, so a busy machine looks like a slow network
+    members: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, calls in job.history.calls.items():
+        for channel in {channel for channel, _, _ in calls if rank in job.ranks}:
+            members[channel].append(rank)
+    evidence = [
+        f"The collectives of {wording.ranks(members[channel])} take {wording.duration(item.now)} per step even for the "
+        f"last to arrive, up from {wording.duration(item.was)}."
+        for channel, item in list(slow.items())[:4]
+    ]
+    nodes = {str(channel): {job.ranks[rank].node for rank in members[str(channel)]} for channel in table.columns}
+    shared = set.intersection(*(nodes[channel] for channel in slow))
+    shared -= {
+        node for channel, spanned in nodes.items() if channel not in slow and len(spanned) > 1 for node in spanned
+    }
+    is_one_node = len(shared) == 1 and len(set.union(*nodes.values())) > 1
+    node = shared.pop() if is_one_node else None
+    advice_line = f"Check the links of {node or 'these nodes'} and the switches between. Timing alone evicts nothing."
+    return replace(
+        _finding(
+            change, "unknown", f"transfers {f'that involve {node} ' if node else ''}are slow", evidence, [advice_line]
+        ),
+        culprits=[Culprit(node=node)] if node else [],
+        blind_spots=["network ports are not read"],
+    )
+
+
+def _finding(change: _Change, cause: str, headline: str, evidence: list[str], next_steps: list[str]) -> Finding:
+    was, now = change.step_seconds
+    return Finding(
+        kind="slow_network",
+        cause=cause,
+        owner="unknown",
+        severity="ticket",
+        headline=headline,
+        impact=f"step time +{now / was - 1:.0%}",
+        lasted_seconds=now * len(change.after),
+        evidence=evidence,
+        next_steps=next_steps,
+        slowdown=now / was,
+        lost_share=1 - was / now,
+    )

@@ -1,0 +1,33 @@
+"""Whether a job that runs is slower than it should be."""
+
+import warnings
+
+import numpy as np
+
+from stallwatch.settings import Thresholds
+
+from .finding import Finding
+from .imbalance import find_heavy_stage, find_moving_straggler
+from .job import JobState
+from .roles import Roles
+from .slowdowns import find_slow_network, find_slowdown
+from .stragglers import StragglerJudge
+
+
+def find_slowness(job: JobState, limits: Thresholds) -> list[Finding]:
+    """At most one finding about a fault, and one about the shape of a pipeline."""
+    recent, baseline = job.history.recent(), job.history.baseline()
+    if recent is None or len(recent) < limits.slow_steps:
+        return []
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore", RuntimeWarning)  # NaN is how missing data is meant to spread
+        roles, steps = Roles(job), recent.complete()
+        faults = [StragglerJudge(job, steps, roles, limits).judge()] if job.world_size > 1 else []
+        if baseline and not any(fault and fault.urgency for fault in faults):
+            baseline = baseline.complete()
+            faults += [find_slowdown(steps, baseline, limits), find_slow_network(job, steps, baseline, limits)]
+        if not any(faults):
+            faults.append(find_moving_straggler(steps, roles, limits))
+        fault = max(filter(None, faults), key=lambda finding: finding.urgency, default=None)
+        is_explained = fault is not None and fault.kind == "straggler"
+        return list(filter(None, [fault, None if is_explained else find_heavy_stage(steps, roles, limits)]))

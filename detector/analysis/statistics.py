@@ -1,0 +1,89 @@
+"""The sequential test that all slowness findings share. docs/method.md states it and its false-alarm budget."""
+
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+from scipy import special
+
+from stallwatch.settings import Thresholds
+
+from .history import Matrix
+
+HIT_CHANCE_IF_SLOW: Final = 0.9
+MIN_HIT_CHANCE: Final = 0.15
+"""However calm a job looks, a healthy rank is assumed to pass a margin this often: real noise comes in bursts."""
+
+_TAIL_DEGREES = 4
+_CONFIDENCE = 0.99
+_STILL_ON_STEPS = 8
+_ENOUGH_STEPS = 200  # stands in for the shortest time, where the window holds less than that
+
+
+@dataclass(frozen=True)
+class Run:
+    """The last steps of one column, over which it has been slow."""
+
+    column: int
+    length: int
+    hits: int
+    at_least: float  # lower confidence bound of the median ratio, minus 1
+
+    @property
+    def steps(self) -> slice:
+        return slice(-self.length, None)
+
+
+def noise(log_ratios: Matrix) -> float:
+    """From step-to-step differences, so that the shift being looked for does not count as noise."""
+    differences = np.abs(np.diff(log_ratios, axis=0))
+    differences = differences[np.isfinite(differences)]
+    return max(float(np.median(differences)) * 1.4826 / np.sqrt(2), 1e-4) if differences.size else 1.0
+
+
+def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], limits: Thresholds, min_steps: int) -> list[Run]:
+    """A Bernoulli CUSUM per column and margin. A step is a hit if it exceeds the margin, so outliers count once."""
+    if len(log_ratios) < min_steps:
+        return []
+    known, scale = np.isfinite(log_ratios), noise(log_ratios)
+    threshold = np.log(limits.false_alarm_steps * log_ratios.shape[1] * len(margins))
+    best: dict[int, Run] = {}
+    for margin in np.log1p(margins):
+        hits = log_ratios > margin
+        by_chance = max(MIN_HIT_CHANCE, float(special.stdtr(_TAIL_DEGREES, -margin / scale)))
+        for_hit = np.log(HIT_CHANCE_IF_SLOW / by_chance)
+        for_miss = np.log((1 - HIT_CHANCE_IF_SLOW) / (1 - by_chance))
+        sums = np.cumsum(np.where(hits, for_hit, np.where(known, for_miss, 0.0))[::-1], axis=0)
+        for column in map(int, np.flatnonzero(sums.max(axis=0) >= threshold)):
+            length = int(sums[:, column].argmax()) + 1
+            values = log_ratios[-length:, column][known[-length:, column]]
+            is_current = known[-4 * _STILL_ON_STEPS :, column].any()
+            if len(values) >= min_steps and is_current and np.mean(values[-_STILL_ON_STEPS:] > margin) > 0.5:
+                run = Run(column, length, int(np.sum(values > margin)), float(np.expm1(median_bound(values))))
+                if column not in best or run.at_least > best[column].at_least:
+                    best[column] = run
+    return sorted(best.values(), key=lambda run: -run.at_least)
+
+
+def median_bound(values: Matrix) -> float:
+    """A lower confidence bound of the median that assumes no distribution."""
+    count = len(values)
+    below = int(np.sum(special.bdtr(np.arange(count), count, 0.5) <= 1 - _CONFIDENCE))
+    return float(np.sort(values)[max(below - 1, 0)])
+
+
+def has_lasted(step_seconds: Matrix, seconds: float) -> bool:
+    return len(step_seconds) >= _ENOUGH_STEPS or float(np.nansum(np.nanmedian(step_seconds, axis=1))) >= seconds
+
+
+def block_means(values: Matrix, block: int) -> Matrix:
+    """Means of consecutive steps, counted from the newest. A slow loader with N workers delays every Nth step."""
+    whole = len(values) // block * block
+    return (
+        values if block == 1 else np.nanmean(values[len(values) - whole :].reshape(-1, block, values.shape[1]), axis=1)
+    )
+
+
+def is_more_common(count: int, total: int, usual_share: float) -> bool:
+    """A one-sided binomial test."""
+    return count > 0 and float(special.bdtrc(count - 1, total, min(usual_share, 1.0))) < 1 - _CONFIDENCE

@@ -1,0 +1,64 @@
+"""Whether a job has stopped, by a hang or a crash."""
+
+from stallwatch.messages import StackRequest
+from stallwatch.settings import Thresholds
+
+from . import deaths
+from .finding import Finding
+from .hangs import HangJudge
+from .job import JobState, RankView
+from .standings import SETTLED_SECONDS, live_standings
+from .standstill import find_standstill
+from .wait_graph import WaitGraph
+
+_STACKS_REFRESH_SECONDS = 5.0
+_MAX_STACK_REQUESTS = 16
+
+
+def find_stop(job: JobState, now: float, limits: Thresholds) -> Finding | None:
+    if dead := deaths.abnormal_endings(job):
+        if is_settling(job, now, limits):
+            return None
+        if finding := deaths.find_death(job, dead, limits):
+            return finding
+    if job.is_closed or is_cancelled(job):
+        return None
+    views = _seen(job, now, limits)
+    if all(view.activity.idle_seconds < SETTLED_SECONDS for view in views):
+        return None
+    graph = WaitGraph(live_standings(job, views))
+    if graph.meetings:
+        return HangJudge(job, graph, limits).judge()
+    return find_standstill(job, views, limits)
+
+
+def is_settling(job: JobState, now: float, limits: Thresholds) -> bool:
+    """The first death is so recent that other nodes may not have reported theirs."""
+    onsets = [deaths.onset(view) for view in deaths.abnormal_endings(job)]
+    return bool(onsets) and not job.is_closed and now - min(onsets) < limits.settle_seconds
+
+
+def is_cancelled(job: JobState) -> bool:
+    return any(view.ending and view.ending.cancelled for view in job.ranks.values())
+
+
+def stacks_wanted(job: JobState, now: float, limits: Thresholds, finding: Finding | None) -> list[StackRequest]:
+    """Asked for ahead of a verdict, so that its first wording already has the line of code."""
+    views = [view for view in _seen(job, now, limits) if not view.ending]
+    is_awaited = any(view.frontier.wait and view.activity.idle_seconds >= SETTLED_SECONDS / 2 for view in views)
+    blamed = finding.ranks if finding else frozenset()
+    paged = blamed if finding and finding.action == "restart" else frozenset()
+    requests = []
+    for view in views:
+        activity = view.activity
+        is_outside = view.frontier.wait is None and activity.idle_seconds >= limits.stall_seconds / 2
+        cannot_tell = is_awaited and (activity.stopped_seconds is not None or activity.pulse_age >= SETTLED_SECONDS)
+        is_due = not view.stacks or now - view.stacks_at >= _STACKS_REFRESH_SECONDS
+        if is_due and (view.rank in blamed or cannot_tell or (is_outside and (is_awaited or finding is not None))):
+            requests.append(StackRequest(view.report.ring, may_signal=view.rank in paged))
+    return requests[:_MAX_STACK_REQUESTS]
+
+
+def _seen(job: JobState, now: float, limits: Thresholds) -> list[RankView]:
+    unseen = job.unseen_ranks(now, limits.silent_seconds)
+    return [view for rank, view in job.ranks.items() if rank not in unseen]

@@ -1,0 +1,256 @@
+"""One rank, or a few, that the others keep waiting for."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stallwatch import wording
+from stallwatch.incident import Severity
+from stallwatch.settings import Thresholds
+
+from . import advice, statistics
+from .finding import Finding
+from .history import Matrix, Steps
+from .job import JobState
+from .roles import Roles
+from .statistics import Run
+
+_MARGINS = (0.02, 0.05, 0.15)
+_BLOCK_STEPS = 8
+_MIN_BLOCKS = 4
+_MIN_BASELINE_STEPS = 10
+_MIN_LOST_SHARE = 0.02
+_CONTENTION_WEIGHT = 0.4  # ranks that share CPUs also share caches, so they differ by more than their queueing
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    run: Run  # in steps
+    own: float
+    expected: float
+    lost: float
+    is_new: bool  # it used to keep up
+
+    @property
+    def rank(self) -> int:
+        return self.run.column
+
+    @property
+    def excess(self) -> float:
+        return self.own - self.expected
+
+
+class StragglerJudge:
+    def __init__(self, job: JobState, steps: Steps, roles: Roles, limits: Thresholds) -> None:
+        self._job = job
+        self._steps = steps
+        self._roles = roles
+        self._limits = limits
+        self._baseline = job.history.baseline()
+
+    def judge(self) -> Finding | None:
+        """Tries the plainest explanation first; a later one is only worth an `info` unless its cause is clear."""
+        if suspects := self._suspects("own_running", block=1):
+            return self._finding(suspects)
+        if suspects := self._suspects("own_running", _BLOCK_STEPS):
+            finding = self._finding(suspects)
+            if finding.cause in ("data_loader", "gc") or finding.kind != "straggler":
+                return finding
+            note = "It is slow in some steps only, as a rank that evaluates, logs or saves alone would be."
+            return replace(finding, severity="info", evidence=[*finding.evidence, note])
+        if suspects := self._suspects("own", block=1):
+            return self._starved(suspects)
+        return None
+
+    def _expected(self, measure: str) -> Matrix:
+        """Its peers' level; for a rank with no peer, its own past, scaled by how the job has changed."""
+        own: Matrix = getattr(self._steps, measure)
+        expected = self._roles.peers_level(own)
+        alone = [role[0] for role in self._roles.members if len(role) == 1]
+        if alone and self._baseline and len(self._baseline) >= _MIN_BASELINE_STEPS:
+            past = np.nanmedian(getattr(self._baseline, measure)[:_MIN_BASELINE_STEPS], axis=0)
+            drift = own / past
+            for rank in alone:
+                expected[:, rank] = past[rank] * np.nanmedian(np.delete(drift, rank, axis=1), axis=1)
+        return expected
+
+    def _suspects(self, measure: str, block: int) -> list[_Suspect]:
+        limits = self._limits
+        own, expected = getattr(self._steps, measure), self._expected(measure)
+        log_ratios = np.log(statistics.block_means(own, block) / statistics.block_means(expected, block))
+        runs = statistics.slow_runs(log_ratios, _MARGINS, limits, limits.slow_steps if block == 1 else _MIN_BLOCKS)
+        runs = [replace(run, length=run.length * block) for run in runs]
+        typical = np.nanmedian if block == 1 else np.nanmean
+        suspects = []
+        for run in runs:
+            seconds = self._steps["seconds"][run.steps]
+            suspect = _Suspect(
+                run,
+                own=float(typical(own[run.steps, run.column])),
+                expected=float(typical(expected[run.steps, run.column])),
+                lost=float(typical(self._lost([other.column for other in runs])[run.steps])),
+                is_new=self._used_to_keep_up(run),
+            )
+            if (
+                run.at_least >= self._least_ratio(run)
+                and suspect.excess >= limits.excess_seconds
+                and suspect.lost >= _MIN_LOST_SHARE * np.nanmedian(seconds)
+                and self._peers_waited(suspect)
+                and statistics.has_lasted(seconds, limits.slow_seconds)
+            ):
+                suspects.append(suspect)
+        return suspects
+
+    def _least_ratio(self, run: Run) -> float:
+        if self._job.history.device_timed:
+            return self._limits.straggler_change_ratio
+        queued = np.nanmean(self._steps["cpu_queue_own"][run.steps]) / np.nanmean(self._steps.own[run.steps])
+        return self._limits.straggler_ratio + _CONTENTION_WEIGHT * float(queued)
+
+    def _used_to_keep_up(self, run: Run) -> bool:
+        if self._baseline is None:
+            return False
+        before = self._baseline.select(self._baseline.rows < self._steps.rows[-run.length])
+        if len(before) < _MIN_BASELINE_STEPS or len(self._roles.of[run.column]) == 1:
+            return len(before) >= _MIN_BASELINE_STEPS
+        ratio = np.nanmedian((before.own_running / self._roles.peers_level(before.own_running))[:, run.column]) - 1
+        return bool(run.at_least - ratio >= self._limits.straggler_change_ratio)
+
+    def _lost(self, ranks: list[int]) -> Matrix:
+        """Per step, what the job would save with `ranks` at their peers' level."""
+        own = self._steps.own
+        mended = own.copy()
+        mended[:, ranks] = np.fmin(own, self._expected("own"))[:, ranks]
+        lost: Matrix = np.nanmax(own, axis=1) - np.nanmax(mended, axis=1)
+        return lost
+
+    def _peers_waited(self, suspect: _Suspect) -> bool:
+        blocked = np.nanmean(self._steps["blocked"][suspect.run.steps], axis=0)
+        return bool(np.nanmax(np.delete(blocked, suspect.rank)) - blocked[suspect.rank] >= suspect.lost / 2)
+
+    def _above_peers(self, name: str, suspect: _Suspect) -> tuple[float, float]:
+        """The suspect's mean of a field, and its peers' (or its own early mean, if it has no peer)."""
+        values = self._steps[name][suspect.run.steps]
+        peers = [rank for rank in self._roles.of[suspect.rank] if rank != suspect.rank]
+        if peers:
+            level = np.nanmedian(np.nanmean(values[:, peers], axis=0))
+        else:
+            level = np.nanmean(self._baseline[name][:_MIN_BASELINE_STEPS, suspect.rank]) if self._baseline else 0.0
+        return float(np.nanmean(values[:, suspect.rank])), float(level)
+
+    def _finding(self, suspects: list[_Suspect]) -> Finding:
+        lead = suspects[0]
+        extra = {name: max(0.0, np.subtract(*self._above_peers(name, lead))) for name in ("loader", "gc", "background")}
+        location, is_own_line = self._location(lead)
+        cause, because = ("user_code", "extra work of its own") if is_own_line else ("unknown", "slower compute")
+        if max(extra["loader"], extra["gc"]) >= lead.excess / 2:
+            cause, because = (
+                ("data_loader", "its data loader") if extra["loader"] >= extra["gc"] else ("gc", "GC pauses")
+            )
+        parts = {
+            "loader": extra["loader"],
+            "GC": extra["gc"],
+            "compute": max(0.0, lead.excess - extra["loader"] - extra["gc"]),
+        }
+        split = ", ".join(f"{name} {wording.duration(seconds)}" for name, seconds in parts.items())
+        is_large = lead.run.at_least >= self._limits.straggler_ratio or lead.is_new
+        finding = self._describe(suspects, cause, because, "ticket" if is_large else "info", location)
+        finding = replace(finding, evidence=[*finding.evidence, f"Its extra time per step: {split}."])
+        if cause in ("data_loader", "gc"):
+            return finding
+        if work := self._more_work(lead):
+            headline = f"{wording.ranks_do([s.rank for s in suspects], 'is', 'are')} given more work"
+            return replace(
+                finding,
+                kind="imbalance",
+                cause="uneven_work",
+                owner="job",
+                severity="info",
+                headline=headline,
+                culprits=[],
+                evidence=[*finding.evidence, work],
+                blind_spots=[],
+                next_steps=advice.next_steps("uneven_work"),
+            )
+        if extra["background"] >= lead.excess / 2:
+            finding = self._describe(suspects, "user_code", "a background thread", "info", None)
+            busy = wording.duration(extra["background"])
+            note = f"Another of its threads uses {busy} of CPU per step, as an asynchronous checkpoint would."
+            return replace(
+                finding, evidence=[*finding.evidence, note], next_steps=["Nothing, if it ends with the save."]
+            )
+        return finding
+
+    def _starved(self, suspects: list[_Suspect]) -> Finding | None:
+        lead = suspects[0]
+        queued, usual = self._above_peers("cpu_queue_own", lead)
+        if queued - usual < lead.excess / 2:
+            return None
+        finding = self._describe(suspects, "unknown", "waiting for a CPU", "info", None)
+        note = f"It waits {wording.duration(queued)} per step for a CPU, and its peers {wording.duration(usual)}."
+        steps = ["Give the rank's process more cores, or move what else runs on them."]
+        return replace(finding, evidence=[*finding.evidence, note], blind_spots=[], next_steps=steps)
+
+    def _more_work(self, suspect: _Suspect) -> str | None:
+        for name, noun in (("input_size", "input"), ("routed", "all-to-all data")):
+            mine, usual = self._above_peers(name, suspect)
+            if usual > 0 and mine / usual - 1 >= min(suspect.excess / suspect.expected / 3, 0.25):
+                return f"It gets {mine / usual - 1:.0%} more {noun} than its peers."
+        return None
+
+    def _location(self, suspect: _Suspect) -> tuple[str | None, bool]:
+        """The line at which it is seen more often than its peers, and whether they hardly run that line at all."""
+        job = self._job
+        since = job.history.updated_at - float(np.nansum(self._steps["seconds"][suspect.run.steps, suspect.rank]))
+        mine = job.ranks[suspect.rank].samples_since(since)
+        theirs: Counter[str] = Counter()
+        for peer in [rank for rank in self._roles.of[suspect.rank] if rank != suspect.rank][:16]:
+            theirs += job.ranks[peer].samples_since(since)
+        if not theirs or not any(mine):
+            return None, False
+        usual = {line: (theirs[line] + 1) / (theirs.total() + 2) for line in mine if line}
+        line = max(usual, key=lambda line: mine[line] / mine.total() - usual[line])
+        if not statistics.is_more_common(mine[line], mine.total(), usual[line]):
+            return None, False
+        return line, theirs[line] == 0 and not job.history.device_timed
+
+    def _describe(
+        self, suspects: list[_Suspect], cause: str, because: str, severity: Severity, location: str | None
+    ) -> Finding:
+        lead, views = suspects[0], self._job.ranks
+        seconds = np.nanmedian(self._steps["seconds"][lead.run.steps], axis=1)
+        step = max(
+            float(np.nanmedian(seconds)), float(np.nanmean(seconds)) if lead.lost > np.nanmedian(seconds) / 2 else 0.0
+        )
+        slowdown = step / max(step - lead.lost, lead.expected, 1e-6)
+        ranks = [suspect.rank for suspect in suspects]
+        peers = len(self._roles.of[lead.rank]) - 1
+        against = f"its {wording.count(peers, 'peer')}" if peers else "its own past"
+        evidence = [
+            f"Rank {suspect.rank} needs {wording.duration(suspect.own)} of its own per step, against "
+            f"{wording.duration(suspect.expected)} for {against}, over the last {suspect.run.length} steps."
+            for suspect in suspects[:3]
+        ]
+        waiting = self._job.world_size - len(ranks)
+        evidence.append(
+            f"{wording.count(waiting, 'rank')} lose{'s' * (waiting == 1)} {wording.duration(lead.lost)} per step waiting."
+        )
+        is_unexplained = cause == "unknown"
+        unexplained = [f"Check the GPU and CPU of {views[lead.rank].node}. Timing alone is no reason to evict it."]
+        return Finding(
+            kind="straggler",
+            cause=cause,
+            owner="unknown" if is_unexplained else "job",
+            severity=severity,
+            headline=f"{wording.ranks_do(ranks, 'is', 'are')} slow: {because}"
+            + (f" at {location}" if location else ""),
+            impact=f"step time +{slowdown - 1:.0%}",
+            lasted_seconds=float(np.nansum(seconds)),
+            culprits=[views[rank].culprit(location if rank == lead.rank else None) for rank in sorted(ranks)],
+            evidence=evidence,
+            blind_spots=["GPU clocks, temperatures and errors are not read"] if is_unexplained else [],
+            next_steps=unexplained if is_unexplained else advice.next_steps(cause, None, location),
+            slowdown=slowdown,
+            lost_share=1 - 1 / slowdown,
+        )

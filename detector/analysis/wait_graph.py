@@ -1,0 +1,175 @@
+"""Who waits on whom, over all groups and send/receive pairs."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from stallwatch import wording
+from stallwatch.messages import Group, Operation, Wait, channel_key
+from stallwatch.ring import Lane
+
+from .job import RankView
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A rank at the moment that is judged."""
+
+    view: RankView
+    reached: Mapping[str, int]
+    wait: Wait | None = None
+    waited_seconds: float = 0.0
+    is_frozen: bool = False  # stopped or dead: it waits on nobody, and it holds up whatever it is inside
+
+    def has_finished(self, channel: str, seq: int) -> bool:
+        unfinished = (op for op in self.view.frontier.recent if op.state != "finished")
+        return self.reached.get(channel, 0) >= seq and not any(
+            op.seq == seq and op.channel == channel for op in unfinished
+        )
+
+
+@dataclass
+class Meeting:
+    """One operation that ranks wait in."""
+
+    operation: Operation
+    group: Group
+    waiters: list[int] = field(default_factory=list)
+    absent: list[int] = field(default_factory=list)
+
+    def describe(self) -> str:
+        return describe(self.operation, self.group)
+
+
+def describe(operation: Operation, group: Group) -> str:
+    if operation.lane in (Lane.MAKE, Lane.DESTROY):
+        return f"{operation.name} of {group.title}" if operation.name == "new_group" else operation.name
+    if operation.peer is not None:
+        direction = "to" if operation.lane.startswith(Lane.SEND) else "from"
+        return f"{operation.name} #{operation.seq} {direction} rank {operation.peer}"
+    return f"{operation.name} #{operation.seq} of {group.title}"
+
+
+def counterparts(rank: int, operation: Operation, group: Group) -> tuple[list[int], str]:
+    """The ranks that must take part, and the channel in which they count this operation."""
+    if operation.peer is None:
+        return group.members, operation.channel
+    direction = Lane.RECEIVE if operation.lane.startswith(Lane.SEND) else Lane.SEND
+    return [operation.peer], channel_key(operation.group, f"{direction}{rank}")
+
+
+class WaitGraph:
+    """Ranks point at meetings and meetings at absent ranks, so a group of N costs N edges and not N squared."""
+
+    def __init__(self, standings: Mapping[int, Standing]) -> None:
+        self.standings = standings
+        self.meetings_of: defaultdict[int, list[Meeting]] = defaultdict(list)
+        self.missed_by: defaultdict[int, list[Meeting]] = defaultdict(list)
+        meetings: dict[tuple[str, int, int], Meeting] = {}
+        for rank, standing in standings.items():
+            for operation in standing.wait.operations if standing.wait and not standing.is_frozen else ():
+                is_pairwise = operation.peer is not None or operation.lane == Lane.ANY_SOURCE
+                key = (operation.channel, operation.seq, rank if is_pairwise else -1)
+                if key not in meetings:
+                    meetings[key] = self._meeting(rank, operation, standing.view.frontier.groups[operation.group])
+                meetings[key].waiters.append(rank)
+                self.meetings_of[rank].append(meetings[key])
+        self.meetings = list(meetings.values())
+        for meeting in self.meetings:
+            for rank in meeting.absent:
+                self.missed_by[rank].append(meeting)
+
+    def culprits(self) -> list[int]:
+        """Ranks that others wait on and that wait on nobody. Some may be ranks that we cannot see."""
+        return sorted(rank for rank in self.missed_by if not self._waits_on_somebody(rank))
+
+    def stuck_together(self) -> list[Meeting]:
+        """Operations that every member has reached and that several have not left."""
+        return [meeting for meeting in self.meetings if not meeting.absent]
+
+    def deadlocks(self) -> list[list[int]]:
+        """Cycles that no edge leaves."""
+        ranks = sorted(self.meetings_of.keys() | self.missed_by.keys())
+        index = {rank: position for position, rank in enumerate(ranks)}
+        edges = []
+        for node, meeting in enumerate(self.meetings, start=len(ranks)):
+            if meeting.absent:
+                edges += [(index[rank], node) for rank in meeting.waiters]
+                edges += [(node, index[rank]) for rank in meeting.absent]
+        if not edges:
+            return []
+        sources, targets = np.array(edges).T
+        size = len(ranks) + len(self.meetings)
+        matrix = coo_array((np.ones(len(edges)), (sources, targets)), shape=(size, size))
+        _, labels = connected_components(matrix.tocsr(), connection="strong")
+        inside = labels[sources] == labels[targets]
+        closed = set(labels[sources[inside]]) - set(labels[sources[~inside]])
+        return [[rank for rank in ranks if labels[index[rank]] == label] for label in sorted(closed)]
+
+    def held_up_by(self, ranks: list[int]) -> tuple[list[int], list[Meeting]]:
+        """Everyone who waits on `ranks`, directly or through others, and where; the nearest first."""
+        seen, queue, meetings = set(ranks), list(ranks), dict[int, Meeting]()
+        for rank in queue:
+            for meeting in self.missed_by.get(rank, ()):
+                if id(meeting) not in meetings:
+                    meetings[id(meeting)] = meeting
+                    queue += [waiter for waiter in meeting.waiters if waiter not in seen]
+                    seen.update(meeting.waiters)
+        return queue[len(ranks) :], list(meetings.values())
+
+    def tell(self, meeting: Meeting) -> str:
+        operation = meeting.operation
+        verb = wording.ranks_do(meeting.waiters, "waits", "wait")
+        where = f" ({operation.location})" if operation.location else ""
+        absent = f" for {wording.ranks(meeting.absent)}" if meeting.absent and operation.peer is None else ""
+        return f"{verb}{absent} in {meeting.describe()}{where}"
+
+    def _waits_on_somebody(self, rank: int) -> bool:
+        return any(
+            meeting.absent or not self._is_last_inside(rank, meeting) for meeting in self.meetings_of.get(rank, ())
+        )
+
+    def _is_last_inside(self, rank: int, meeting: Meeting) -> bool:
+        """Its peers have finished this operation, so nobody but itself keeps it there."""
+        if len(meeting.waiters) > 1 or meeting.operation.lane == Lane.ANY_SOURCE:
+            return False
+        others, channel = counterparts(rank, meeting.operation, meeting.group)
+        seq = meeting.operation.seq
+        return all(self.standings[other].has_finished(channel, seq) for other in others if other != rank)
+
+    def _meeting(self, rank: int, operation: Operation, group: Group) -> Meeting:
+        if operation.lane == Lane.ANY_SOURCE:
+            return Meeting(operation, group, absent=self._possible_senders(rank, operation, group))
+        others, channel = counterparts(rank, operation, group)
+        others = [other for other in others if other != rank]
+        absent = [other for other in others if not self._has_reached(other, channel, operation)]
+        frozen_inside = [
+            other
+            for other in others
+            if (peer := self.standings.get(other)) and peer.is_frozen and not peer.has_finished(channel, operation.seq)
+        ]
+        return Meeting(operation, group, absent=sorted({*absent, *frozen_inside}))
+
+    def _has_reached(self, rank: int, channel: str, operation: Operation) -> bool:
+        standing = self.standings.get(rank)
+        if standing is None:
+            return False
+        takes_any = operation.lane.startswith(Lane.SEND) and any(
+            op.lane == Lane.ANY_SOURCE and op.group == operation.group and op.state == "pending"
+            for op in standing.view.frontier.recent
+        )
+        return takes_any or standing.reached.get(channel, 0) >= operation.seq
+
+    def _possible_senders(self, rank: int, operation: Operation, group: Group) -> list[int]:
+        others = [other for other in group.members if other != rank]
+        sent = channel_key(operation.group, f"{Lane.SEND}{rank}")
+        for other in others:
+            received = self.standings[rank].reached.get(channel_key(operation.group, f"{Lane.RECEIVE}{other}"), 0)
+            if other in self.standings and self.standings[other].reached.get(sent, 0) > received:
+                return []
+        alive = [other for other in others if other not in self.standings or not self.standings[other].view.ending]
+        return alive or others

@@ -1,0 +1,220 @@
+"""Turns findings, which come and go, into incidents: one per root cause, however many ranks and restarts."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+
+from msgspec.structs import replace
+
+from stallwatch import wording
+from stallwatch.incident import SEVERITIES, Cost, Incident
+
+from .analysis import Finding
+from .fleet import Attempt, Launch
+
+_REWORD_SECONDS = 5.0
+_RECUR_SECONDS = 3600.0
+_CRASH_OPEN_SECONDS = 600.0
+_HEALTHY_RESTART_SECONDS = 60.0
+_ADOPTION_SECONDS = 15.0
+_HOLD_SECONDS = {"stop": 1.0, "slow": 10.0, "pipeline": 60.0}
+
+
+def _topic(kind: str, cause: str) -> str:
+    """An attempt has at most one open incident on each topic."""
+    return "stop" if kind in ("hang", "crash") else "pipeline" if cause == "pipeline_stage" else "slow"
+
+
+@dataclass(eq=False)
+class Case:
+    incident: Incident
+    launch: Launch
+    exporters: set[str]
+    found_at: float
+    attempt: Attempt | None = None
+    worded_at: float = 0.0
+    seeks_attempt: bool = False  # it comes from the store, and its job has not been heard from yet
+    lasted_seconds: float | None = None  # None until this occurrence is first recorded
+    gpu_hours: float = 0.0
+    occurrences: int = 1
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def topic(self) -> str:
+        return _topic(self.incident.kind, self.incident.cause)
+
+    @property
+    def is_open(self) -> bool:
+        return self.incident.status == "open"
+
+    @property
+    def ranks(self) -> frozenset[int]:
+        return frozenset(culprit.rank for culprit in self.incident.culprits if culprit.rank is not None)
+
+
+class Casebook:
+    def __init__(self, gpu_hour_price: float | None, wall_clock: Callable[[], datetime] | None = None) -> None:
+        self.cases: dict[str, Case] = {}  # the open ones, and those resolved lately
+        self.unsaved: set[str] = set()
+        self._price = gpu_hour_price
+        self._wall_clock = wall_clock or (lambda: datetime.now(timezone.utc))
+
+    def adopt(self, incident: Incident, launch: str, exporters: Iterable[str], now: float) -> None:
+        """An incident that was open when the detector last stopped."""
+        case = Case(incident, (incident.job, launch), set(exporters), now + _ADOPTION_SECONDS, seeks_attempt=True)
+        case.gpu_hours = incident.cost.gpu_hours if incident.cost else 0.0
+        case.lasted_seconds = max(0.0, (self._wall_clock() - incident.opened_at).total_seconds())
+        self.cases[incident.id] = case
+
+    def review(
+        self, attempt: Attempt, findings: list[Finding], blind_spots: list[str], can_see: bool, now: float
+    ) -> None:
+        """Unless `can_see`, a missing finding proves nothing and resolves nothing."""
+        current = {case.topic: case for case in self._open_cases(attempt)}
+        for finding in findings:
+            case = current.pop(_topic(finding.kind, finding.cause), None)
+            if case and _is_another_fault(case, finding):
+                self._resolve(case, now)
+                case = None
+            self._record(case or self._open(attempt, finding, now), attempt, finding, blind_spots, now)
+        for topic, case in current.items():
+            if not can_see:
+                self._reword(case, replace(case.incident, blind_spots=blind_spots or case.incident.blind_spots), now)
+            elif now - case.found_at > _HOLD_SECONDS[topic]:
+                self._resolve(case, now)
+
+    def close(self, attempt: Attempt, now: float) -> None:
+        """The attempt is over. A crash stays open for a while, because nothing has mended it."""
+        for case in self._open_cases(attempt):
+            case.attempt = None
+            if case.incident.kind != "crash":
+                self._resolve(case, now)
+
+    def expire(self, attempts: list[Attempt], now: float, everything: bool = False) -> None:
+        running = {
+            a.job.name for a in attempts if now - a.began_at > _HEALTHY_RESTART_SECONDS and a.job.history.version
+        }
+        for case in list(self.cases.values()):
+            if case.is_open and case.attempt is None:
+                is_restarted = case.incident.kind == "crash" and case.incident.job in running
+                if everything or is_restarted or now - case.found_at > _CRASH_OPEN_SECONDS:
+                    self._resolve(case, now)
+            elif not case.is_open and now - case.found_at > _RECUR_SECONDS and case.incident.id not in self.unsaved:
+                del self.cases[case.incident.id]
+
+    def _open_cases(self, attempt: Attempt) -> list[Case]:
+        found = []
+        for case in self.cases.values():
+            is_its_job = case.seeks_attempt and case.launch == attempt.launch and case.exporters & attempt.exporters
+            if case.is_open and (case.attempt is attempt or is_its_job):
+                case.attempt, case.seeks_attempt = attempt, False
+                found.append(case)
+        return found
+
+    def _open(self, attempt: Attempt, finding: Finding, now: float) -> Case:
+        earlier = [c for c in self.cases.values() if c.incident.job == attempt.job.name and _is_alike(c, finding)]
+        for case in reversed(earlier):
+            # A stall that has just begun must not inherit a page.
+            is_milder = finding.kind == "hang" and finding.urgency < SEVERITIES.index(case.incident.severity)
+            if case.exporters & attempt.exporters and not is_milder and not (case.is_open and case.attempt):
+                case.occurrences += 1
+                case.lasted_seconds = None
+                return case
+        incident = Incident(
+            id=secrets.token_hex(4),
+            job=attempt.job.name,
+            status="open",
+            opened_at=self._wall_clock(),
+            kind=finding.kind,
+            cause=finding.cause,
+            owner=finding.owner,
+            severity="info",
+            action="none",
+            culprits=[],
+            summary="",
+        )
+        notes = [f"The same happened to this job in incident {earlier[-1].incident.id}."] if earlier else []
+        case = self.cases[incident.id] = Case(incident, attempt.launch, set(), now, notes=notes)
+        return case
+
+    def _record(self, case: Case, attempt: Attempt, finding: Finding, blind_spots: list[str], now: float) -> None:
+        job, old = attempt.job, case.incident
+        keeps_verdict = case.attempt is attempt and case.is_open and _knows_better(old, finding)
+        is_first = case.lasted_seconds is None
+        elapsed = finding.lasted_seconds if is_first else max(0.0, now - case.found_at) * (not attempt.is_over)
+        case.gpu_hours += job.world_size * finding.lost_share * elapsed / 3600
+        case.lasted_seconds = lasted = max(finding.lasted_seconds, (case.lasted_seconds or 0.0) + elapsed)
+        case.attempt, case.launch, case.found_at = attempt, attempt.launch, now
+        case.exporters |= attempt.exporters
+        if keeps_verdict:
+            return
+        times = [f"This has happened {case.occurrences} times in this job."] if case.occurrences > 1 else []
+        impact = finding.impact + (f" for {wording.duration(lasted)}" if finding.slowdown else "")
+        new = replace(
+            old,
+            status="open",
+            resolved_at=None,
+            kind=finding.kind,
+            cause=finding.cause,
+            owner=finding.owner,
+            severity=max(old.severity, finding.severity, key=SEVERITIES.index),
+            action=finding.action,
+            culprits=finding.culprits,
+            slowdown=None if finding.slowdown is None else round(finding.slowdown, 3),
+            summary=" ".join(f"{wording.KIND_TAGS[finding.kind]} {job.name} | {finding.headline} | {impact}".split()),
+            labels=next(iter(job.ranks.values())).report.identity.labels,
+            evidence=[*finding.evidence, *times, *case.notes],
+            blind_spots=[*blind_spots, *finding.blind_spots],
+            next_steps=finding.next_steps,
+            cost=self._cost(case, job.world_size * finding.lost_share, job.has_gpus),
+        )
+        self._reword(case, new, now, at_once=is_first or finding.after_death)
+
+    def _cost(self, case: Case, per_hour: float, has_gpus: bool) -> Cost:
+        money = None if self._price is None else round(self._price * case.gpu_hours, 4)
+        return Cost(round(case.gpu_hours, 6), round(per_hour, 3), has_gpus, money)
+
+    def _reword(self, case: Case, new: Incident, now: float, at_once: bool = False) -> None:
+        """Running durations change at every look. They are written only now and then."""
+        old = case.incident
+        is_news = (new.verdict, new.culprits, len(new.evidence), len(new.blind_spots)) != (
+            old.verdict,
+            old.culprits,
+            len(old.evidence),
+            len(old.blind_spots),
+        )
+        if new != old and (is_news or at_once or now - case.worded_at >= _REWORD_SECONDS):
+            case.incident, case.worded_at = new, now
+            self.unsaved.add(new.id)
+
+    def _resolve(self, case: Case, now: float) -> None:
+        old = case.incident
+        cost = old.cost and self._cost(case, old.cost.gpu_hours_per_hour, old.cost.has_gpus)
+        self._reword(case, replace(old, status="resolved", resolved_at=self._wall_clock(), cost=cost), now)
+        case.attempt = None
+
+
+def _is_another_fault(case: Case, finding: Finding) -> bool:
+    if finding.after_death and case.incident.severity == "page":
+        return False
+    return bool(case.ranks and finding.ranks and case.ranks.isdisjoint(finding.ranks))
+
+
+def _is_alike(case: Case, finding: Finding) -> bool:
+    incident = case.incident
+    if (incident.kind, incident.cause) != (finding.kind, finding.cause):
+        return False
+    lines, new_lines = (
+        {c.location for c in culprits if c.location} for culprits in (incident.culprits, finding.culprits)
+    )
+    return lines == new_lines if finding.cause == "exception" and lines else case.ranks == finding.ranks
+
+
+def _knows_better(incident: Incident, finding: Finding) -> bool:
+    """A hang that was seen live outranks what its deaths suggest, and a ticket outranks a passing doubt."""
+    if finding.after_death:
+        return incident.severity == "page" and incident.cause != finding.cause
+    if finding.kind == "hang":
+        return bool(incident.culprits) and not finding.culprits and incident.severity == "page"
+    return finding.urgency < SEVERITIES.index(incident.severity)

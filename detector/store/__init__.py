@@ -1,0 +1,5 @@
+"""Incidents in SQLite."""
+
+from .incidents import IncidentStore, StoredIncident
+
+__all__ = ["IncidentStore", "StoredIncident"]

@@ -1,0 +1,17 @@
+"""The tables as the newest migration leaves them. A test compares the two."""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+incidents = sa.Table(
+    "incidents",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("job", sa.Text, nullable=False),
+    sa.Column("status", sa.String(16), nullable=False, index=True),
+    sa.Column("opened_at", sa.DateTime(timezone=True), nullable=False, index=True),
+    sa.Column("body", sa.JSON, nullable=False),  # the incident as the API shows it
+    sa.Column("launch", sa.Text, nullable=False),  # these two let a restarted detector find the job again
+    sa.Column("exporters", sa.JSON, nullable=False),
+)

@@ -1,0 +1,50 @@
+"""Tells a kill for memory from any other SIGKILL, by the count that the process's cgroup keeps."""
+
+import re
+from pathlib import Path
+
+_REFRESH_SECONDS = 5.0
+_COUNT = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
+
+
+class OomCounter:
+    def __init__(self, process_folder: Path, cgroup_root: Path = Path("/sys/fs/cgroup")) -> None:
+        self._file = _counter_file(process_folder, cgroup_root)
+        self._older = self._newer = self._read()
+        self._refreshed_at = 0.0
+
+    def refresh(self, now: float) -> None:
+        # Two readings are kept, because a large process takes seconds to die after the count has risen.
+        if now - self._refreshed_at >= _REFRESH_SECONDS:
+            self._older, self._newer, self._refreshed_at = self._newer, self._read(), now
+
+    def rose_lately(self) -> bool:
+        count = self._read()
+        return count is not None and self._older is not None and count > self._older
+
+    def _read(self) -> int | None:
+        try:
+            found = _COUNT.search(self._file.read_text()) if self._file else None
+        except OSError:
+            return None
+        return int(found[1]) if found else None
+
+
+def _counter_file(process_folder: Path, root: Path) -> Path | None:
+    try:
+        entries = [line.split(":", 2) for line in (process_folder / "cgroup").read_text().splitlines()]
+    except OSError:
+        return None
+    for _, controllers, path in entries:
+        if "memory" in controllers.split(","):
+            hierarchy, name = root / "memory", "memory.oom_control"
+        elif not controllers:
+            hierarchy, name = root, "memory.events"
+        else:
+            continue
+        # A leaf may lack the memory controller, and a container has its own cgroup mounted as the root.
+        leaf = Path(path.lstrip("/"))
+        for folder in (leaf, *leaf.parents):
+            if (hierarchy / folder / name).exists():
+                return hierarchy / folder / name
+    return None

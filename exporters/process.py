@@ -1,0 +1,142 @@
+"""A rank's process tree, as the kernel shows it."""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import struct
+from pathlib import Path
+
+import psutil
+
+from .oom import OomCounter
+
+_BUSY_SHARE = 0.1
+_THREAD_IO_BYTES = 4096  # between two looks; more than a polling loop's log line
+_PROCESS_IO_BYTES = 1 << 20  # more than a metrics thread moves
+_FROZEN_SECONDS = 1.0
+
+# PIDFD_GET_INFO with PIDFD_INFO_EXIT, Linux 6.15: the exit status, even after the parent has collected it.
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 1 << 3
+_PIDFD_INFO = struct.Struct("=Q52xi")
+
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+_GONE = (psutil.Error, OSError, ValueError, IndexError)
+
+
+class RankProcess:
+    """Every question gets a harmless answer if the process is gone or hidden from us."""
+
+    def __init__(self, pid: int) -> None:
+        """Raises psutil.Error if there is no such process."""
+        self.pid = pid
+        self._process = psutil.Process(pid)
+        self._folder = Path(f"/proc/{pid}")
+        self.oom = OomCounter(self._folder)
+        self.pidfd: int | None = None
+        with contextlib.suppress(OSError, AttributeError):  # Linux 5.3, and not in every build of Python
+            self.pidfd = os.pidfd_open(pid)
+        self._io: tuple[int, int] | None = None
+        self._child_cpu: tuple[float, float] | None = None
+        self._switches: tuple[float, float] | None = None
+
+    def close(self) -> None:
+        if self.pidfd is not None:
+            os.close(self.pidfd)
+            self.pidfd = None
+
+    def has_ended(self) -> bool:
+        if self.pidfd is None:
+            return False
+        poller = select.poll()
+        poller.register(self.pidfd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def wait_status(self) -> int | None:
+        """Of a process that has ended. Before Linux 6.15, only until its parent collects it."""
+        with contextlib.suppress(*_GONE):
+            if self._process.is_running():  # true of a zombie, and false of another process with its pid
+                fields = (self._folder / "stat").read_text().rpartition(")")[2].split()
+                # The kernel shows 0 to a reader without the right to trace, so 0 from another user says nothing.
+                may_read = os.geteuid() in (0, self._process.uids().real)
+                if fields[0] == "Z" and may_read:
+                    return int(fields[49])
+        if self.pidfd is not None:
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+                mask, status = _PIDFD_INFO.unpack(answer)
+                return int(status) if mask & _PIDFD_INFO_EXIT else None
+        return None
+
+    def is_stopped(self, now: float) -> bool:
+        """By a signal, a debugger or a cgroup freezer."""
+        try:
+            if self._process.status() in _STOPPED:
+                return True
+            # A frozen process looks asleep. But a thread that waits for the GIL wakes every 5 ms, and these do not.
+            activity = sum(self._process.cpu_times()[:2]) + sum(
+                int((task / "schedstat").read_text().split()[2]) for task in (self._folder / "task").iterdir()
+            )
+        except _GONE:
+            return False
+        if self._switches is None or self._switches[0] != activity:
+            self._switches = (activity, now)
+        return now - self._switches[1] >= _FROZEN_SECONDS
+
+    def children(self) -> list[psutil.Process]:
+        try:
+            return self._process.children(recursive=True)
+        except _GONE:
+            return []
+
+    def is_in_wait_for_child(self) -> bool:
+        """As in `os.system`, which leaves no Python frame to tell by."""
+        try:
+            return (self._folder / "wchan").read_text() == "do_wait"
+        except OSError:
+            return False
+
+    def look_at_children(self, now: float) -> tuple[bool, bool]:
+        """Whether they have been busy since the last look, and whether one is stopped."""
+        seconds, any_stopped = 0.0, False
+        with contextlib.suppress(*_GONE):
+            seconds += sum(self._process.cpu_times()[2:4])
+        for child in self.children():
+            with contextlib.suppress(*_GONE):
+                seconds += sum(child.cpu_times()[:4])
+                any_stopped |= child.status() in _STOPPED
+        previous, self._child_cpu = self._child_cpu, (seconds, now)
+        return previous is not None and seconds - previous[0] > _BUSY_SHARE * (now - previous[1]), any_stopped
+
+    def has_moved_data(self) -> bool:
+        """Since the last look."""
+        try:
+            counts = (_bytes_moved(self._folder / f"task/{self.pid}/io"), _bytes_moved(self._folder / "io"))
+        except _GONE:
+            return False
+        previous, self._io = self._io, counts
+        return previous is not None and (
+            counts[0] - previous[0] >= _THREAD_IO_BYTES or counts[1] - previous[1] >= _PROCESS_IO_BYTES
+        )
+
+    def forget_looks(self) -> None:
+        self._io = self._child_cpu = self._switches = None
+
+    def signal_if_handled(self, number: int) -> bool:
+        """An unhandled real-time signal would kill the rank."""
+        with contextlib.suppress(*_GONE):
+            status = dict(line.split(":", 1) for line in (self._folder / "status").read_text().splitlines())
+            if int(status["SigCgt"], 16) >> (number - 1) & 1:
+                if self.pidfd is None:
+                    self._process.send_signal(number)
+                else:
+                    signal.pidfd_send_signal(self.pidfd, number)
+                return True
+        return False
+
+
+def _bytes_moved(path: Path) -> int:
+    counters = dict(line.split(": ") for line in path.read_text().splitlines())
+    return sum(int(counters[name]) for name in ("rchar", "wchar", "read_bytes"))

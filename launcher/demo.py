@@ -1,0 +1,103 @@
+"""`stallwatch demo`"""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from stallwatch import wording
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import Incident
+from stallwatch.settings import load_settings
+from stallwatch.terminal import wants_colour
+
+from .verdicts import ReportFile
+from .watch import CannotWatch, Watch
+
+SCENARIOS = {
+    "stopped": "rank 2 is stopped by a signal and the others wait for it",
+    "loader": "rank 1 never gets its next batch",
+    "lock": "rank 3 blocks on a lock in the training script",
+    "gil": "rank 2 holds the GIL in a native call",
+    "mismatch": "rank 1 calls another collective than its peers",
+    "deadlock": "each rank sends to the next before it receives",
+    "exception": "rank 3 raises, and its peers then fail with connection errors",
+    "killed": "rank 1 is killed",
+    "straggler": "rank 2 becomes slower",
+    "slow-loader": "rank 1's data loader becomes slower",
+    "imbalance": "a different rank gets a long batch in each step",
+    "healthy": "nothing goes wrong",
+}
+
+
+def demo(
+    scenario: str = "stopped",
+    /,
+    *,
+    list_: Annotated[bool, Parameter(name="--list", negative=())] = False,
+    state_dir: Path | None = None,
+    report: Path | None = None,
+) -> None:
+    """Train a small model on four real gloo ranks, inject a fault, and show the verdict. Needs no GPU.
+
+    Parameters
+    ----------
+    scenario
+        The fault to inject.
+    list_
+        Name the scenarios.
+    state_dir
+        Keep the incident here. By default it is not kept.
+    report
+        Write the incidents to a JSON file.
+    """
+    if list_:
+        print("\n".join(f"{name:<12} {story}" for name, story in SCENARIOS.items()))
+        return
+    if scenario not in SCENARIOS:
+        raise StallwatchError(f"there is no scenario {scenario!r}; choose from {', '.join(SCENARIOS)}")
+    if importlib.util.find_spec("torch") is None:
+        raise StallwatchError(f"the demo needs PyTorch: {sys.executable} -m pip install torch")
+    report_file = ReportFile(report) if report else None
+    print(f"Four gloo ranks train on the CPU, and {SCENARIOS[scenario]}. The detector is not told.", flush=True)
+    with tempfile.TemporaryDirectory(prefix="stallwatch-demo-") as scratch:
+        settings = load_settings(state_dir=state_dir or Path(scratch)).model_copy(update={"detector": None})
+        command = [sys.executable, str(Path(__file__).parent / "demo_job" / "train.py"), scenario, scratch]
+        environment = os.environ | {"STALLWATCH_JOB": "demo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        try:
+            outcome = Watch(settings, _is_hang, report=report_file).run(command, environment)
+        except CannotWatch as error:
+            raise StallwatchError(str(error)) from None
+    if outcome.was_cancelled:
+        sys.exit(outcome.exit_status)
+    if not (outcome.has_had_ranks and outcome.was_judged):
+        raise StallwatchError("the demo's job was not watched, so there is no verdict", 1)
+    for incident in reversed(outcome.incidents):
+        _show(incident, state_dir)
+    if not outcome.incidents:
+        print("\nNo incident.")
+    if scenario == "healthy" and outcome.exit_status:
+        raise StallwatchError(f"the demo's job failed with status {outcome.exit_status}", 1)
+    if scenario != "healthy" and not outcome.incidents:
+        raise StallwatchError("the detector missed the fault", 1)
+
+
+def _is_hang(incident: Incident) -> bool:
+    return incident.kind == "hang"
+
+
+def _show(incident: Incident, state_dir: Path | None) -> None:
+    print(
+        f"\n{wording.verdict(incident, shutil.get_terminal_size((120, 0)).columns, wants_colour(sys.stdout.fileno()))}"
+    )
+    if incident.kind == "hang":
+        later = "" if incident.severity == "page" else " A culprit this quiet would become a page after a minute."
+        print(f"\nThe demo has ended the hung job.{later}")
+    if state_dir:
+        print(f"To see it again: stallwatch incidents {incident.id} --state-dir {shlex.quote(str(state_dir))}")

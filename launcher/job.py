@@ -1,0 +1,86 @@
+"""The user's job: a tree of processes, of which none may be left behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import psutil
+
+from stallwatch.errors import StallwatchError
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 4.0
+_KILL_ROUNDS = 5
+
+
+class Job:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        signal_mask: Iterable[int],
+        helper_pids: Callable[[], Collection[int | None]],
+    ) -> None:
+        """Starts it with our terminal, process group and open files, as if the shell had."""
+        self.exit_status: int | None = None
+        self._helper_pids = helper_pids
+        # torchrun gives each rank its own session, so only this keeps an orphaned rank within reach.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        try:
+            self.pid = os.posix_spawnp(
+                command[0], command, environment, setsigmask=signal_mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+            )
+        except (FileNotFoundError, ValueError):
+            raise StallwatchError(f"{command[0]}: command not found", 127) from None
+        except OSError as error:
+            hint = f"; did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
+            raise StallwatchError(f"{command[0]}: cannot be run: {error.strerror}{hint}", 126) from None
+
+    def note_exit(self, exit_code: int) -> None:
+        self.exit_status = 128 - exit_code if exit_code < 0 else exit_code  # a signal, as shells report it
+
+    def send(self, number: int) -> None:
+        if self.exit_status is None:
+            os.kill(self.pid, number)
+
+    def processes(self) -> list[psutil.Process]:
+        found = []
+        for child in psutil.Process().children():
+            if child.pid not in self._helper_pids():
+                with contextlib.suppress(psutil.Error):
+                    found += [child, *child.children(recursive=True)]
+        return [process for process in found if _is_alive(process)]
+
+    def signal_all(self, *numbers: int) -> None:
+        for process in self.processes():
+            for number in numbers:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+
+    def wait_until_gone(self, seconds: float, among: Collection[int] | None = None) -> bool:
+        deadline = time.monotonic() + seconds
+        while any(among is None or process.pid in among for process in self.processes()):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+        return True
+
+    def end(self) -> list[int]:
+        """Returns the pids that even SIGKILL did not end."""
+        self.signal_all(signal.SIGTERM, signal.SIGCONT)  # a stopped process would not see SIGTERM
+        if not self.wait_until_gone(_GRACE_SECONDS):
+            for _ in range(_KILL_ROUNDS):  # a launcher may be starting new ranks
+                self.signal_all(signal.SIGKILL)
+                if self.wait_until_gone(1.0):
+                    break
+        return [process.pid for process in self.processes()]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False

@@ -1,0 +1,112 @@
+"""`stallwatch run`"""
+
+import os
+import shlex
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
+
+from cyclopts import Parameter
+
+from stallwatch import ring
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import Incident
+from stallwatch.settings import Settings, load_settings
+from stallwatch.terminal import say
+
+from .verdicts import ReportFile, show_on_stderr
+from .watch import CannotWatch, Outcome, Watch
+
+
+def run(
+    *command: Annotated[str, Parameter(allow_leading_hyphen=False)],
+    state_dir: Path | None = None,
+    report: Path | None = None,
+    on_hang: Literal["wait", "stop"] | None = None,
+    detector: str | None = None,
+) -> None:
+    """Watch an unmodified job: stallwatch run [OPTIONS] -- COMMAND...
+
+    The job's output, signals and exit status pass through. The status is 124 if a hung job was stopped.
+
+    Parameters
+    ----------
+    command
+        The job, after `--`.
+    state_dir
+        Where incidents are kept. Default: ~/.local/state/stallwatch.
+    report
+        Keep this job's incidents in a JSON file.
+    on_hang
+        What to do when a hang pages. Default: wait. A culprit that is still working is never stopped.
+    detector
+        Report to the detector at this URL, and start none.
+    """
+    if not command:
+        raise StallwatchError("no command to run; for example: stallwatch run -- torchrun --nproc-per-node 4 train.py")
+    settings = load_settings(state_dir=state_dir, detector=detector, on_hang=on_hang)
+    report_file = ReportFile(report) if report else None
+    if ring.is_disabled():
+        _run_unwatched(command, "STALLWATCH_DISABLE is set")
+    if settings.detector is None:
+        settings = _with_usable_state_dir(settings)
+
+    def should_stop(incident: Incident) -> bool:
+        is_hung = incident.kind == "hang" and incident.severity == "page" and incident.action == "restart"
+        return settings.on_hang == "stop" and is_hung
+
+    try:
+        watch = Watch(settings, should_stop, show_on_stderr, report_file)
+    except CannotWatch as error:
+        _run_unwatched(command, str(error))
+    outcome = watch.run(command, os.environ)
+    _sum_up(outcome, settings)
+    sys.exit(outcome.exit_status)
+
+
+def _run_unwatched(command: tuple[str, ...], reason: str) -> NoReturn:
+    say(f"warning: the job is not watched: {reason}")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except (OSError, ValueError) as error:
+        raise StallwatchError(f"{command[0]}: cannot be run: {error}", 127) from None
+
+
+def _with_usable_state_dir(settings: Settings) -> Settings:
+    directory = settings.state_directory
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        problem = f"cannot keep incidents in {directory}: {error.strerror}"
+        if settings.state_dir:
+            raise StallwatchError(problem) from None
+        # A read-only home, as on many compute nodes, is no reason to refuse the job.
+        directory = Path(tempfile.mkdtemp(prefix="stallwatch-"))
+        say(f"{problem}; using {directory}")
+        return settings.model_copy(update={"state_dir": directory})
+    return settings
+
+
+def _sum_up(outcome: Outcome, settings: Settings) -> None:
+    """A failing job buries the verdict under its own tracebacks, so the last lines are ours."""
+    if not outcome.has_had_ranks:
+        say("nothing was watched: no process of this job joined a torch.distributed group with the hooks on")
+        return
+    if outcome.was_stopped:
+        say("stopped the hung job (--on-hang stop)")
+    where = f" --state-dir {shlex.quote(str(settings.state_directory))}" if settings.state_dir else ""
+    where = f" --detector {shlex.quote(settings.detector)}" if settings.detector else where
+    for incident in reversed(outcome.incidents):
+        say(f"{incident.severity}: {incident.summary}")
+        say(f"    in full: stallwatch incidents {incident.id}{where}")
+    if outcome.was_judged and not outcome.incidents:
+        has_failed = outcome.exit_status != 0 and not outcome.was_cancelled
+        say(
+            f"the job ended with status {outcome.exit_status}, and no rank was seen to cause it"
+            if has_failed
+            else "no incident"
+        )

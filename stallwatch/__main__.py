@@ -1,0 +1,3 @@
+from stallwatch.cli import main
+
+main()

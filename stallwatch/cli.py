@@ -1,0 +1,34 @@
+"""The table of commands. A component is imported only when its command runs."""
+
+import os
+import signal
+import sys
+
+from cyclopts import App, CycloptsError
+
+from stallwatch import __version__
+from stallwatch.errors import StallwatchError
+from stallwatch.terminal import say
+
+COMMANDS = {
+    "demo": ("stallwatch.launcher.demo:demo", "Run real ranks with an injected fault and show the verdict."),
+    "run": ("stallwatch.launcher.run:run", "Watch an unmodified job: stallwatch run -- torchrun train.py"),
+    "incidents": ("stallwatch.detector.incidents_command:incidents", "List incidents, or show one."),
+    "exporter": ("stallwatch.exporters.command:exporter", "Read this node's ranks and report them."),
+    "detector": ("stallwatch.detector.command:detector", "Judge the jobs that exporters report."),
+}
+
+
+def main() -> None:
+    app = App(name="stallwatch", help="Names the rank that stalls a distributed PyTorch job.", version=__version__)
+    for name, (target, summary) in COMMANDS.items():
+        app.command(target, name=name, help=summary)
+    try:
+        app(exit_on_error=False)
+    except CycloptsError:
+        sys.exit(2)
+    except StallwatchError as error:
+        say(str(error))
+        sys.exit(error.exit_status)
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)  # the reader has gone, as in `| head`; a normal exit would flush again

@@ -1,0 +1,59 @@
+"""The detector's HTTP API, for the components that call it."""
+
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import Incident, Report, Status
+from stallwatch.messages import DELAY_HEADER, Reply
+from stallwatch.settings import Settings
+from stallwatch.sockets import is_loopback
+
+Message = TypeVar("Message")
+
+
+class DetectorError(StallwatchError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class DetectorClient:
+    def __init__(self, url: str, settings: Settings, timeout_seconds: float = 5.0) -> None:
+        address = httpx.URL(url)
+        self.url = str(address.copy_with(userinfo=b""))
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {settings.token.get_secret_value()}".encode()} if settings.token else {},
+            timeout=timeout_seconds,
+            trust_env=not is_loopback(address.host),  # clusters set HTTP_PROXY, and a proxy cannot reach our loopback
+        )
+
+    def send_batch(self, batch: bytes, delay_seconds: float) -> Reply:
+        headers = {"Content-Type": "application/msgpack", DELAY_HEADER: f"{delay_seconds:.4f}"}
+        return self._call("POST", "batches", Reply, content=batch, headers=headers)
+
+    def incidents(self, exporter: str | None = None) -> list[Incident]:
+        """Newest first; with `exporter`, only those of the jobs that it reported."""
+        return self._call("GET", "incidents", Report, params={"exporter": exporter} if exporter else {}).incidents
+
+    def find(self, id_prefix: str) -> list[Incident]:
+        return self._call("GET", "incidents", Report, params={"id": id_prefix}).incidents
+
+    def status(self, exporter: str | None = None) -> Status:
+        return self._call("GET", "status", Status, params={"exporter": exporter} if exporter else {})
+
+    def _call(self, method: str, path: str, answer: type[Message], **options: Any) -> Message:
+        try:
+            response = self._http.request(method, f"/api/v1/{path}", **options)
+        except httpx.HTTPError as error:
+            raise DetectorError(f"no answer from the detector at {self.url}: {error}") from error
+        if not response.is_success:
+            reason = f"{response.status_code} {response.text[:300].strip()}"
+            raise DetectorError(f"the detector at {self.url} answered {reason}", response.status_code)
+        try:
+            return msgspec.json.decode(response.content, type=answer)
+        except msgspec.MsgspecError as error:
+            raise DetectorError(f"{self.url} does not answer like a Stallwatch detector: {error}") from error

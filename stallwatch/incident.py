@@ -1,0 +1,86 @@
+"""An incident: the public record of one verdict."""
+
+from datetime import datetime
+from typing import Final, Literal
+
+import msgspec
+from msgspec import Struct
+
+REPORT_VERSION: Final = 1
+
+Kind = Literal["hang", "crash", "straggler", "imbalance", "slow_network", "slowdown"]
+Owner = Literal["job", "node", "infrastructure", "unknown"]
+Severity = Literal["info", "ticket", "page"]
+Action = Literal["none", "restart"]
+
+SEVERITIES: Final[tuple[Severity, ...]] = ("info", "ticket", "page")
+
+
+class Culprit(Struct, frozen=True):
+    rank: int | None = None
+    node: str | None = None
+    gpu_uuid: str | None = None
+    pci_bus_id: str | None = None
+    port: str | None = None
+    location: str | None = None
+
+
+class Cost(Struct, frozen=True):
+    """Counts one GPU per rank. The shape is not stable yet."""
+
+    gpu_hours: float
+    gpu_hours_per_hour: float
+    has_gpus: bool = True  # false for a job on CPUs, whose figures are rank-hours
+    money: float | None = None
+
+
+class Incident(Struct, frozen=True, kw_only=True):
+    id: str
+    job: str
+    status: Literal["open", "resolved"]
+    opened_at: datetime
+    resolved_at: datetime | None = None
+    kind: Kind
+    cause: str
+    owner: Owner
+    severity: Severity
+    action: Action
+    culprits: list[Culprit]
+    slowdown: float | None = None
+    summary: str
+    labels: dict[str, str] = {}
+    evidence: list[str] = []
+    blind_spots: list[str] = []
+    next_steps: list[str] = []
+    cost: Cost | None = None
+    remediation: list[str] = []
+
+    @property
+    def verdict(self) -> tuple[object, ...]:
+        """What a person would want to be told again if it changed; not the running durations."""
+        blamed = tuple((culprit.rank, culprit.node) for culprit in self.culprits)
+        return (self.status, self.kind, self.cause, self.severity, self.action, blamed)
+
+
+class Report(Struct, frozen=True):
+    version: int
+    incidents: list[Incident]
+
+
+def report_json(incidents: list[Incident]) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(Report(REPORT_VERSION, incidents))) + b"\n"
+
+
+class JobStatus(Struct, frozen=True):
+    job: str
+    world_size: int
+    watched_ranks: int
+    step: int
+    state: Literal["running", "ended", "blind"]
+
+
+class Status(Struct, frozen=True):
+    """What the detector sees and what it does not. An empty list of incidents means little without this."""
+
+    jobs: list[JobStatus]
+    blind_spots: list[str]

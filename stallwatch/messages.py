@@ -1,0 +1,230 @@
+"""What exporters and the detector say to each other, as MessagePack.
+
+Clocks differ between nodes, so no message holds a time: `age` is seconds before the batch was taken.
+"""
+
+from typing import Annotated, Final, Literal
+
+from msgspec import Meta, Struct, field
+
+from stallwatch.ring import Lane
+
+BATCH_VERSION: Final = 1
+BATCH_LIMIT_BYTES: Final = 8 << 20
+DELAY_HEADER: Final = "Stallwatch-Delay"
+"""Seconds that a batch lay in the exporter's buffer."""
+
+MAX_RANKS: Final = 131072
+MAX_STEPS_PER_REPORT: Final = 256
+
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
+Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Text = Annotated[str, Meta(max_length=2000)]
+
+
+class Identity(Struct, frozen=True, omit_defaults=True):
+    job: Name
+    rank: Rank
+    world_size: Size
+    node: Name | None = None
+    launch: Text = ""  # the rendezvous port: it separates launches that share a job's name
+    job_is_local: bool = False  # the name holds a loopback address, so it needs the node's to be unique
+    gpu_uuid: Name | None = None
+    gpu_model: Name | None = None
+    torch_version: Text = ""
+    labels: dict[Name, Text] = {}
+
+    def __post_init__(self) -> None:
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank {self.rank} is outside a world of {self.world_size}")
+
+
+class Group(Struct, frozen=True):
+    key: Name  # the same on every member
+    title: Text
+    ranges: Annotated[list[tuple[Rank, Size, Size]], Meta(min_length=1)]
+    timeout_seconds: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.size <= MAX_RANKS:
+            raise ValueError(f"a group must have 1 to {MAX_RANKS} members")
+
+    @property
+    def size(self) -> int:
+        return sum(len(range(*part)) for part in self.ranges)
+
+    @property
+    def members(self) -> list[int]:
+        return [rank for part in self.ranges for rank in range(*part)]
+
+
+class Operation(Struct, frozen=True, omit_defaults=True):
+    group: Name
+    lane: Annotated[str, Meta(pattern=r"^(all|make|destroy|any|(to|from)[0-9]{1,6})\Z")]
+    seq: Count
+    name: Text
+    age: Seconds  # since it was issued
+    size: Count = 0
+    dtype: Text = ""
+    step: Count = 0
+    location: Text | None = None
+    state: Literal["pending", "finished", "failed"] = "pending"
+    side_thread: bool = False
+
+    @property
+    def channel(self) -> str:
+        return channel_key(self.group, self.lane)
+
+    @property
+    def peer(self) -> int | None:
+        """The other end of a send or a receive."""
+        number = self.lane.removeprefix(Lane.SEND).removeprefix(Lane.RECEIVE)
+        return int(number) if number.isdigit() else None
+
+
+def channel_key(group: str, lane: str) -> str:
+    return f"{group}/{lane}"
+
+
+class Wait(Struct, frozen=True):
+    operations: Annotated[list[Operation], Meta(min_length=1)]  # several for a coalesced batch
+    age: Seconds
+
+
+class Frontier(Struct, frozen=True, omit_defaults=True):
+    """How far a rank has come. All but `reached` is sent only once it has paused or ended."""
+
+    reached: dict[Name, Count] = {}  # by channel; on CUDA, as far as the GPU has come
+    wait: Wait | None = None
+    failed: Wait | None = None  # the wait that raised, and how long it had lasted
+    failed_age: Seconds = 0.0
+    recent: list[Operation] = []
+    groups: dict[Name, Group] = {}
+    device_behind: bool = False  # the host has queued operations that the GPU has not come to
+
+    def __post_init__(self) -> None:
+        waited = [op for wait in (self.wait, self.failed) if wait for op in wait.operations]
+        for operation in (*waited, *self.recent):
+            if operation.group not in self.groups:
+                raise ValueError(f"an operation names the undefined group {operation.group!r}")
+
+
+class Phase(Struct, frozen=True):
+    name: Text
+    age: Seconds
+    timeout_seconds: Seconds
+
+
+class Raised(Struct, frozen=True):
+    type: Text
+    message: Text
+    location: Text | None = None
+    uncaught: bool = True  # else it was only in flight when the rank destroyed its groups
+    origin: "Raised | None" = None  # the first exception in its chain
+
+
+class Activity(Struct, frozen=True, omit_defaults=True):
+    step: Count = 0
+    starting_up: bool = False
+    idle_seconds: Seconds = 0.0  # since it last communicated or stepped
+    quiet_seconds: Seconds = 0.0  # since any sign of work
+    last_sign: Text = ""  # what that sign was
+    pulse_age: Seconds = 0.0
+    inside: Literal["loader", "gc", "compile"] | None = None
+    phase: Phase | None = None
+    location: Text | None = None
+    stopped_seconds: Seconds | None = None
+    child_stopped_seconds: Seconds | None = None
+    handling: Raised | None = None  # in flight when it last destroyed a group
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    """A rank that has raised, is exiting, or is gone."""
+
+    age: Seconds  # since the first of those
+    gone_age: Seconds | None = None
+    exit_code: Annotated[int, Meta(ge=0, le=255)] | None = None
+    signal: Annotated[int, Meta(ge=1, le=127)] | None = None
+    raised: Raised | None = None
+    oom_killed: bool = False
+    cancelled: bool = False  # the user had asked the job to end
+
+
+class Transfer(Struct, frozen=True, array_like=True):
+    """One step's operations of one channel, name and size."""
+
+    channel: Name
+    name: Text
+    size: Count
+    group_size: Size
+    count: Count
+    last_seq: Count
+    shortest_seconds: Seconds | None  # longer ones include waiting for a late member
+
+
+class StepSummary(Struct, frozen=True, array_like=True):
+    number: Count
+    source: Count
+    seconds: Seconds
+    blocked: Seconds
+    loader: Seconds = 0.0
+    gc: Seconds = 0.0
+    cpu_queue: Seconds = 0.0
+    cpu_queue_own: Seconds = 0.0
+    background: Seconds = 0.0
+    longest_gap: Seconds = 0.0
+    input_size: Count = 0
+    backward_passes: Count = 0
+    device_timed: bool = False
+    transfers: list[Transfer] = []
+
+
+class Frame(Struct, frozen=True, array_like=True):
+    file: Text
+    line: Count
+    function: Text
+    is_users: bool
+
+
+class Stack(Struct, frozen=True):
+    thread: Text
+    frames: list[Frame]  # innermost first
+    role: Literal["training", "thread", "child"] = "thread"
+
+
+class RankReport(Struct, frozen=True, omit_defaults=True):
+    ring: Name  # one process's life as a rank
+    identity: Identity
+    age: Seconds
+    pid: Count | None = None
+    frontier: Frontier = field(default_factory=Frontier)
+    activity: Activity = field(default_factory=Activity)
+    ending: Ending | None = None
+    steps: Annotated[list[StepSummary], Meta(max_length=MAX_STEPS_PER_REPORT)] = []
+    samples: dict[Text, Count] = {}  # where the training thread was seen outside waits; "" for anywhere else
+    stacks: list[Stack] = []  # only in answer to a request
+    blind_spots: list[Text] = []
+    recording: bool = True  # false once its hooks have turned themselves off
+
+
+class Batch(Struct, frozen=True):
+    version: int
+    exporter: Name  # the node's name, or the id of one `run`
+    node: Name
+    life: Name  # changes when the exporter restarts; `number` rises within it
+    number: Count
+    ranks: list[RankReport]
+    blind_spots: list[Text] = []
+    last: bool = False  # its `run` has ended, so its silence will mean nothing
+
+
+class StackRequest(Struct, frozen=True):
+    ring: Name
+    may_signal: bool = False  # a signal can disturb a healthy rank, so this is set only for one judged hung
+
+
+class Reply(Struct, frozen=True):
+    stack_requests: list[StackRequest] = []

@@ -1,0 +1,148 @@
+"""Settings: flags, then `STALLWATCH_*` variables, then stallwatch.toml."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic import field_validator as validates
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError, TomlConfigSettingsSource
+from pydantic_settings import PydanticBaseSettingsSource as Source
+
+from stallwatch import ring
+from stallwatch.errors import StallwatchError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CONFIG_VARIABLE = "STALLWATCH_CONFIG"
+
+
+class Thresholds(BaseModel):
+    """Every limit of the analysis. docs/method.md shows how they work together."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    stuck_seconds: PositiveFloat = 2.0
+    """How long proof of a stuck culprit must hold. Profilers stop a process for less."""
+    stall_seconds: PositiveFloat = 10.0
+    """The shortest stall that opens an incident without such proof."""
+    quiet_seconds: PositiveFloat = 60.0
+    """A culprit with no sign of work pages after this. Slow storage can look the same for a while."""
+    working_seconds: PositiveFloat = 600.0
+    """A culprit that is working, compiling or starting up pages after this."""
+    gap_multiple: PositiveFloat = 3.0
+    """Limits grow to this many times the pauses that the job is known to get through."""
+    silent_seconds: PositiveFloat = 5.0
+    """An exporter not heard from for this long is a blind spot."""
+    settle_seconds: PositiveFloat = 1.0
+    """After the first death, the time that other nodes get to report theirs."""
+
+    false_alarm_steps: float = Field(1e7, ge=10)
+    """The budget of each slowness test: at most one false alarm in this many steps, for the whole job."""
+    slow_steps: PositiveInt = 15
+    """The fewest steps that slowness must last."""
+    slow_seconds: PositiveFloat = 1.0
+    """The shortest time that it must last, since very short steps are not independent."""
+    straggler_ratio: PositiveFloat = 0.07
+    """Own time above peers' that makes a ticket. Healthy GPUs of one model differ by 5%."""
+    straggler_change_ratio: PositiveFloat = 0.03
+    """The same for a rank, timed on its GPU, that used to keep up."""
+    excess_seconds: PositiveFloat = 0.002
+    """The least time that a step must lose. Below it lies scheduling noise."""
+    slowdown_ratio: PositiveFloat = 0.25
+    """The rise in step time that makes a `slowdown` or `slow_network`. These have no peers to compare with."""
+    imbalance_ratio: PositiveFloat = 0.15
+    """The share of a step that uneven work must cost to be mentioned."""
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="STALLWATCH_",
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        use_attribute_docstrings=True,
+        frozen=True,
+    )
+
+    state_dir: Path | None = None
+    """Where incidents are kept. Default: `stallwatch` in `$XDG_STATE_HOME`, or in `~/.local/state`."""
+    detector: str | None = None
+    """The URL of a detector."""
+    token: SecretStr | None = None
+    """The token that clients send, and that a detector given one requires."""
+    node: str = Field(default_factory=socket.gethostname, min_length=1, max_length=128)
+    """This node's name. Default: Slurm's name for it, or the host name."""
+    on_hang: Literal["wait", "stop"] = "wait"
+    """What `run` does when a hang pages."""
+    detector_listen: str = "127.0.0.1:8747"
+    """The address of `stallwatch detector`."""
+    exporter_listen: str | None = None
+    """The address of an exporter's `/metrics`. Default: `127.0.0.1:8748`; under `run`, a free loopback port."""
+    gpu_hour_price: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """The price of a GPU-hour. Money is shown only when this is set."""
+    ring_dir: Path = Path(ring.DEFAULT_DIRECTORY)
+    """Where rings are. Ranks read this from the environment only."""
+    thresholds: Thresholds = Thresholds()
+
+    @validates("detector")
+    @classmethod
+    def _is_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("give a URL such as http://127.0.0.1:8747")
+        return url
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: Source,
+        env_settings: Source,
+        dotenv_settings: Source,
+        file_secret_settings: Source,
+    ) -> tuple[Source, ...]:
+        return init_settings, env_settings, _ConfigFile(settings_cls, config_path())
+
+    @property
+    def state_directory(self) -> Path:
+        if self.state_dir:
+            return self.state_dir.expanduser().absolute()
+        return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "stallwatch"
+
+
+class _ConfigFile(TomlConfigSettingsSource):
+    def _read_file(self, file_path: Any) -> dict[str, Any]:
+        data = file_path.read_bytes()
+        # Windows editors and PowerShell add a byte-order mark, which TOML parsers refuse.
+        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+        try:
+            return tomllib.loads(data.decode(encoding))
+        except ValueError as error:
+            raise StallwatchError(f"{file_path}: not valid TOML: {error}") from error
+
+
+def config_path() -> Path:
+    return Path(os.environ.get(CONFIG_VARIABLE) or "stallwatch.toml").absolute()
+
+
+def load_settings(**flags: Any) -> Settings:
+    """`flags` that are None were not given."""
+    if os.environ.get(CONFIG_VARIABLE) and not config_path().is_file():
+        raise StallwatchError(f"{CONFIG_VARIABLE}: {config_path()} is not a file")
+    try:
+        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
+        raise StallwatchError(f"bad setting in a flag, a STALLWATCH_ variable or {config_path()}: {problems}") from None
+    except (OSError, SettingsError) as error:
+        raise StallwatchError(f"cannot read the settings: {error}") from error
+    if "node" not in settings.model_fields_set and (slurm_node := os.environ.get("SLURMD_NODENAME")):
+        return settings.model_copy(update={"node": slurm_node})
+    return settings

@@ -1,0 +1,40 @@
+"""What `run` tells an exporter or a detector that it starts for one job."""
+
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+RUN_VARIABLE = "STALLWATCH_SUPERVISOR"
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    run_id: str
+    listener_descriptor: int  # `run` keeps the socket, so a restarted helper has the same address
+
+    def encode(self) -> str:
+        return f"{self.run_id}:{self.listener_descriptor}"
+
+    @classmethod
+    def of_this_process(cls) -> "Supervisor | None":
+        run_id, _, descriptor = os.environ.get(RUN_VARIABLE, "").partition(":")
+        return cls(run_id, int(descriptor)) if run_id else None
+
+    def listener(self) -> socket.socket:
+        return socket.socket(fileno=self.listener_descriptor)
+
+    def is_gone(self) -> bool:
+        return bool(select.select([0], [], [], 0)[0])  # `run` never writes, so readable means closed
+
+    def when_gone(self, action: Callable[[], None]) -> None:
+        """`run` holds the other end of standard input, so this also fires when it is killed."""
+
+        def watch() -> None:
+            while os.read(0, 1):
+                pass
+            action()
+
+        threading.Thread(target=watch, name="supervisor", daemon=True).start()

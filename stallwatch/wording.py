@@ -1,0 +1,114 @@
+"""The one wording of a verdict, and the phrases that it is made of."""
+
+import signal
+import textwrap
+from collections.abc import Collection
+from typing import Final
+
+from stallwatch.incident import Cost, Culprit, Incident
+from stallwatch.terminal import printable
+
+KIND_TAGS: Final = {
+    "hang": "HANG",
+    "crash": "CRASH",
+    "straggler": "SLOW",
+    "imbalance": "IMBALANCE",
+    "slow_network": "SLOW NETWORK",
+    "slowdown": "SLOWDOWN",
+}
+_COLOURS: Final = {"page": "1;31", "ticket": "1;33", "info": "1;36"}
+_MAX_RUNS = 6
+_MAX_CULPRITS = 8
+_MARGIN = 9
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def ranks(numbers: Collection[int]) -> str:
+    """`rank 3`, `ranks 0-2, 5`, and short however many there are."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MAX_RUNS]]
+    rest = sum(len(run) for run in runs[_MAX_RUNS:])
+    return f"rank{'' if len(numbers) == 1 else 's'} {', '.join(parts)}" + (f" and {rest} more" if rest else "")
+
+
+def ranks_do(numbers: Collection[int], singular: str, plural: str) -> str:
+    return f"{ranks(numbers)} {singular if len(numbers) == 1 else plural}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def culprit_line(culprit: Culprit) -> str:
+    rank = None if culprit.rank is None else f"rank {culprit.rank}"
+    location = culprit.location and f"at {culprit.location}"
+    return ", ".join(part for part in (rank, culprit.node, culprit.gpu_uuid, culprit.port, location) if part)
+
+
+def cost_line(cost: Cost, ongoing: bool) -> str:
+    unit = "GPU-hours" if cost.has_gpus else "rank-hours"
+    lost = f"{_amount(cost.gpu_hours)} {unit} lost"
+    if cost.money is not None:
+        lost += f" ({cost.money:,.2f} at your price)"
+    if not cost.gpu_hours_per_hour:
+        return lost
+    return f"{lost}{' so far' if ongoing else ''}, at {_amount(cost.gpu_hours_per_hour)} per hour"
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}" if value >= 0.001 else "under 0.001"
+
+
+def verdict(incident: Incident, width: int = 120, colour: bool = False) -> str:
+    culprits = [culprit_line(culprit) for culprit in incident.culprits[:_MAX_CULPRITS]]
+    if len(incident.culprits) > _MAX_CULPRITS:
+        culprits.append(f"and {len(incident.culprits) - _MAX_CULPRITS} more")
+    rows = {
+        "Culprit": culprits or ["no rank is blamed"],
+        "Why": incident.evidence,
+        "Blind": incident.blind_spots,
+        "Cost": [cost_line(incident.cost, incident.status == "open")] if incident.cost else [],
+        "Next": incident.next_steps,
+        "Incident": [f"{incident.id}: {incident.severity}, {incident.status}, cause {incident.cause}"],
+    }
+    summary = printable(incident.summary)
+    lines = [f"\x1b[{_COLOURS[incident.severity]}m{summary}\x1b[0m" if colour else summary]
+    for label, entries in rows.items():
+        for index, entry in enumerate(entries):
+            head = (label if index == 0 else "").ljust(_MARGIN)
+            lines += textwrap.wrap(
+                printable(entry),
+                max(width, 60),
+                initial_indent=head,
+                subsequent_indent=" " * (_MARGIN + 2),
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+    return "\n".join(lines)

@@ -1,0 +1,211 @@
+"""Starts Stallwatch's commands and the scenario jobs, as a user would."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parent.parent
+JOBS = ROOT / "tests" / "jobs"
+STALLWATCH = str(Path(sys.executable).with_name("stallwatch"))
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+# The default limits are measured by benchmarks.live. Healthy jobs must pass these shorter ones too.
+SHORT_LIMITS = {"STALLWATCH_THRESHOLDS__STALL_SECONDS": "3", "STALLWATCH_THRESHOLDS__QUIET_SECONDS": "5"}
+
+
+def unavailable(reason):
+    """In CI everything is installed, so there a skip would hide a gap."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(program):
+    path = shutil.which(program, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    return path or unavailable(f"{program} is not installed")
+
+
+def unshare(*options):
+    command = [need("unshare"), *options, *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        unavailable("namespaces cannot be made here")
+    return command
+
+
+def private_network():
+    """A prefix for commands whose servers, like torchrun's store, listen on every interface."""
+    ip = need("ip")
+    # glibc finds no address, not even 127.0.0.1, unless there is a second one.
+    return [
+        *unshare("--net"),
+        "sh",
+        "-c",
+        f'{ip} link set lo up && {ip} addr add 127.0.0.2/8 dev lo && exec "$@"',
+        "sh",
+    ]
+
+
+def wait_for(condition, what, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.05)
+    return result
+
+
+def line_of(script, marker):
+    lines = (JOBS / script).read_text().splitlines()
+    (number,) = [number for number, line in enumerate(lines, 1) if line.endswith(f"# at: {marker}")]
+    return f"{script}:{number}"
+
+
+def blamed(incident):
+    return [culprit["rank"] for culprit in incident["culprits"]]
+
+
+def gist(incident):
+    return incident["kind"], incident["cause"], incident["severity"], blamed(incident)
+
+
+def alarms(incidents):
+    return [incident["summary"] for incident in incidents if incident["severity"] != "info"]
+
+
+def samples(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def scraped(url, name, **labels):
+    found = samples(httpx.get(url, trust_env=False).text)
+    return [sample.value for sample in found if sample.name == name and labels.items() <= sample.labels.items()]
+
+
+class Process:
+    def __init__(self, command, folder, name, environment, **options):
+        self.paths = [folder / f"{name}.{stream}" for stream in ("out", "err")]
+        with self.paths[0].open("w") as out, self.paths[1].open("w") as err:
+            options = {"stdin": subprocess.DEVNULL, "cwd": folder, "start_new_session": True} | options
+            self.popen = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err, env=environment, **options)
+        self.pid = self.popen.pid
+
+    @property
+    def out(self):
+        return self.paths[0].read_text()
+
+    @property
+    def err(self):
+        return self.paths[1].read_text()
+
+    def wait(self, seconds=150):
+        wait_for(lambda: self.popen.poll() is not None, lambda: f"the exit. So far:\n{self.err[-3000:]}", seconds)
+        return self.popen.returncode
+
+    def find(self, pattern):
+        return wait_for(lambda: re.search(pattern, self.err), lambda: f"{pattern!r} in:\n{self.err}")[1]
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True) if self.popen.poll() is None else []
+
+    def helper(self, command):
+        def look():
+            for child in self.descendants():
+                with contextlib.suppress(psutil.Error):
+                    if child.cmdline()[-1:] == [command] and "stallwatch.cli" in child.cmdline()[-2]:
+                        return child
+            return None
+
+        return wait_for(look, f"the {command}")
+
+    def kill(self):
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Run(Process):
+    report: Path
+
+    def incidents(self):
+        if not self.report.exists():
+            return []
+        document = json.loads(self.report.read_text())
+        assert document["version"] == 1
+        return document["incidents"]
+
+    def incident(self, **fields):
+        """Waits for one with these values."""
+
+        def look():
+            return next((item for item in self.incidents() if fields.items() <= item.items()), None)
+
+        return wait_for(look, lambda: f"{fields} in {self.incidents()}\n{self.err[-3000:]}")
+
+    def only_incident(self):
+        incidents = self.incidents()
+        assert len(incidents) == 1, f"{[item['summary'] for item in incidents]}\n{self.err[-3000:]}"
+        return incidents[0]
+
+
+class Bench:
+    """One test's folder and processes."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.rings = folder / "rings"
+        self.state = folder / "state"
+        self.rings.mkdir()
+        self.processes = []
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("STALLWATCH_", "SLURM"))}
+        self.environment = inherited | {
+            "STALLWATCH_RING_DIR": str(self.rings),
+            "XDG_STATE_HOME": str(folder / "home"),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
+
+    def start(self, *command, env=None, kind=Process, **options):
+        name = f"process-{len(self.processes)}"
+        self.processes.append(kind(command, self.folder, name, self.environment | (env or {}), **options))
+        return self.processes[-1]
+
+    def stallwatch(self, *arguments, **options):
+        process = self.start(STALLWATCH, *arguments, **options)
+        process.wait()
+        return process
+
+    def run(self, *command, flags=(), prefix=(), env=SHORT_LIMITS, **options):
+        report = self.folder / f"report-{len(self.processes)}.json"
+        store = () if "--detector" in flags else ("--state-dir", self.state)
+        arguments = ["run", *store, "--report", report, *flags, "--", *command]
+        run = self.start(*prefix, STALLWATCH, *arguments, env=env, kind=Run, **options)
+        run.report = report
+        return run
+
+    def job(self, script, scenario, launcher=(sys.executable,), **settings):
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        return [*launcher, JOBS / script, scenario, self.folder, *flags]
+
+    def detector(self, listen="127.0.0.1:0", prefix=(), env=SHORT_LIMITS):
+        process = self.start(*prefix, STALLWATCH, "detector", "--listen", listen, "--state-dir", self.state, env=env)
+        process.url = process.find(r"detector at (http\S+),")
+        return process
+
+    def wait_for_mark(self, name="fault"):
+        wait_for((self.folder / name).exists, f"the mark {name!r}")
+        return float((self.folder / name).read_text())
+
+    def close(self):
+        for process in self.processes:
+            process.kill()

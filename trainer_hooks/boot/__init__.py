@@ -1,0 +1,1 @@
+"""`stallwatch run` puts this folder on the job's PYTHONPATH, for the `sitecustomize` in it."""

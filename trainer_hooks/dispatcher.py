@@ -1,0 +1,158 @@
+"""A kernel on every `c10d::*` operator. DDP calls those from C++, where patching Python would miss it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stallwatch.ring import Lane
+
+from .guard import tell
+from .operations import Operation
+from .patching import hide_from_compiler
+from .recorder import Recorder
+
+_NAMES = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce_coalesced",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather_into_tensor",
+    "allgather_coalesced_": "all_gather_coalesced",
+    "allgather_into_tensor_coalesced_": "all_gather_into_tensor_coalesced",
+    "_reduce_scatter_base_": "reduce_scatter_tensor",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all_single",
+    "recv_any_source_": "recv",
+}
+_PEER_ARGUMENTS = {"dst": Lane.SEND, "src": Lane.RECEIVE}
+_SET_UP_OPERATIONS = ("broadcast", "scatter")  # these repeat while a model is loaded, so they mark no steps
+
+_libraries: list[Any] = []  # the kernels last as long as these do
+
+
+class _Operator:
+    """Reads one operator's arguments. Their places come from its schema, which varies with the version."""
+
+    def __init__(self, name: str, arguments: list[str]) -> None:
+        self.name = _NAMES.get(name, name.strip("_"))
+        self._group_at = arguments.index("process_group")
+        # The tensors whose size all members share: the input of a gather, otherwise the first argument.
+        self._tensors_at = 1 if "gather" in name else 0
+        self._has_payload = "barrier" not in name
+        self._async_at = next((arguments.index(flag) for flag in ("async_op", "asyncOp") if flag in arguments), None)
+        self._peer = next(
+            ((arguments.index(key), lane) for key, lane in _PEER_ARGUMENTS.items() if key in arguments), None
+        )
+        self._lane = Lane.ANY_SOURCE if name == "recv_any_source_" else Lane.COLLECTIVES
+        self._is_collective = self._peer is None and self._lane == Lane.COLLECTIVES
+        self._in_loop = self.name not in _SET_UP_OPERATIONS
+        self._recorder: Recorder | None = None
+        self._op_id = 0
+        self._dtype_ids: dict[torch.dtype, int] = {}
+
+    def issue(self, recorder: Recorder, args: tuple[Any, ...]) -> Operation | None:
+        if recorder is not self._recorder:
+            self._meet(recorder)
+        group = recorder.groups.of(dist.ProcessGroup.unbox(args[self._group_at]))
+        tensors = args[self._tensors_at]
+        if type(tensors) is not list:
+            tensors = (tensors,)
+        if group is None or not tensors:
+            return None
+        channel = group.peer_channel(self._peer[1], args[self._peer[0]]) if self._peer else group.channel(self._lane)
+        if channel is None:
+            return None
+        first = tensors[0]
+        size = dtype = 0
+        if self._has_payload:
+            size = first.numel() if len(tensors) == 1 else sum(tensor.numel() for tensor in tensors)
+            dtype = self._dtype_ids.get(first.dtype) or self._name_dtype(recorder, first.dtype)
+        operation = recorder.issue(channel, self._op_id, size, dtype, first.is_cuda, self._in_loop)
+        if operation and self._lane == Lane.ANY_SOURCE:
+            operation.group = group
+        return operation
+
+    def returned(self, recorder: Recorder, operation: Operation, args: tuple[Any, ...], result: Any) -> None:
+        boxed = result[-1] if type(result) is tuple else result
+        work = None if boxed is None else dist.Work.unbox(boxed)
+        # Trailing arguments that have their default are left out, and the default is to be asynchronous.
+        is_sync = self._async_at is not None and len(args) > self._async_at and not args[self._async_at]
+        outputs = None
+        if self._is_collective and not is_sync:
+            candidates = args[0] if type(args[0]) is list else args[:1]
+            outputs = [item for item in candidates if type(item) is torch.Tensor and item.layout is torch.strided]
+        recorder.returned(operation, work, is_sync, outputs)
+
+    def _meet(self, recorder: Recorder) -> None:
+        self._op_id, self._dtype_ids, self._recorder = recorder.ring.text(self.name), {}, recorder
+        first, recorder.before_first_operation = recorder.before_first_operation, None
+        if first:
+            first()
+
+    def _name_dtype(self, recorder: Recorder, dtype: torch.dtype) -> int:
+        self._dtype_ids[dtype] = recorder.ring.text(str(dtype).removeprefix("torch."))
+        return self._dtype_ids[dtype]
+
+
+def install() -> None:
+    c10d = torch.library.Library("c10d", "IMPL")
+    functional = torch.library.Library("_c10d_functional", "IMPL")
+    _libraries.extend((c10d, functional))
+    for qualified_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified_name.partition("::")
+        if namespace == "c10d" and "." not in name:
+            overload = getattr(torch.ops.c10d, name).default
+            arguments = [argument.name for argument in overload._schema.arguments]
+            if "process_group" in arguments:
+                c10d.impl(name, _kernel(overload, _Operator(name, arguments)), "BackendSelect", with_keyset=True)
+    wait_tensor = _wait_kernel(torch.ops._c10d_functional.wait_tensor.default)
+    functional.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
+
+
+def uninstall() -> None:
+    while _libraries:
+        _libraries.pop()._destroy()
+
+
+def _below() -> Any:
+    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
+    redispatch, below, meta = overload._handle.redispatch_boxed, _below(), torch._C.DispatchKey.Meta
+    issue, returned = operator.issue, operator.returned
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        # Tracing with fake tensors comes here too. Counting it would put this rank ahead of its peers.
+        operation = None if keyset.has(meta) else tell(issue, args)
+        if operation is None:
+            return redispatch(keyset & below, *args, **kwargs)
+        try:
+            result = redispatch(keyset & below, *args, **kwargs)
+        except BaseException:
+            tell(Recorder.failed, [operation])
+            raise
+        tell(returned, operation, args, result)
+        return result
+
+    return hide_from_compiler(kernel)
+
+
+def _wait_kernel(overload: Any) -> Callable[..., Any]:
+    redispatch, below, meta = overload._handle.redispatch_boxed, _below(), torch._C.DispatchKey.Meta
+
+    def kernel(keyset: Any, tensor: torch.Tensor) -> Any:
+        is_plain = type(tensor) is torch.Tensor and not keyset.has(meta) and tensor.layout is torch.strided
+        operations = tell(Recorder.begin_tensor_wait, tensor) if is_plain else None
+        if operations is None:
+            return redispatch(keyset & below, tensor)
+        try:
+            result = redispatch(keyset & below, tensor)
+        except BaseException:
+            tell(Recorder.failed, operations)
+            raise
+        tell(Recorder.waited, operations)
+        return result
+
+    return hide_from_compiler(kernel)

@@ -1,0 +1,95 @@
+"""Process groups and their channels, under names that every member works out alike."""
+
+import hashlib
+import itertools
+from collections import Counter
+from typing import Any
+
+import torch.distributed as dist
+
+from stallwatch.ring import Lane, to_ranges
+
+from .ring_writer import RingWriter
+
+
+class Channel:
+    __slots__ = ("id", "on_device", "seq")
+
+    def __init__(self, channel_id: int) -> None:
+        self.id = channel_id
+        self.seq = 0
+        self.on_device = False
+
+
+class Group:
+    def __init__(self, groups: "Groups", key: str, ranks: list[int]) -> None:
+        self._groups = groups
+        self._key = key
+        self._ranks = ranks
+        self.channels: dict[str, Channel] = {}
+
+    def channel(self, lane: str) -> Channel:
+        channel = self.channels.get(lane)
+        if channel is None:
+            channel = Channel(next(self._groups.channel_ids))
+            self._groups.ring.note(channel={"id": channel.id, "group": self._key, "lane": lane})
+            channel = self.channels.setdefault(lane, channel)
+        return channel
+
+    def peer_channel(self, direction: str, group_rank: int) -> Channel | None:
+        """None for a peer that does not exist: torch is about to raise, and that is the job's affair."""
+        return self.channel(f"{direction}{self._ranks[group_rank]}") if 0 <= group_rank < len(self._ranks) else None
+
+
+class Groups:
+    def __init__(self, ring: RingWriter) -> None:
+        self.ring = ring
+        self.channel_ids = itertools.count(1)
+        self.by_name: dict[str, Group | None] = {}
+        self._uses: Counter[str] = Counter()
+
+    def add(self, name: str, ranks: list[int], title: str, timeout_seconds: float | None) -> Group:
+        ranges = to_ranges(ranks)
+        identity = f"{name} {ranges}"
+        self._uses[identity] += 1  # torch reuses names after `destroy_process_group`
+        key = hashlib.blake2s(f"{identity} {self._uses[identity]}".encode(), digest_size=5).hexdigest()
+        self.ring.note(group={"key": key, "title": title[:100], "ranges": ranges, "timeout_seconds": timeout_seconds})
+        group = self.by_name[name] = Group(self, key, ranks)
+        return group
+
+    def of(self, process_group: Any) -> Group | None:
+        try:
+            name = process_group.group_name
+        except RuntimeError:
+            name = ""  # made by hand, outside torch.distributed's registry
+        if name not in self.by_name:
+            self._discover(name, process_group)
+        return self.by_name[name]
+
+    def _discover(self, name: str, process_group: Any) -> None:
+        """A group made before the hooks were attached, or by splitting another."""
+        try:
+            ranks = dist.get_process_group_ranks(process_group)
+        except (KeyError, ValueError, RuntimeError):
+            self.by_name[name] = None
+            self.ring.note(blind="it uses a process group that torch.distributed does not know, which is not watched")
+            return
+        title = title_of(name, process_group.group_desc)
+        self.add(name, ranks, title, _timeout_seconds(process_group)).channel(Lane.COLLECTIVES)
+
+    def channels(self) -> list[Channel]:
+        return [channel for group in list(self.by_name.values()) if group for channel in list(group.channels.values())]
+
+
+def title_of(name: str, description: str | None) -> str:
+    if description == "default_pg":
+        return "the default group"
+    return f"group {name[:12] if description in (None, '', 'undefined') else description}"
+
+
+def _timeout_seconds(process_group: Any) -> float | None:
+    try:
+        backend = process_group._get_backend(process_group._device_types[0])
+        return float(backend.options._timeout.total_seconds())
+    except (AttributeError, IndexError, RuntimeError):
+        return None

@@ -1,0 +1,75 @@
+"""The wall between the hooks and the job: no exception of ours passes it."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+    from .ring_writer import RingWriter
+
+Result = TypeVar("Result")
+
+
+class _State:
+    def __init__(self) -> None:
+        self.attached = False
+        self.off = False
+        self.warned = False
+        self.recorder: Recorder | None = None
+        self.ring: RingWriter | None = None  # outlives the recorder, so that an exit is still noted
+        self.swap_compiler: Callable[[Any], Any] = lambda callback: None
+
+
+state = _State()
+
+
+def tell(action: Callable[..., Result], *args: Any) -> Result | None:
+    """Call `action(recorder, *args)` if this process is recording, out of sight of `torch.compile`."""
+    recorder = state.recorder
+    if recorder is None:
+        return None
+    compiler = state.swap_compiler(None)
+    try:
+        return action(recorder, *args)
+    except Exception as error:
+        turn_off(error)
+        return None
+    finally:
+        if compiler is not None:
+            state.swap_compiler(compiler)
+
+
+def turn_off(error: Exception) -> None:
+    if _came_from_signal_handler(error):
+        raise error
+    state.recorder = None
+    state.off = True
+    reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+    warn(f"this process is not watched, and training goes on ({reason})")
+    if state.ring:
+        with contextlib.suppress(Exception):
+            state.ring.note(off=True, blind=f"its hooks turned themselves off ({reason})")
+
+
+def warn(message: str) -> None:
+    """At most once per process. Not through `warnings`, which a job may turn into exceptions."""
+    if not state.warned:
+        state.warned = True
+        with contextlib.suppress(Exception):
+            sys.stderr.write(f"stallwatch: warning: {message}\n")
+
+
+def _came_from_signal_handler(error: Exception) -> bool:
+    """A handler runs wherever the main thread happens to be, and what it raises belongs to the job."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    traceback = error.__traceback__
+    while traceback:
+        if traceback.tb_frame.f_code in handlers:
+            return True
+        traceback = traceback.tb_next
+    return False

@@ -1,0 +1,52 @@
+"""Which job, node and GPU this rank belongs to."""
+
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+
+_LABELS = {"cluster": "SLURM_CLUSTER_NAME", "account": "SLURM_JOB_ACCOUNT"}
+_MAX_NAME = 120
+
+
+def identify(rank: int, world_size: int, init_method: str | None) -> dict[str, Any]:
+    host, port = _meeting_point(init_method)
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+    given = _variable("STALLWATCH_JOB") or _variable("SLURM_JOB_ID") or (run_id if run_id != "none" else None)
+    address = f"{host}:{port}" if port else host
+    return {
+        "job": (given or address)[-_MAX_NAME:],
+        "job_is_local": not given and (host in ("localhost", "::1", "local") or host.startswith("127.")),
+        "launch": port[:_MAX_NAME],
+        "rank": rank,
+        "world_size": world_size,
+        "node": _variable("STALLWATCH_NODE"),
+        "torch_version": str(torch.__version__)[:_MAX_NAME],
+        "labels": {label: value for label, name in _LABELS.items() if (value := _variable(name))},
+        **_gpu(),
+    }
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name, "")[:_MAX_NAME] or None
+
+
+def _meeting_point(init_method: str | None) -> tuple[str, str]:
+    url = urlsplit(init_method or "env://")
+    if url.scheme == "tcp":
+        return url.hostname or "local", str(url.port)
+    if url.scheme == "file":
+        return url.path or "local", ""
+    if host := os.environ.get("MASTER_ADDR"):
+        return host, os.environ.get("MASTER_PORT", "")
+    return "local", str(os.getppid())  # the job brought its own store; its ranks are most likely siblings
+
+
+def _gpu() -> dict[str, str | None]:
+    uuid = model = None
+    if torch.cuda.is_initialized():  # asking earlier would make a context
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        model = properties.name
+        uuid = f"GPU-{properties.uuid}" if hasattr(properties, "uuid") else None
+    return {"gpu_uuid": _variable("STALLWATCH_GPU_UUID") or uuid, "gpu_model": model}

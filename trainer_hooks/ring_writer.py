@@ -1,0 +1,129 @@
+"""Writes this rank's ring. Any thread may call it, even from inside another call, so it takes no lock."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import mmap
+import os
+import time
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+from stallwatch import ring
+
+_pack_body = ring.RECORD_BODY.pack
+_pack_crc = ring.CRC.pack
+_RECORD_SIZE = ring.RECORD.size
+_MAX_TEXTS = 20000
+_MAX_TEXT_LENGTH = 300
+
+
+class RingWriter:
+    def __init__(self, descriptor: int, capacity: int = ring.CAPACITY) -> None:
+        self.descriptor = descriptor
+        self.capacity = capacity
+        self.step = 0
+        self.written = 0
+        size = ring.notes_offset(capacity)
+        os.posix_fallocate(descriptor, 0, size)  # on a full tmpfs this raises; a later page fault would be a SIGBUS
+        self._memory = mmap.mmap(descriptor, size)
+        self._numbers = itertools.count(1)
+        self._text_ids = itertools.count(1)
+        self._texts: dict[str, int] = {}
+        self._notes_bytes = 0
+        now = time.monotonic()
+        self._put(0, ring.HEADER.pack(ring.MAGIC, ring.VERSION, capacity, now))
+        self.pulse(ring.Pulse(now, now, 0, 0))
+
+    @classmethod
+    def create(cls, directory: Path, capacity: int = ring.CAPACITY, **first_note: Any) -> "RingWriter":
+        """The ring gets its name only when it is whole and locked, so no reader sees it half made."""
+        name = f"{ring.PREFIX}{os.getpid()}-{os.urandom(4).hex()}"
+        draft = directory / f"{name}.draft"
+        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        try:
+            writer = cls(descriptor, capacity)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            writer.note(**first_note)
+            draft.rename(directory / f"{name}{ring.SUFFIX}")
+        except BaseException:
+            os.close(descriptor)
+            draft.unlink()
+            raise
+        return writer
+
+    def write(
+        self,
+        kind: int,
+        flags: int = 0,
+        channel: int = 0,
+        seq: int = 0,
+        op: int = 0,
+        size: int = 0,
+        dtype: int = 0,
+        site: int = 0,
+        value: float = 0.0,
+        step: int | None = None,
+    ) -> None:
+        now = time.monotonic()
+        self.written = number = next(self._numbers)
+        step = self.step if step is None else step
+        body = _pack_body(number, now, value, seq, size, channel, op, dtype, site, step, kind, flags)
+        offset = ring.RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE
+        self._memory[offset : offset + _RECORD_SIZE] = body + _pack_crc(crc32(body))
+
+    def pulse(self, pulse: ring.Pulse) -> None:
+        self._put(ring.PULSE_OFFSET, ring.PULSE.pack(*pulse))
+
+    def stacks(self, stacks: list[dict[str, Any]]) -> None:
+        """Threads are dropped from the end until the rest fit."""
+        while len(body := json.dumps(stacks).encode()) > ring.STACKS_ROOM:
+            stacks = stacks[: len(stacks) // 2]
+        self._put(ring.STACKS_OFFSET, ring.STACKS_HEAD.pack(time.monotonic(), len(body)) + body)
+
+    def note(self, **fields: Any) -> None:
+        # A lone surrogate, as in an undecodable file name, would be invalid JSON for the reader.
+        line = json.dumps(fields, ensure_ascii=False).encode(errors="replace") + b"\n"
+        self._notes_bytes += len(line)
+        if self._notes_bytes > ring.NOTES_LIMIT_BYTES // 2 and not fields.keys() & {"off", "exit"}:
+            raise OverflowError("the job has made more groups than a ring can name")
+        if os.write(self.descriptor, line) < len(line):
+            raise OSError("no room left for the ring's notes")
+
+    def text(self, text: str) -> int:
+        """The id by which records refer to `text`; 0, for unknown, once there are too many."""
+        text_id = self._texts.get(text)
+        if text_id is None:
+            if len(self._texts) >= _MAX_TEXTS:
+                return 0
+            text_id = next(self._text_ids)
+            self.note(text=(text_id, text[:_MAX_TEXT_LENGTH]))
+            self._texts[text] = text_id
+        return text_id
+
+    def release(self) -> None:
+        """Tell readers that this rank has ended, although its process lives on."""
+        fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
+
+    def _put(self, offset: int, body: bytes) -> None:
+        sealed = ring.seal(body)
+        self._memory[offset : offset + len(sealed)] = sealed
+
+
+def remove_litter(directory: Path) -> None:
+    """Remove this user's dead rings. An exporter does that too, but the node may have none."""
+    for path in directory.glob(f"{ring.PREFIX}*{ring.SUFFIX}"):
+        if path.name.startswith(f"{ring.PREFIX}{os.getpid()}-"):
+            continue  # closing any descriptor of a file drops this process's lock on it
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                pulse = os.pread(descriptor, ring.PULSE.size, ring.PULSE_OFFSET).ljust(ring.PULSE.size, b"\0")
+                is_old = time.monotonic() - ring.PULSE.unpack(pulse)[0] > ring.STALE_SECONDS
+                if is_old and os.fstat(descriptor).st_uid == os.getuid():
+                    path.unlink()
+            finally:
+                os.close(descriptor)

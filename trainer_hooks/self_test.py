@@ -1,0 +1,52 @@
+"""Proves on a private, fake group that this torch passes operations and waits through the hooks."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import cuda
+from .guard import state
+from .recorder import Recorder
+from .ring_writer import RingWriter
+
+_NAME = "stallwatch-self-test"
+
+
+class _Witness(Recorder):
+    saw_wait = False
+
+    def _leave(self, kind: int, operation: Any, flags: int = 0) -> None:
+        self.saw_wait |= operation.finished
+
+
+def run() -> None:
+    """Raises if the hooks do not work. Touches no real group and no network."""
+    descriptor = os.memfd_create(_NAME)
+    witness = _Witness(RingWriter(descriptor, capacity=16), cuda.make_timeline)
+    witness.groups.add(_NAME, [0], _NAME, None)
+    state.recorder = witness
+    try:
+        _fake_group().allreduce([torch.zeros(1, device="cpu")]).wait()
+    finally:
+        state.recorder = None
+        witness.close()
+        os.close(descriptor)
+    if not witness.saw_wait:
+        raise RuntimeError("a test all_reduce did not pass through the hooks")
+
+
+def _fake_group() -> Any:
+    native: Any = torch._C._distributed_c10d
+    group_class, fake = native.ProcessGroup, native.FakeProcessGroup
+    try:
+        group = group_class(dist.HashStore(), 0, 1)
+    except TypeError:  # before torch 2.6
+        group = group_class(dist.HashStore(), 0, 1, group_class.Options(backend="fake"))
+    backend = getattr(fake, "_create_internal", fake)(0, 1)
+    if hasattr(group, "_set_default_backend"):
+        group._set_default_backend(group_class.BackendType.CUSTOM)
+    group._register_backend(torch.device("cpu"), group_class.BackendType.CUSTOM, backend)
+    group._set_group_name(_NAME)
+    return group

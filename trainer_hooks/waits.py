@@ -1,0 +1,94 @@
+"""The places where a rank waits for operations that it issued earlier."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .guard import tell
+from .patching import is_being_traced, wrap
+from .pauses import count_input
+from .recorder import Recorder
+
+# pybind tells a Python override from a call to the base class by the frame's name and its first argument,
+# so each wrapper of a method keeps the method's name and takes `self`.
+
+
+def install_work_waits() -> None:
+    for work_class in (dist.Work, *dist.Work.__subclasses__()):
+        if "wait" in vars(work_class) and work_class.__module__.startswith("torch.") and _is_native(work_class.wait):
+            wrap(work_class, "wait", _wait)
+    wrap(dist.ProcessGroup, "_start_coalescing", _begin_batch)
+    wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
+
+
+def install_backward() -> None:
+    wrap(torch.autograd, "_engine_run_backward", partial(_scope, is_backward=True))
+
+
+def install_ddp() -> None:
+    """DDP waits in C++ when it is built, when it broadcasts buffers, and when it rebuilds its buckets."""
+    wrap(dist, "_broadcast_coalesced", _scope)
+    wrap(dist, "_verify_params_across_processes", _scope)
+    wrap(DistributedDataParallel, "_pre_forward", partial(_scope, takes_input=True))
+
+
+def _is_native(method: Any) -> bool:
+    return not hasattr(method, "__code__")
+
+
+def _wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        operations = None if is_being_traced() else tell(Recorder.begin_work_wait, self)
+        if operations is None:
+            return original(self, *args, **kwargs)
+        try:
+            result = original(self, *args, **kwargs)
+        except BaseException:
+            tell(Recorder.failed, operations)
+            raise
+        tell(Recorder.waited, operations, self)
+        return result
+
+    return wait
+
+
+def _begin_batch(original: Callable[..., Any]) -> Callable[..., Any]:
+    def _start_coalescing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        tell(Recorder.begin_batch)
+        return result
+
+    return _start_coalescing
+
+
+def _end_batch(original: Callable[..., Any]) -> Callable[..., Any]:
+    def _end_coalescing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        work = None
+        try:
+            work = original(self, *args, **kwargs)
+            return work
+        finally:
+            tell(Recorder.end_batch, work)
+
+    return _end_coalescing
+
+
+def _scope(original: Callable[..., Any], is_backward: bool = False, takes_input: bool = False) -> Callable[..., Any]:
+    def scope(*args: Any, **kwargs: Any) -> Any:
+        if is_being_traced() or not tell(Recorder.begin_scope, is_backward):
+            return original(*args, **kwargs)
+        if takes_input:
+            tell(count_input, (args[1:], kwargs))
+        try:
+            result = original(*args, **kwargs)
+        except BaseException:
+            tell(Recorder.end_scope, True)
+            raise
+        tell(Recorder.end_scope, False)
+        return result
+
+    return scope
