@@ -162,7 +162,7 @@ class RingReader:
         # Every record that ends in its own CRC adds the same to a running CRC, so one call checks the whole run.
         if zlib.crc32(data[: count * _SIZE]) != zlib.crc32(_ANY_VALID_RECORD * count):
             count = next(index for index in range(count) if not ring.is_sealed(data[index * _SIZE :][:_SIZE]))
-        return list(map(_as_record, ring.RECORD.iter_unpack(data[: count * _SIZE])))  # type: ignore[arg-type]
+        return list(map(_as_record, ring.RECORD.iter_unpack(data[: count * _SIZE])))
 
     def _skip_damage(self, now: float, final: bool) -> int:
         """The next slot does not hold the next record. Returns how many were passed over; 0 at the writer's head."""

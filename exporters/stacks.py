@@ -52,7 +52,7 @@ def from_faulthandler(lines: list[str], notes: Notes) -> list[Stack]:
 
 
 def _stacks(threads: list[tuple[str, list[tuple[str, int, str]]]], notes: Notes, is_child: bool) -> list[Stack]:
-    stacks = []
+    stacks: list[Stack] = []
     for name, frames in threads[:_MAX_THREADS]:
         kept = [
             Frame(os.path.basename(file)[:200], max(line, 0), function[:100], _is_users(file, notes))

@@ -31,7 +31,11 @@ class Job:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         try:
             self.pid = os.posix_spawnp(
-                command[0], command, environment, setsigmask=signal_mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+                command[0],
+                list(command),
+                environment,
+                setsigmask=signal_mask,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
         except (FileNotFoundError, ValueError):
             raise StallwatchError(f"{command[0]}: command not found", 127) from None

@@ -26,7 +26,9 @@ class DetectorClient:
         self.url = str(address.copy_with(userinfo=b""))
         self._http = httpx.Client(
             base_url=url,
-            headers={"Authorization": f"Bearer {settings.token.get_secret_value()}".encode()} if settings.token else {},
+            headers={b"Authorization": f"Bearer {settings.token.get_secret_value()}".encode()}
+            if settings.token
+            else {},
             timeout=timeout_seconds,
             trust_env=not is_loopback(address.host),  # clusters set HTTP_PROXY, and a proxy cannot reach our loopback
         )

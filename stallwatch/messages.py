@@ -129,6 +129,7 @@ class Raised(Struct, frozen=True):
 class Activity(Struct, frozen=True, omit_defaults=True):
     step: Count = 0
     starting_up: bool = False
+    start_up_gap: Seconds = 0.0  # the longest pause before its first step: a guess at a normal one
     idle_seconds: Seconds = 0.0  # since it last communicated or stepped
     quiet_seconds: Seconds = 0.0  # since any sign of work
     last_sign: Text = ""  # what that sign was

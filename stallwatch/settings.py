@@ -43,7 +43,7 @@ class Thresholds(BaseModel):
     settle_seconds: PositiveFloat = 1.0
     """After the first death, the time that other nodes get to report theirs."""
 
-    false_alarm_steps: float = Field(1e7, ge=10)
+    false_alarm_steps: float = Field(default=1e7, ge=10)
     """The budget of each slowness test: at most one false alarm in this many steps, for the whole job."""
     slow_steps: PositiveInt = 15
     """The fewest steps that slowness must last."""
@@ -84,7 +84,7 @@ class Settings(BaseSettings):
     """The address of `stallwatch detector`."""
     exporter_listen: str | None = None
     """The address of an exporter's `/metrics`. Default: `127.0.0.1:8748`; under `run`, a free loopback port."""
-    gpu_hour_price: float | None = Field(None, ge=0, allow_inf_nan=False)
+    gpu_hour_price: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """The price of a GPU-hour. Money is shown only when this is set."""
     ring_dir: Path = Path(ring.DEFAULT_DIRECTORY)
     """Where rings are. Ranks read this from the environment only."""

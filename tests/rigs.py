@@ -19,7 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parent.parent
 JOBS = ROOT / "tests" / "jobs"
 STALLWATCH = str(Path(sys.executable).with_name("stallwatch"))
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+# Set this to try another torch. That Python needs no Stallwatch.
+JOB_PYTHON = os.environ.get("TEST_JOB_PYTHON", sys.executable)
+TORCHRUN = [JOB_PYTHON, "-m", "torch.distributed.run"]
 
 # The default limits are measured by benchmarks.live. Healthy jobs must pass these shorter ones too.
 SHORT_LIMITS = {"STALLWATCH_THRESHOLDS__STALL_SECONDS": "3", "STALLWATCH_THRESHOLDS__QUIET_SECONDS": "5"}
@@ -193,7 +195,7 @@ class Bench:
         run.report = report
         return run
 
-    def job(self, script, scenario, launcher=(sys.executable,), **settings):
+    def job(self, script, scenario, launcher=(JOB_PYTHON,), **settings):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         return [*launcher, JOBS / script, scenario, self.folder, *flags]
 

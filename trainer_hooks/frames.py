@@ -1,13 +1,16 @@
 """Tells the user's code from libraries, in stacks and tracebacks."""
 
 import gc
-import operator
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, repeat, takewhile
+from operator import methodcaller
 from types import FrameType, TracebackType
+from typing import Any
 
 import torch
 
@@ -54,19 +57,24 @@ class Locator:
         return verdict
 
     def site(self, frame: FrameType | None) -> int:
-        """The id of the innermost line of the user's code; 0 if the stack has none."""
+        """The id of the innermost line of the user's code on the calling thread's own stack; 0 if there is none."""
         known = self._is_users
         while frame is not None:
             file = frame.f_code.co_filename
             verdict = known.get(file)
             if verdict or (verdict is None and self.is_users(file)):
                 key = (file, frame.f_lineno)
-                site_id = self._sites.get(key)
-                if site_id is None:
-                    site_id = self._sites[key] = self._ring.text(_location(*key))
-                return site_id
+                return self._sites.get(key) or self._new_site(key)
             frame = frame.f_back
         return 0
+
+    def site_in(self, stack: "list[Place]") -> int:
+        key = next(((file, line) for file, line, _ in stack if self.is_users(file)), None)
+        return (self._sites.get(key) or self._new_site(key)) if key else 0
+
+    def _new_site(self, key: tuple[str, int]) -> int:
+        self._sites[key] = self._ring.text(_location(*key))
+        return self._sites[key]
 
     def raised_at(self, traceback: TracebackType | None) -> str | None:
         location = None
@@ -81,24 +89,37 @@ def _location(file: str, line: int | None) -> str:
     return f"{os.path.basename(file)}:{line or 0}"
 
 
-def walk(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
-    """File, line and function, innermost first."""
-    for _ in range(_MAX_DEPTH):
-        if frame is None:
-            return
-        yield frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
-        frame = frame.f_back
+Place = tuple[str, int, str]
+"""File, line and function."""
 
 
-def thread_frames() -> dict[int, FrameType]:
+def thread_stacks(only: int | None = None) -> dict[int, list[Place]]:
+    """Other threads' stacks, innermost first. The only safe way to look at a thread that is running."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return {}  # without the GIL, reading another thread's frames can crash the process
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
-    # On 3.11 a collection inside this call can deadlock (CPython issue 106883). Going through `map` runs
-    # no bytecode between the four calls, so no other thread ever sees the collector off.
-    calls = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
-    was_enabled, _, frames, _ = map(operator.methodcaller("__call__"), calls)
-    if not was_enabled:
-        gc.disable()
-    return dict(frames)
+    stacks = {}
+    for ident, frame in _without_gc(sys._current_frames).items():
+        if only in (None, ident):
+            chain = takewhile(bool, accumulate(repeat("f_back", _MAX_DEPTH), getattr, initial=frame))
+            callers = _without_gc(partial(list, chain))
+            stacks[ident] = [(item.f_code.co_filename, item.f_lineno or 0, item.f_code.co_name) for item in callers]
+    return stacks
+
+
+def _without_gc(native_call: Callable[[], Any]) -> Any:
+    """Python 3.11 makes frame objects on demand and may collect while it does, which lets the thread that owns
+    them run on. That deadlocks (CPython issue 106883) or crashes.
+
+    `map` runs no bytecode between the four calls, so no other thread ever sees the collector off.
+    """
+    if sys.version_info[:2] != (3, 11):
+        return native_call()
+    restore = gc.enable if gc.isenabled() else gc.isenabled
+    try:
+        was_enabled, _, result, _ = map(methodcaller("__call__"), (gc.isenabled, gc.disable, native_call, restore))
+    except BaseException:
+        restore()
+        raise
+    if was_enabled != (restore is gc.enable):  # the job switched it just before
+        (gc.enable if was_enabled else gc.disable)()
+    return result

@@ -5,7 +5,6 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 
 from stallwatch.ring import Kind, Pulse, Usage
 
@@ -34,7 +33,7 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._run, name="stallwatch", daemon=True)
         self._moves = -1
         self._moved_at = self._idle_since = self._chores_at = self._stacks_at = time.monotonic()
-        self._stack: list[tuple[str, int, str]] = []
+        self._stack: list[frames.Place] = []
         self._thread_seconds: dict[int, float] = {}
         self._background_is_busy = False
         self._counts_written_at = 0
@@ -61,19 +60,17 @@ class Heartbeat:
             self._do_chores(recorder, now)
         if recorder.ring.written - self._counts_written_at > recorder.ring.capacity // 4:
             self._repeat_counts(recorder)
-        all_frames = frames.thread_frames()
-        frame = all_frames.get(recorder.training_thread)
-        site = recorder.locator.site(frame)
-        waits_for_child = now > self._idle_since and self._watch_stack(frame, now)
+        stack = frames.thread_stacks(only=recorder.training_thread).get(recorder.training_thread, [])
+        site = recorder.locator.site_in(stack)
+        waits_for_child = now > self._idle_since and self._watch_stack(stack, now)
         recorder.ring.write(Kind.SAMPLE, site=site)
         recorder.ring.pulse(Pulse(now, self._moved_at, site, waits_for_child))
         if now - max(self._idle_since, self._stacks_at) >= _STACKS_SECONDS:
             self._stacks_at = now
-            self._write_stacks(recorder, all_frames)
+            self._write_stacks(recorder)
 
-    def _watch_stack(self, frame: FrameType | None, now: float) -> bool:
+    def _watch_stack(self, whole: list[frames.Place], now: float) -> bool:
         """Notes whether the stack has changed, and returns whether it shows a wait for a child process."""
-        whole = list(frames.walk(frame))
         stack = [entry for entry in whole if not entry[0].startswith(_POLLING) and entry[2] not in _LOADER_POLLING]
         waiting_in = whole[: whole.index(stack[0])] if stack else whole
         helped = self._background_is_busy and any(file.startswith(_WAITS_FOR_THREAD) for file, _, _ in waiting_in)
@@ -117,7 +114,7 @@ class Heartbeat:
                 recorder.ring.write(Kind.COUNT, 0, channel.id, reached)
         self._counts_written_at = recorder.ring.written
 
-    def _write_stacks(self, recorder: Recorder, all_frames: dict[int, FrameType]) -> None:
+    def _write_stacks(self, recorder: Recorder) -> None:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         is_users = recorder.locator.is_users
         stacks = [
@@ -126,11 +123,11 @@ class Heartbeat:
                 "role": "training" if ident == recorder.training_thread else "thread",
                 "frames": [
                     (os.path.basename(file), line, name[:100], is_users(file))
-                    for file, line, name in frames.walk(frame)
+                    for file, line, name in stack
                     if not file.startswith(frames.HOOKS_ROOT)
                 ][:_STACK_DEPTH],
             }
-            for ident, frame in all_frames.items()
+            for ident, stack in frames.thread_stacks().items()
             if ident != self._thread.ident
         ]
         recorder.ring.stacks(sorted(stacks, key=lambda stack: stack["role"] != "training"))

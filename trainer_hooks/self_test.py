@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from . import cuda
 from .guard import state
@@ -41,9 +40,9 @@ def _fake_group() -> Any:
     native: Any = torch._C._distributed_c10d
     group_class, fake = native.ProcessGroup, native.FakeProcessGroup
     try:
-        group = group_class(dist.HashStore(), 0, 1)
+        group = group_class(native.HashStore(), 0, 1)
     except TypeError:  # before torch 2.6
-        group = group_class(dist.HashStore(), 0, 1, group_class.Options(backend="fake"))
+        group = group_class(native.HashStore(), 0, 1, group_class.Options(backend="fake"))
     backend = getattr(fake, "_create_internal", fake)(0, 1)
     if hasattr(group, "_set_default_backend"):
         group._set_default_backend(group_class.BackendType.CUSTOM)

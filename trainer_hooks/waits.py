@@ -18,7 +18,8 @@ from .recorder import Recorder
 
 
 def install_work_waits() -> None:
-    for work_class in (dist.Work, *dist.Work.__subclasses__()):
+    work_classes: list[Any] = [dist.Work, *dist.Work.__subclasses__()]
+    for work_class in work_classes:
         if "wait" in vars(work_class) and work_class.__module__.startswith("torch.") and _is_native(work_class.wait):
             wrap(work_class, "wait", _wait)
     wrap(dist.ProcessGroup, "_start_coalescing", _begin_batch)

@@ -42,7 +42,7 @@ def find_death(job: JobState, dead: list[RankView], limits: Thresholds) -> Findi
     """`dead` ended abnormally. None if they were asked to, and nobody came to harm."""
     first = min(map(onset, dead))
     victims = [view for view in dead if endings.is_victim(view)]
-    first_causes = _first_causes([view for view in dead if view not in victims], dead, bool(victims))
+    first_causes = _first_causes([view for view in dead if view not in victims], victims)
     in_backend = all(
         view.ending and view.ending.signal == signal.SIGABRT and view.frontier.wait for view in first_causes
     )
@@ -58,10 +58,12 @@ def find_death(job: JobState, dead: list[RankView], limits: Thresholds) -> Findi
     return _ended_at_start(job, limits)
 
 
-def _first_causes(suspects: list[RankView], dead: list[RankView], has_victims: bool) -> list[RankView]:
+def _first_causes(suspects: list[RankView], victims: list[RankView]) -> list[RankView]:
     """Whatever ends after the first process has gone may be the launcher's cleaning up."""
-    cleanup_from = min((view.gone_at for view in dead if view.gone_at is not None), default=float("inf"))
-    cleanup_from += _TOGETHER_SECONDS
+    cleanup_from = min(
+        (view.gone_at for view in (*suspects, *victims) if view.gone_at is not None), default=float("inf")
+    )
+    cleanup_from = min([cleanup_from + _TOGETHER_SECONDS, *(onset(v) for v in victims if endings.timed_out(v))])
     failed, stopped = [], []
     for view in suspects:
         assert view.ending
@@ -70,7 +72,7 @@ def _first_causes(suspects: list[RankView], dead: list[RankView], has_victims: b
             asked = endings.stop_signal(view.ending)
             if asked is None:
                 failed.append(view)
-            elif asked != signal.SIGINT and has_victims:
+            elif asked != signal.SIGINT and (victims or _was_outlived(view, suspects)):
                 stopped.append(view)
     candidates = sorted(failed or stopped, key=onset)
     if not candidates:
@@ -82,8 +84,17 @@ def _first_causes(suspects: list[RankView], dead: list[RankView], has_victims: b
         for view in candidates
         if view.ending
         and endings.explain(view.ending) == endings.explain(lead.ending)
-        and onset(view) - onset(lead) <= _SAME_BUG_SECONDS
+        and onset(view) - onset(lead) <= (_SAME_BUG_SECONDS if failed else 0.0)
     ]
+
+
+def _was_outlived(view: RankView, others: list[RankView]) -> bool:
+    """Whoever cancels a job signals all of a node's ranks before the first has gone."""
+    return view.gone_at is not None and any(
+        other.node == view.node
+        and other.seen_at - min(other.report.activity.idle_seconds, other.report.activity.pulse_age) > view.gone_at
+        for other in others
+    )
 
 
 def _crash(job: JobState, culprits: list[RankView], victims: list[RankView], limits: Thresholds) -> Finding:

@@ -182,7 +182,7 @@ def last_known_location(view: RankView) -> str | None:
 
 
 def _fetching_workers(view: RankView) -> list[Stack]:
-    return [s for s in view.stacks if s.role == "child" and any(frame.function == "fetch" for frame in s.frames)]
+    return [s for s in view.stacks if s.role == "child" and any(frame.function.endswith("fetch") for frame in s.frames)]
 
 
 def _user_line(stacks: list[Stack]) -> str | None:

@@ -14,6 +14,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLO
 _OWN_DEVICE_ERROR = re.compile(r"CUDA error|illegal memory access|device-side assert|invalid (argument|usage)", re.I)
 _BACKEND = re.compile(r"gloo|nccl|monitoredBarrier", re.IGNORECASE)
 _PEER_TROUBLE = re.compile(r"connection|timed out|timeout|read error|broken pipe|remote|abort|failed to pass", re.I)
+_TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _LOADER_WORKER_DIED = re.compile(r"DataLoader worker \(pid")
 _WATCHDOG_SHARE = 0.9
 
@@ -45,6 +46,12 @@ def is_victim(view: RankView) -> bool:
         timeout = view.frontier.groups[wait.operations[0].group].timeout_seconds
         return timeout is not None and wait.age - ending.age >= _WATCHDOG_SHARE * timeout
     return view.frontier.failed is not None and not ending.oom_killed
+
+
+def timed_out(view: RankView) -> bool:
+    """Of a victim: it gave up on a peer that may well have been alive."""
+    raised = view.ending.raised if view.ending else None
+    return bool(_TIMEOUT.search((raised.origin or raised).message)) if raised else view.frontier.failed is None
 
 
 def is_peer_error(raised: Raised) -> bool:

@@ -36,7 +36,7 @@ class HangJudge:
         self._graph = graph
         self._limits = limits
         self._timed_out = timed_out
-        self._usual = limits.gap_multiple * job.history.normal_gap()
+        self._usual = limits.gap_multiple * job.normal_gap()
 
     def judge(self) -> Finding | None:
         """Of the explanations that hold, the most urgent; among equals, the best proven."""

@@ -200,7 +200,7 @@ class StepHistory:
             self._baseline_from, self._early = row, _Table(BASELINE_STEPS, self.world_size)
         assert self._early
         early = self._early
-        known = np.flatnonzero(early.numbers == row) if row <= early.numbers[-1] or early.numbers[-1] < 0 else []
+        known = np.flatnonzero(early.numbers == row)
         if len(known):
             early.values[known[0], rank] = table.values[slot, rank]
         elif early.numbers[-1] < 0 and row >= self._baseline_from:

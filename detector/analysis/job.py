@@ -103,6 +103,10 @@ class JobState:
     def has_gpus(self) -> bool:
         return any(view.report.identity.gpu_uuid or view.report.identity.gpu_model for view in self.ranks.values())
 
+    def normal_gap(self) -> float:
+        guess = max((view.activity.start_up_gap for view in self.ranks.values()), default=0.0)
+        return self.history.normal_gap() or guess
+
     def is_silent(self, view: RankView, now: float, silent_seconds: float) -> bool:
         return view.gone_at is None and now - view.seen_at > silent_seconds
 

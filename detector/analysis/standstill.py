@@ -20,7 +20,7 @@ def find_standstill(job: JobState, views: list[RankView], limits: Thresholds) ->
     if all(view.activity.stopped_seconds is not None for view in views):
         return None  # suspended, by a scheduler or Ctrl-Z
     idle = min(min(view.activity.idle_seconds, view.seen_at - job.resumed_at) for view in views)
-    usual = limits.gap_multiple * job.history.normal_gap()
+    usual = limits.gap_multiple * job.normal_gap()
     if idle < max(limits.stall_seconds, usual):
         return None
     diagnoses = [diagnose(view, [], idle, limits) for view in views]

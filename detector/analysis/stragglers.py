@@ -234,7 +234,7 @@ class StragglerJudge:
         ]
         waiting = self._job.world_size - len(ranks)
         evidence.append(
-            f"{wording.count(waiting, 'rank')} lose{'s' * (waiting == 1)} {wording.duration(lead.lost)} per step waiting."
+            f"Waiting for it costs {wording.count(waiting, 'rank')} {wording.duration(lead.lost)} per step."
         )
         is_unexplained = cause == "unknown"
         unexplained = [f"Check the GPU and CPU of {views[lead.rank].node}. Timing alone is no reason to evict it."]

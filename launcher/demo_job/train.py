@@ -10,8 +10,8 @@ import time
 import torch
 import torch._dynamo  # optimizers import it; once before the fork is quicker than once per rank
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, start_processes
 from torch.utils.data import DataLoader, Dataset
 
 RANKS = 4
@@ -80,8 +80,8 @@ def train(rank: int, fault: str, folder: str) -> None:
 
 if __name__ == "__main__":
     try:
-        mp.start_processes(train, args=tuple(sys.argv[1:]), nprocs=RANKS, start_method="fork")  # type: ignore[attr-defined]
-    except (mp.ProcessRaisedException, mp.ProcessExitedException):  # type: ignore[attr-defined]
+        start_processes(train, args=tuple(sys.argv[1:]), nprocs=RANKS, start_method="fork")
+    except (ProcessRaisedException, ProcessExitedException):
         sys.exit("the job failed")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -29,6 +29,7 @@ class RankReduction:
         self._steps = Steps(notes, observe)
         self._step = 0
         self._started = False
+        self._start_up_gap = 0.0
         self._progress_at = started_at
         self._sign = (started_at, "")
         self._spans: set[int] = set()
@@ -80,6 +81,7 @@ class RankReduction:
         return Activity(
             step=self._step,
             starting_up=not self._started,
+            start_up_gap=self._start_up_gap,
             idle_seconds=self.idle_seconds(now),
             quiet_seconds=max(0.0, now - max(self._progress_at, self._sign[0])),
             last_sign=self._sign[1] if self._sign[0] > self._progress_at else "",
@@ -201,6 +203,8 @@ class RankReduction:
     def _boundary(self, record: Record) -> None:
         self._progress(record.time)
         self._step = record.step
+        if not self._started:
+            self._start_up_gap = max(self._start_up_gap, self._steps.accounts.longest_gap)
         self._started |= bool(record.flags & Flag.STARTED)
         self._position.on_side.clear()
         self._spans.discard(Span.COMPILE)

@@ -126,14 +126,21 @@ def main(scenarios):
     parser.add_argument("--fault-step", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--slower", type=float, default=0.3)
+    parser.add_argument("--patient", type=int, default=0, help="like srun, end no rank when another fails")
+    parser.add_argument("--fault", default="none", help="for parallel.py")
     options = parser.parse_args()
     scenario = scenarios[options.scenario]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     if "RANK" in os.environ:
         return _run(int(os.environ["RANK"]), scenario, options)
-    if {"training", "model", "train_on_rows", "optim"}.intersection(scenario.__code__.co_names):
+    if {"training", "model", "train_on_rows", "optim", "train"}.intersection(scenario.__code__.co_names):
         __import__("torch._dynamo")  # optimizers import it
+    if options.patient:
+        ranks = [mp.get_context("fork").Process(target=_run, args=(r, scenario, options)) for r in range(options.ranks)]
+        for process in ranks:
+            process.start()
+        sys.exit(max([process.join() or bool(process.exitcode) for process in ranks]))
     try:
         mp.start_processes(_run, (scenario, options), options.ranks, start_method="fork")
     except (mp.ProcessRaisedException, mp.ProcessExitedException) as error:

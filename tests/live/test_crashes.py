@@ -24,7 +24,7 @@ from tests.rigs import TORCHRUN, gist, line_of, private_network, unavailable, wa
     ],
 )
 def test_crash_names_its_first_cause(bench, scenario, ranks, culprit, cause, said, marker):
-    run = bench.run(*bench.job("crashes.py", scenario, ranks=ranks, culprit=culprit))
+    run = bench.run(*bench.job("crashes.py", scenario, ranks=ranks, culprit=culprit, patient=ranks % 2))
     assert run.wait() == 1
     incident = run.only_incident()
     assert gist(incident) == ("crash", cause, "ticket", [culprit])

@@ -1,10 +1,8 @@
 """Real gloo jobs that hang, watched by `stallwatch run`. tests/live/test_healthy.py holds their controls."""
 
-import sys
-
 import pytest
 
-from tests.rigs import JOBS, SHORT_LIMITS, TORCHRUN, blamed, gist, line_of, private_network, wait_for
+from tests.rigs import SHORT_LIMITS, TORCHRUN, blamed, gist, line_of, private_network, wait_for
 
 STOP = ("--on-hang", "stop")
 
@@ -118,12 +116,8 @@ def test_job_whose_ranks_all_stop_outside_collectives_is_a_hang(bench):
 
 
 def test_dead_rank_that_its_peers_do_not_notice_is_one_hang(bench):
-    ranks = f'for r in 0 1 2; do RANK=$r {sys.executable} {JOBS}/hangs.py "$@" & done; wait'
-    variables = SHORT_LIMITS | {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
-    command = ["sh", "-c", ranks, "sh", "killed_while_sockets_stay_open", bench.folder]
-    run = bench.run(*command, flags=STOP, prefix=private_network(), env=variables)
-    assert run.wait() == 124
-    assert gist(run.only_incident()) == ("hang", "process_died", "page", [1])
+    incident = stopped_hang(bench, "killed_while_sockets_stay_open", patient=1)
+    assert gist(incident) == ("hang", "process_died", "page", [1])
 
 
 def test_quiet_culprit_is_named_before_it_pages_and_resolves_with_its_worst_severity(bench):

@@ -1,0 +1,166 @@
+"""The hooks inside real ranks: they see everything, change nothing, and never break the job."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from tests.rigs import JOB_PYTHON, JOBS, ROOT, SHORT_LIMITS, blamed, gist, line_of, samples, unshare
+
+ATTACHED = {"PYTHONPATH": str(ROOT / "trainer_hooks" / "boot")}
+
+
+def train(bench, scenario="ddp", env=ATTACHED, prefix=(), ranks=3):
+    (bench.folder / "store").unlink(missing_ok=True)
+    process = bench.start(*prefix, *bench.job("parallel.py", scenario, ranks=ranks, steps=8), env=env)
+    assert process.wait() == 0, process.err
+    results = [json.loads(path.read_text()) for path in sorted(bench.folder.glob("result-*.json"))]
+    return results, [line for line in process.err.splitlines() if line.startswith("stallwatch")]
+
+
+def scrape(bench, name):
+    found = samples(bench.stallwatch("exporter", "--once").out)
+    return {(int(s.labels["rank"]), s.labels.get("op")): s.value for s in found if s.name == name}
+
+
+def broken_by(bench, code):
+    """An environment in which `code` runs in the job right after torch is imported."""
+    folder = bench.folder / "site"
+    folder.mkdir()
+    program = f"from stallwatch.trainer_hooks.imports import after_import\nafter_import('torch', lambda: exec({code!r}, {{}}))"
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nif 'stallwatch.trainer_hooks' in sys.modules: exec({program!r}, {{}})"
+    )
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "ranks", "expected"),
+    [
+        ("ddp", 3, {"all_reduce": 15}),  # one bucket in the first step, then two
+        ("fsdp2", 2, {"all_gather_into_tensor": 32, "reduce_scatter_tensor": 16}),
+        ("tensor_parallel", 2, {"all_reduce": 8}),
+        ("pipeline", 2, {"send": 32, "recv": 32}),
+        ("compiled", 2, {"all_reduce": 24}),
+    ],
+)
+def test_operations_are_timed_and_training_is_bit_identical(bench, scenario, ranks, expected):
+    plain, _ = train(bench, scenario, env={}, ranks=ranks)
+    hooked, warnings = train(bench, scenario, ranks=ranks)
+    assert len(plain) == ranks
+    assert hooked == plain, "losses, graphs and compiled frames must all be the same"
+    assert warnings == []
+    counts = scrape(bench, "stallwatch_collective_duration_seconds_count")
+    for rank in range(ranks):
+        for op, count in expected.items():
+            # A pipeline first sends the shapes of its tensors.
+            assert count <= counts[rank, op] <= count + (16 if scenario == "pipeline" else 0), (rank, op, counts)
+    assert set(scrape(bench, "stallwatch_rank_steps_total").values()) == {8}
+
+
+def test_every_kind_of_operation_is_timed(bench):
+    train(bench, "every_operation")
+    counts = scrape(bench, "stallwatch_collective_duration_seconds_count")
+    once = "broadcast reduce all_gather all_gather_into_tensor reduce_scatter_tensor all_to_all_single gather scatter"
+    expected = dict.fromkeys([*once.split(), "barrier", "monitored_barrier"], 1) | {
+        "all_reduce": 2,
+        "send": 2,
+        "recv": 2,
+    }
+    assert {op: count for (rank, op), count in counts.items() if rank == 1} == expected
+
+
+@pytest.mark.parametrize(
+    ("scenario", "ranks"), [("fsdp2", 3), ("tensor_parallel", 2), ("pipeline", 3), ("compiled", 2)]
+)
+def test_hang_is_found_under_each_kind_of_parallelism(bench, scenario, ranks):
+    job = bench.job("parallel.py", scenario, ranks=ranks, culprit=ranks - 1, fault="hang")
+    run = bench.run(*job, flags=("--on-hang", "stop"))
+    assert run.wait() == 124, run.err
+    incident = run.incident(severity="page")
+    assert gist(incident) == ("hang", "user_code", "page", [ranks - 1])
+    assert incident["culprits"][0]["location"] == line_of("parallel.py", "hang")
+
+
+@pytest.mark.parametrize("scenario", ["fsdp2", "tensor_parallel", "pipeline"])
+def test_straggler_is_found_under_each_kind_of_parallelism(bench, scenario):
+    run = bench.run(*bench.job("parallel.py", scenario, ranks=2, fault="slow", fault_step=25, steps=5000))
+    assert blamed(run.incident(kind="straggler", severity="ticket")) == [1]
+
+
+BUG = """
+from stallwatch.trainer_hooks.recorder import Recorder
+original = Recorder.end_scope
+def end_scope(self, raised):
+    if self.steps.number == 3: raise ZeroDivisionError("a bug of the hooks")
+    original(self, raised)
+Recorder.end_scope = end_scope
+"""
+NO_DISPATCHER = "import torch; torch._C._dispatch_get_all_op_names = lambda: []"
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        (BUG, "a bug of the hooks"),
+        ("import torch; torch.__version__ = type(torch.__version__)('3.1.0')", "torch 3.1.0 is unknown"),
+        ("import torch; torch.__version__ = type(torch.__version__)('2.3.1')", "older than 2.4"),
+        (NO_DISPATCHER, "Flight Recorder"),
+    ],
+    ids=["bug", "newer torch", "older torch", "no dispatcher"],
+)
+def test_trouble_in_the_hooks_costs_one_warning_per_rank_and_nothing_else(bench, code, said):
+    plain, _ = train(bench, env={}, ranks=2)
+    hooked, warnings = train(bench, env={"PYTHONPATH": f"{ATTACHED['PYTHONPATH']}:{broken_by(bench, code)}"}, ranks=2)
+    assert hooked == plain
+    assert len(warnings) == 2
+    assert all(said in warning for warning in warnings)
+
+
+def test_full_shared_memory_costs_one_warning_per_rank_and_nothing_else(bench):
+    plain, _ = train(bench, env={}, ranks=2)
+    mount = f'{shutil.which("mount")} -t tmpfs -o size=256k none {bench.rings} && exec "$@"'
+    hooked, warnings = train(bench, prefix=[*unshare("--mount"), "sh", "-c", mount, "sh"], ranks=2)
+    assert hooked == plain
+    assert len(warnings) == 2
+    assert all("No space left on device" in warning for warning in warnings)
+
+
+def test_flight_recorder_fallback_still_names_the_rank_and_says_what_it_misses(bench):
+    variables = SHORT_LIMITS | {"PYTHONPATH": broken_by(bench, NO_DISPATCHER)}
+    run = bench.run(*bench.job("hangs.py", "lock", culprit=2), flags=("--on-hang", "stop"), env=variables)
+    assert run.wait() == 124
+    incident = run.only_incident()
+    assert gist(incident) == ("hang", "user_code", "page", [2])
+    assert "only the Flight Recorder is read" in incident["blind_spots"][0]
+
+
+def test_off_switch_leaves_no_ring(bench):
+    _, warnings = train(bench, env=ATTACHED | {"STALLWATCH_DISABLE": "1"}, ranks=2)
+    assert (warnings, list(bench.rings.iterdir())) == ([], [])
+
+
+def test_reading_a_running_threads_stack_during_collections_does_not_crash_it(bench):
+    process = bench.start(JOB_PYTHON, JOBS / "stress.py", env=ATTACHED)
+    assert (process.wait(), process.out) == (0, "True\n")
+
+
+def test_attaching_imports_neither_torch_nor_any_library(bench):
+    program = "import sys; print([m for m in ('torch', 'msgspec', 'numpy', 'psutil') if m in sys.modules])"
+    process = bench.start(sys.executable, "-c", f"import stallwatch.trainer_hooks as h; h.attach(); {program}")
+    assert (process.wait(), process.out) == (0, "[]\n")
+
+
+def test_exception_from_the_jobs_own_signal_handler_is_not_swallowed(bench):
+    program = """
+import signal
+from stallwatch.trainer_hooks import guard
+def handler(*_): raise TimeoutError("the job's own")
+signal.signal(signal.SIGALRM, handler)
+guard.state.recorder = object()
+guard.tell(lambda recorder: signal.raise_signal(signal.SIGALRM))
+"""
+    process = bench.start(sys.executable, "-c", program)
+    assert process.wait() == 1
+    assert process.err.endswith("TimeoutError: the job's own\n")
