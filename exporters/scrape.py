@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from stallwatch import metrics
+from stallwatch import metrics, ring
 from stallwatch.messages import RankReport
 
 from .ranks import Ranks
@@ -57,7 +57,7 @@ class RankCollector(Collector):
         for labels, (rank, _) in ranks.items():
             named = {rank.reader.notes.texts.get(op): durations for op, durations in rank.durations.items()}
             for name, durations in named.items():
-                if name:
+                if name and name not in ring.GROUP_OPERATIONS:
                     buckets = list(zip(_BOUNDS, itertools.accumulate(durations.buckets), strict=True))
                     histogram.add_metric((*labels, name), buckets, durations.seconds)
         yield histogram

@@ -102,6 +102,14 @@ class Lane:
     ANY_SOURCE: Final = "any"
 
 
+RENDEZVOUS: Final = "the rendezvous"
+MAKE_WORLD: Final = "init_process_group"
+MAKE_GROUP: Final = "new_group"
+DESTROY_GROUP: Final = "destroy_process_group"
+GROUP_OPERATIONS: Final = (RENDEZVOUS, MAKE_WORLD, MAKE_GROUP, DESTROY_GROUP)
+WORLD_TITLE: Final = "the default group"
+
+
 class Record(NamedTuple):
     number: int  # counts from 1 and never wraps, so it shows overruns and unwritten slots
     time: float  # CLOCK_MONOTONIC

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stallwatch.ring import Lane, to_ranges
+from stallwatch.ring import WORLD_TITLE, Lane, to_ranges
 
 from .ring_writer import RingWriter
 
@@ -83,7 +83,7 @@ class Groups:
 
 def title_of(name: str, description: str | None) -> str:
     if description == "default_pg":
-        return "the default group"
+        return WORLD_TITLE
     return f"group {name[:12] if description in (None, '', 'undefined') else description}"
 
 

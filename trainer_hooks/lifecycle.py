@@ -223,7 +223,7 @@ def _rendezvous(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def meet(recorder: Recorder, world_size: int, timeout: Any) -> list[Operation]:
         everyone = recorder.groups.add("rendezvous", list(range(world_size)), "the job", _seconds(timeout))
-        return _issue(recorder, everyone, Lane.MAKE, "the rendezvous")
+        return _issue(recorder, everyone, Lane.MAKE, ring.RENDEZVOUS)
 
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
         meetings = original(url, rank, world_size, **kwargs)
@@ -248,7 +248,7 @@ def _make_group(original: Callable[..., Any]) -> Callable[..., Any]:
         ranks = [int(rank) for rank in members or range(given["group_size"])]
         title = title_of(name, given.get("group_desc") if members else "default_pg")
         group = recorder.groups.add(name, ranks, title, _seconds(given.get("timeout")))
-        return _issue(recorder, group, Lane.MAKE, "new_group" if members else "init_process_group")
+        return _issue(recorder, group, Lane.MAKE, ring.MAKE_GROUP if members else ring.MAKE_WORLD)
 
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
         with _counted(_safely(lambda: announce(_arguments(original, args, kwargs)))):
@@ -269,7 +269,7 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
         process_group = dist.group.WORLD if is_world else process_group
         if not isinstance(process_group, dist.ProcessGroup):
             return []
-        operations = _issue(recorder, recorder.groups.of(process_group), Lane.DESTROY, "destroy_process_group")
+        operations = _issue(recorder, recorder.groups.of(process_group), Lane.DESTROY, ring.DESTROY_GROUP)
         if is_world:
             recorder.groups.by_name.clear()
             os.environ.pop(_INSIDE_RANK, None)

@@ -6,7 +6,7 @@ from enum import IntEnum
 from stallwatch import wording
 from stallwatch.incident import Owner
 from stallwatch.messages import Operation, Raised, Stack
-from stallwatch.ring import Lane
+from stallwatch.ring import WORLD_TITLE, Lane
 from stallwatch.settings import Thresholds
 
 from . import endings
@@ -73,7 +73,7 @@ def has_left(view: RankView, awaited: list[Operation]) -> bool:
     last = min(frontier.recent, key=lambda op: op.age, default=None)
     if last is None or last.lane != Lane.DESTROY:
         return False
-    is_world = frontier.groups[last.group].title == "the default group"
+    is_world = frontier.groups[last.group].title == WORLD_TITLE
     known = {channel.partition("/")[0] for channel in frontier.reached}
     return any(
         op.lane != Lane.DESTROY and (op.group == last.group or (is_world and op.group in known)) for op in awaited

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stallwatch import wording
 from stallwatch.incident import Culprit
-from stallwatch.ring import Lane
+from stallwatch.ring import MAKE_WORLD, RENDEZVOUS, Lane
 from stallwatch.settings import Thresholds
 
 from . import advice
@@ -16,7 +16,6 @@ from .mismatch import find_mismatch
 from .wait_graph import Meeting, WaitGraph
 
 RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang stop` ends such a hang by itself."
-_START_OPERATIONS = ("the rendezvous", "init_process_group")
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ class HangJudge:
         """NCCL connects lazily, so there a missing rank shows only at the first collective."""
         operation, view = meeting.operation, self._job.ranks[meeting.waiters[0]]
         is_first = operation.lane == Lane.COLLECTIVES and operation.seq == 1 and view.activity.starting_up
-        return operation.name in _START_OPERATIONS or (is_first and view.report.identity.gpu_model is not None)
+        return operation.name in (RENDEZVOUS, MAKE_WORLD) or (is_first and view.report.identity.gpu_model is not None)
 
     def _all_arrived(self) -> Finding | None:
         meetings = self._graph.stuck_together()

@@ -23,7 +23,7 @@ def find_heavy_stage(steps: Steps, roles: Roles, limits: Thresholds) -> Finding 
     by_stage = own.groupby(pd.Series(roles.stages)).agg(["min", "median"]).dropna()
     if len(by_stage) < 2:
         return None
-    heaviest = int(by_stage.index[by_stage["min"].argmax()])  # every replica must be heavy, or it is a straggler
+    heaviest = int(by_stage.index[int(by_stage["min"].argmax())])  # every replica must be heavy, or it is a straggler
     heavy, others = float(by_stage["min"].max()), float(by_stage["median"].drop(heaviest).median())
     lost = float(by_stage["median"][heaviest] - by_stage["median"].mean())
     if heavy < (1 + limits.imbalance_ratio) * others or lost < limits.excess_seconds:

@@ -26,7 +26,6 @@ class Run:
 
     column: int
     length: int
-    hits: int
     at_least: float  # lower confidence bound of the median ratio, minus 1
 
     @property
@@ -58,8 +57,9 @@ def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], limits: Thresholds
             length = int(sums[:, column].argmax()) + 1
             values = log_ratios[-length:, column][known[-length:, column]]
             is_current = known[-4 * _STILL_ON_STEPS :, column].any()
-            if len(values) >= min_steps and is_current and np.mean(values[-_STILL_ON_STEPS:] > margin) > 0.5:
-                run = Run(column, length, int(np.sum(values > margin)), float(np.expm1(median_bound(values))))
+            is_still_on = np.median(values[-_STILL_ON_STEPS:]) > max(margin, np.median(values) / 2)
+            if len(values) >= min_steps and is_current and is_still_on:
+                run = Run(column, length, float(np.expm1(median_bound(values))))
                 if column not in best or run.at_least > best[column].at_least:
                     best[column] = run
     return sorted(best.values(), key=lambda run: -run.at_least)

@@ -29,7 +29,7 @@ class _Suspect:
     run: Run  # in steps
     own: float
     expected: float
-    lost: float
+    lost: float  # per step, what the job would save with the suspects at their peers' level
     is_new: bool  # it used to keep up
 
     @property
@@ -39,6 +39,13 @@ class _Suspect:
     @property
     def excess(self) -> float:
         return self.own - self.expected
+
+
+def _trimmed(per_step: Matrix, run: Run) -> Matrix:
+    """The run's steps, with the longest tenth cut down, so that one evaluation does not count as the fault's cost."""
+    values = per_step[run.steps]
+    trimmed: Matrix = np.minimum(values, np.nanquantile(values, 0.9))
+    return trimmed
 
 
 class StragglerJudge:
@@ -82,22 +89,28 @@ class StragglerJudge:
         runs = statistics.slow_runs(log_ratios, _MARGINS, limits, limits.slow_steps if block == 1 else _MIN_BLOCKS)
         runs = [replace(run, length=run.length * block) for run in runs]
         typical = np.nanmedian if block == 1 else np.nanmean
+        if not runs:
+            return []
+        actual, step_seconds = self._steps.own, self._steps["seconds"]
+        mended, slow = actual.copy(), [run.column for run in runs]
+        mended[:, slow] = np.fmin(actual, self._expected("own"))[:, slow]
         suspects = []
         for run in runs:
-            seconds = self._steps["seconds"][run.steps]
             suspect = _Suspect(
                 run,
                 own=float(typical(own[run.steps, run.column])),
                 expected=float(typical(expected[run.steps, run.column])),
-                lost=float(typical(self._lost([other.column for other in runs])[run.steps])),
+                lost=float(np.nanmean(_trimmed(np.nanmax(actual, axis=1) - np.nanmax(mended, axis=1), run))),
                 is_new=self._used_to_keep_up(run),
             )
+            # A slow rank in a light pipeline stage holds nobody up.
+            lead = np.nanmax(typical(actual[run.steps], axis=0)) - np.nanmax(typical(mended[run.steps], axis=0))
             if (
                 run.at_least >= self._least_ratio(run)
                 and suspect.excess >= limits.excess_seconds
-                and suspect.lost >= _MIN_LOST_SHARE * np.nanmedian(seconds)
+                and lead >= _MIN_LOST_SHARE * np.nanmedian(step_seconds[run.steps])
                 and self._peers_waited(suspect)
-                and statistics.has_lasted(seconds, limits.slow_seconds)
+                and statistics.has_lasted(step_seconds[run.steps], limits.slow_seconds)
             ):
                 suspects.append(suspect)
         return suspects
@@ -116,14 +129,6 @@ class StragglerJudge:
             return len(before) >= _MIN_BASELINE_STEPS
         ratio = np.nanmedian((before.own_running / self._roles.peers_level(before.own_running))[:, run.column]) - 1
         return bool(run.at_least - ratio >= self._limits.straggler_change_ratio)
-
-    def _lost(self, ranks: list[int]) -> Matrix:
-        """Per step, what the job would save with `ranks` at their peers' level."""
-        own = self._steps.own
-        mended = own.copy()
-        mended[:, ranks] = np.fmin(own, self._expected("own"))[:, ranks]
-        lost: Matrix = np.nanmax(own, axis=1) - np.nanmax(mended, axis=1)
-        return lost
 
     def _peers_waited(self, suspect: _Suspect) -> bool:
         blocked = np.nanmean(self._steps["blocked"][suspect.run.steps], axis=0)
@@ -220,9 +225,7 @@ class StragglerJudge:
     ) -> Finding:
         lead, views = suspects[0], self._job.ranks
         seconds = np.nanmedian(self._steps["seconds"][lead.run.steps], axis=1)
-        step = max(
-            float(np.nanmedian(seconds)), float(np.nanmean(seconds)) if lead.lost > np.nanmedian(seconds) / 2 else 0.0
-        )
+        step = float(np.nanmean(_trimmed(seconds, lead.run)))
         slowdown = step / max(step - lead.lost, lead.expected, 1e-6)
         ranks = [suspect.rank for suspect in suspects]
         peers = len(self._roles.of[lead.rank]) - 1

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from stallwatch import wording
 from stallwatch.messages import Group, Operation, Wait, channel_key
-from stallwatch.ring import Lane
+from stallwatch.ring import MAKE_GROUP, Lane
 
 from .job import RankView
 
@@ -47,7 +47,7 @@ class Meeting:
 
 def describe(operation: Operation, group: Group) -> str:
     if operation.lane in (Lane.MAKE, Lane.DESTROY):
-        return f"{operation.name} of {group.title}" if operation.name == "new_group" else operation.name
+        return f"{operation.name} of {group.title}" if operation.name == MAKE_GROUP else operation.name
     if operation.peer is not None:
         direction = "to" if operation.lane.startswith(Lane.SEND) else "from"
         return f"{operation.name} #{operation.seq} {direction} rank {operation.peer}"

@@ -46,6 +46,13 @@ def killed(me):
     _signalled(me, signal.SIGKILL)
 
 
+def attaches_itself_and_is_killed(me):
+    from stallwatch.trainer_hooks import attach
+
+    attach()
+    killed(me)
+
+
 def terminated(me):
     _signalled(me, signal.SIGTERM)
 

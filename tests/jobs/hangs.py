@@ -245,5 +245,33 @@ def waits_for_an_idle_child(me):
             child.join()  # at: waits_for_an_idle_child
 
 
+def names_itself(me):
+    me.join()
+    os.environ.update(
+        STALLWATCH_JOB="pretrain", STALLWATCH_NODE=f"node-{me.rank}", STALLWATCH_GPU_UUID=f"GPU-{me.rank}"
+    )
+    stopped(me)
+
+
+def attaches_itself(me):
+    """After the rendezvous, which is the harder case."""
+    from stallwatch.trainer_hooks import attach
+
+    me.join()
+    attach()
+    lock(me)
+
+
+def one_rank_per_node(me):
+    """Each rank has a ring folder of its own. The culprit hangs when the test says so."""
+    from stallwatch.trainer_hooks import attach
+
+    os.environ["STALLWATCH_RING_DIR"] += f"/{me.rank}"
+    attach()
+    for _ in me.reductions():
+        if me.is_culprit and os.path.exists(f"{me.options.folder}/hang-now"):
+            block()
+
+
 if __name__ == "__main__":
     main(globals())

@@ -34,7 +34,7 @@ def train(me, parameters, forward_and_backward, wrap_step=lambda step: step):
         losses.append(float(forward_and_backward(torch.randn(8, 16))).hex())
         step_optimizer()
     counters = torch._dynamo.utils.counters
-    result = {"losses": losses, "graphs": dict(counters["stats"]), "frames": dict(counters["frames"])}
+    result = {"losses": losses, "graphs": dict(counters["stats"]), "frames": counters["frames"]["total"]}
     Path(me.options.folder, f"result-{me.rank}.json").write_text(json.dumps(result))
 
 

@@ -28,9 +28,10 @@ def broken_by(bench, code):
     """An environment in which `code` runs in the job right after torch is imported."""
     folder = bench.folder / "site"
     folder.mkdir()
-    program = f"from stallwatch.trainer_hooks.imports import after_import\nafter_import('torch', lambda: exec({code!r}, {{}}))"
     (folder / "sitecustomize.py").write_text(
-        f"import sys\nif 'stallwatch.trainer_hooks' in sys.modules: exec({program!r}, {{}})"
+        "import sys\n"
+        "if 'stallwatch.trainer_hooks' in sys.modules:\n"
+        f"    sys.modules['stallwatch.trainer_hooks'].imports.after_import('torch', lambda: exec({code!r}, {{}}))\n"
     )
     return str(folder)
 
@@ -49,7 +50,7 @@ def test_operations_are_timed_and_training_is_bit_identical(bench, scenario, ran
     plain, _ = train(bench, scenario, env={}, ranks=ranks)
     hooked, warnings = train(bench, scenario, ranks=ranks)
     assert len(plain) == ranks
-    assert hooked == plain, "losses, graphs and compiled frames must all be the same"
+    assert hooked == plain, "the losses and the graphs must be the same"
     assert warnings == []
     counts = scrape(bench, "stallwatch_collective_duration_seconds_count")
     for rank in range(ranks):

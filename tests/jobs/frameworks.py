@@ -1,0 +1,87 @@
+"""Scripts as the frameworks' own guides write them. Usage: frameworks.py spawn|trainer|lightning none|hang|crash|slow"""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+FRAMEWORK, FAULT = sys.argv[1:3]
+STEPS = 5000 if FAULT == "slow" else 40
+
+
+class Rows(torch.utils.data.Dataset):
+    fetched = 0
+
+    def __len__(self):
+        return 2 * STEPS
+
+    def __getitem__(self, index):
+        self.fetched += 1
+        if dist.get_rank() == 1 and self.fetched > 20:
+            if FAULT == "hang":
+                time.sleep(3600)  # at: hang
+            if FAULT == "crash":
+                raise OSError("shard 7 is corrupt")  # at: crash
+            if FAULT == "slow":
+                time.sleep(0.04)
+        return {"x": torch.randn(8)}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 1)
+
+    def forward(self, x):
+        time.sleep(0.03)
+        return {"loss": self.layer(x).square().mean()}
+
+
+def worker(rank):
+    os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12355")
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    model = nn.parallel.DistributedDataParallel(Model())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in torch.utils.data.DataLoader(Rows(), sampler=torch.utils.data.DistributedSampler(Rows())):
+        optimizer.zero_grad()
+        model(**batch)["loss"].backward()
+        optimizer.step()
+    dist.destroy_process_group()
+
+
+def spawn():
+    torch.multiprocessing.spawn(worker, nprocs=2)
+
+
+def trainer():
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments(
+        "out", per_device_train_batch_size=1, num_train_epochs=1, use_cpu=True, ddp_backend="gloo", report_to=[]
+    )
+    Trainer(Model(), arguments, train_dataset=Rows()).train()
+
+
+def lightning():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model()
+
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    fitter = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1)
+    fitter.fit(Module(), torch.utils.data.DataLoader(Rows()))
+
+
+if __name__ == "__main__":
+    globals()[FRAMEWORK]()

@@ -1,0 +1,181 @@
+"""`stallwatch run` as a wrapper: what passes through, what is left behind, and what it survives."""
+
+import os
+import pty
+import signal
+import socket
+import sys
+
+import psutil
+import pytest
+
+from tests.rigs import SHORT_LIMITS, STALLWATCH, TORCHRUN, gist, private_network, scraped, wait_for
+
+
+def assert_nothing_left(bench, processes):
+    assert processes
+    _, alive = psutil.wait_procs(processes, timeout=1)
+    assert [p.cmdline() for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+    assert list(bench.rings.iterdir()) == []
+
+
+def test_output_input_arguments_and_status_pass_through(bench):
+    (bench.folder / "input").write_text("typed\n")
+    program = "import sys; print(input(), sys.argv[1:]); print('own', file=sys.stderr); sys.exit(7)"
+    with (bench.folder / "input").open() as typed:
+        run = bench.run(sys.executable, "-c", program, "--help", "--", "--report", "a b", "", stdin=typed)
+    assert run.wait() == 7
+    assert run.out == "typed ['--help', '--', '--report', 'a b', '']\n"
+    own, ours = run.err.splitlines()
+    assert own == "own"
+    assert "torch.distributed" in ours
+    assert (run.incidents(), list(bench.rings.iterdir())) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "said"),
+    [
+        (["run", "--", "no-such-program"], 127, "no-such-program: command not found"),
+        (["run", "--", __file__], 126, "did you mean `python"),
+        (["run"], 2, "no command to run"),
+        (["run", "--report", "missing/report.json", "--", "true"], 2, "cannot write the report"),
+        (["run", "--state-dir", "/dev/null/state", "--", "true"], 2, "cannot keep incidents"),
+        (["run", "--detector", "localhost", "--", "true"], 2, "give a URL"),
+        (["detector", "--listen", "8747x"], 2, "give HOST:PORT"),
+        (["incidents", "--state-dir", "."], 2, "holds no stallwatch.db"),
+        (["demo", "nonsense"], 2, "choose from stopped"),
+    ],
+)
+def test_bad_invocation_gets_one_clear_line(bench, arguments, status, said):
+    process = bench.stallwatch(*arguments)
+    (line,) = process.err.splitlines()
+    assert process.popen.returncode == status
+    assert said in line
+    assert list(bench.rings.iterdir()) == []
+
+
+def test_signals_reach_the_job_and_its_death_by_one_is_reported_as_shells_do(bench):
+    program = """import signal, sys, time
+signal.signal(signal.SIGUSR1, lambda *_: print("got USR1", file=sys.stderr))
+print("ready", file=sys.stderr)
+time.sleep(600)"""
+    run = bench.run(sys.executable, "-c", program)
+    run.find("(ready)")
+    run.popen.send_signal(signal.SIGUSR1)
+    run.find("(got USR1)")
+    run.popen.terminate()
+    assert run.wait() == 128 + signal.SIGTERM
+
+
+def test_jobs_own_sitecustomize_still_runs_and_modules_in_its_folder_do_not_shadow_ours(bench):
+    (bench.folder / "site").mkdir()
+    (bench.folder / "site/sitecustomize.py").write_text("import builtins; builtins.greeting = 'hello'")
+    (bench.folder / "httpx.py").write_text("raise SystemExit('shadowed')")
+    job = ["sh", "-c", f'{sys.executable} -c "print(greeting)" && exec "$@"', "sh", *bench.job("healthy.py", "steady")]
+    run = bench.run(*job, env={"PYTHONPATH": str(bench.folder / "site")})
+    assert (run.wait(), run.out) == (0, "hello\n")
+    assert "warning" not in run.err
+
+
+@pytest.mark.parametrize(("script", "scenario"), [("healthy.py", "steady"), ("hangs.py", "stopped")])
+def test_ctrl_c_at_a_terminal_leaves_no_process_no_ring_and_no_crash(bench, script, scenario):
+    terminal, device = pty.openpty()
+    job = bench.job(script, scenario, [*TORCHRUN, "--nproc-per-node=2"], steps=5000)
+    run = bench.run(*job, prefix=[*private_network(), "setsid", "--ctty"], stdin=device, start_new_session=False)
+    run.incident(severity="page") if scenario == "stopped" else run.find("(watching)")
+    processes = run.descendants()
+    os.write(terminal, b"\x03")
+    assert run.wait(25) not in (0, 124)
+    assert_nothing_left(bench, processes)
+    assert [item["kind"] for item in run.incidents()] == (["hang"] if scenario == "stopped" else [])
+    os.close(terminal)
+    os.close(device)
+
+
+def test_orphans_of_the_job_are_ended(bench):
+    run = bench.run("sh", "-c", "setsid sh -c 'trap \"\" TERM; echo $$; exec sleep 600' & exit 3")
+    assert run.wait() == 3
+    assert not psutil.pid_exists(int(run.out))
+
+
+def test_killing_run_itself_spares_the_job_and_takes_the_helpers_and_rings_away(bench):
+    run = bench.run(*bench.job("healthy.py", "steady", steps=5000))
+    run.find("(watching)")
+    helpers = [run.helper("exporter"), run.helper("detector")]
+    job = [process for process in run.descendants() if process not in helpers]
+    try:
+        run.popen.kill()
+        wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in helpers), "the helpers")
+        assert all(process.is_running() for process in job)
+        assert list(bench.rings.iterdir()) == []
+    finally:
+        for process in job:
+            process.kill()
+
+
+@pytest.mark.parametrize("helper", ["detector", "exporter"])
+def test_killed_helper_is_restarted_with_one_warning_and_the_hang_stays_one_incident(bench, helper):
+    run = bench.run(*bench.job("hangs.py", "lock"), env=SHORT_LIMITS | {"STALLWATCH_THRESHOLDS__QUIET_SECONDS": "20"})
+    first = run.incident(severity="info", kind="hang")
+    wait_for(lambda: first["id"] in bench.stallwatch("incidents", "--state-dir", bench.state).out, "the store")
+    run.helper(helper).kill()
+    assert run.incident(severity="page")["id"] == first["id"]
+    assert gist(run.only_incident()) == ("hang", "user_code", "page", [1])
+    assert run.err.count("warning") == 1
+
+
+def test_job_runs_to_its_end_with_one_warning_when_the_detector_is_dead(bench):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        flags = ("--detector", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        run = bench.run(*bench.job("healthy.py", "steady", steps=60), flags=flags)
+        assert run.wait() == 0
+    (line,) = run.err.splitlines()
+    assert "warning: no answer from the detector" in line
+
+
+def test_job_runs_when_there_is_no_room_for_rings(bench):
+    run = bench.run("sh", "-c", "exit 5", env={"STALLWATCH_RING_DIR": "/dev/null/rings"})
+    assert run.wait() == 5
+    assert "the job is not watched" in run.err
+
+
+def test_rank_may_name_its_job_node_and_gpu_after_the_rendezvous(bench):
+    run = bench.run(*bench.job("hangs.py", "names_itself"), flags=("--on-hang", "stop"))
+    assert run.wait() == 124
+    incident = run.only_incident()
+    assert incident["job"] == "pretrain"
+    assert [(culprit["node"], culprit["gpu_uuid"]) for culprit in incident["culprits"]] == [("node-1", "GPU-1")]
+
+
+def test_metrics_of_a_run_show_each_ranks_collectives(bench):
+    run = bench.run(*bench.job("healthy.py", "steady", ranks=2, steps=5000))
+    url = run.find(r"metrics at (\S+)")
+    name = "stallwatch_collective_duration_seconds_count"
+    wait_for(lambda: sum(scraped(url, name, rank="1", op="all_reduce")) > 5, "timed collectives")
+    assert scraped(url, "stallwatch_rank_up") == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "said"),
+    [
+        ("stopped", "HANG demo | rank 2 is stopped at train.py:"),
+        ("loader", "HANG demo | rank 1 is stuck in its data loader at train.py:"),
+        ("lock", "HANG demo | rank 3 is stuck in its own code at train.py:"),
+        ("gil", "HANG demo | rank 2 holds the GIL at train.py:"),
+        ("mismatch", "HANG demo | rank 1 called barrier, not all_reduce"),
+        ("deadlock", "HANG demo | ranks 0-3 wait on each other"),
+        ("exception", "CRASH demo | rank 3 raised ValueError at train.py:"),
+        ("killed", "CRASH demo | rank 1 was killed by SIGKILL"),
+        ("straggler", "SLOW demo | rank 2 is slow"),
+        ("slow-loader", "SLOW demo | rank 1 is slow: its data loader"),
+        ("imbalance", "IMBALANCE demo | the slowest rank keeps changing"),
+        ("healthy", "step 160"),
+    ],
+)
+def test_demo(bench, scenario, said):
+    assert scenario in bench.stallwatch("demo", "--list").out
+    demo = bench.start(STALLWATCH, "demo", scenario, env={"STALLWATCH_THRESHOLDS__STALL_SECONDS": "4"})
+    assert demo.wait() == 0, demo.err
+    assert said in demo.out
+    assert scenario != "healthy" or not any(word in demo.out for word in (": page", ": ticket"))

@@ -1,0 +1,150 @@
+"""A site's exporter and detector as services of their own."""
+
+import json
+import signal
+import subprocess
+
+import httpx
+import msgspec
+import pytest
+
+from stallwatch.client import DetectorError
+from stallwatch.exporters.sender import Sender
+from stallwatch.messages import BATCH_LIMIT_BYTES, Reply
+from tests.rigs import STALLWATCH, blamed, gist, need, scraped, wait_for
+from tests.unit.model import batch, report, waiting
+
+
+def start_exporter(bench, url, node="node-a", rings=None):
+    variables = {"STALLWATCH_NODE": node, "STALLWATCH_RING_DIR": str(rings or bench.rings)}
+    exporter = bench.start(STALLWATCH, "exporter", "--detector", url, "--listen", "127.0.0.1:0", env=variables)
+    exporter.url = exporter.find(r" at (http\S+)")
+    return exporter
+
+
+def get(detector, route):
+    return httpx.get(f"{detector.url}/api/v1/{route}", trust_env=False).json()
+
+
+def wait_for_page(detector):
+    return wait_for(lambda: [i for i in get(detector, "incidents")["incidents"] if i["severity"] == "page"], "a page")[
+        0
+    ]
+
+
+def edited(change):
+    document = msgspec.to_builtins(batch([waiting(0, 2, 5)]))
+    change(document)
+    return msgspec.msgpack.encode(document)
+
+
+def test_bad_batches_get_a_4xx_that_names_the_cause_and_the_service_goes_on(bench):
+    detector = bench.detector()
+    good = msgspec.msgpack.encode(batch([report(0, 1)]))
+    bad = [
+        (b"", 400, "malformed"),
+        (b'{"version": 1}', 400, "MessagePack"),
+        (good[:-9], 400, "truncated"),
+        (b"\x91" * 100_000, 400, "malformed"),
+        (edited(lambda d: d.update(version=2)), 422, "version 2"),
+        (edited(lambda d: d.pop("node")), 400, "`node`"),
+        (edited(lambda d: d["ranks"][0]["identity"].update(rank=5)), 400, "outside a world of 2"),
+        (edited(lambda d: d["ranks"][0]["identity"].update(world_size=10**9)), 400, "world_size"),
+        (edited(lambda d: d["ranks"][0].update(age=float("nan"))), 400, "age"),
+        (edited(lambda d: d["ranks"][0]["frontier"].update(groups={})), 400, "undefined group"),
+        (bytes(BATCH_LIMIT_BYTES + 1), 413, "too large"),
+        (iter([bytes(1 << 20)] * 9), 413, "too large"),
+    ]
+    for body, status, said in bad:
+        response = httpx.post(f"{detector.url}/api/v1/batches", content=body, trust_env=False)
+        assert (response.status_code, said in response.json()["error"]) == (status, True), response.text
+    assert httpx.post(f"{detector.url}/api/v1/batches", content=good, trust_env=False).status_code == 200
+    assert scraped(f"{detector.url}/metrics", "stallwatch_detector_batches_total") == [1, len(bad)]
+
+
+def test_detector_with_a_token_serves_only_those_who_have_it(bench):
+    detector = bench.detector(env={"STALLWATCH_TOKEN": "sesame"})
+    assert httpx.post(f"{detector.url}/api/v1/batches", trust_env=False).status_code == 401
+    assert "set STALLWATCH_TOKEN" in bench.stallwatch("incidents", "--detector", detector.url).err
+    allowed = bench.stallwatch("incidents", "--json", "--detector", detector.url, env={"STALLWATCH_TOKEN": "sesame"})
+    assert json.loads(allowed.out) == {"version": 1, "incidents": []}
+    assert "no exporter reports" in allowed.err
+
+
+def test_attached_job_is_judged_by_the_sites_services_and_their_metrics_pass_promtool(bench):
+    promtool = need("promtool")
+    detector = bench.detector()
+    exporter = start_exporter(bench, detector.url)
+    bench.start(*bench.job("hangs.py", "attaches_itself", culprit=2), env={"STALLWATCH_JOB": 'a "job"\nname'})
+    incident = wait_for_page(detector)
+    assert gist(incident) == ("hang", "user_code", "page", [2])
+    assert (incident["job"], incident["culprits"][0]["node"]) == ('a "job"\nname', "node-a")
+    assert incident["id"] in bench.stallwatch("incidents", "--detector", detector.url).out
+    assert scraped(f"{detector.url}/metrics", "stallwatch_open_incidents", kind="hang", severity="page") == [1]
+    for url in (exporter.url, f"{detector.url}/metrics"):
+        text = httpx.get(url, trust_env=False).text
+        checked = subprocess.run([promtool, "check", "metrics"], input=text, capture_output=True, text=True)
+        assert checked.returncode == 0, checked.stderr
+
+
+def test_exporter_buffers_while_the_detector_is_away_and_a_crash_in_that_time_is_not_lost(bench):
+    detector = bench.detector()
+    exporter = start_exporter(bench, detector.url)
+    detector.kill()
+    job = bench.start(*bench.job("crashes.py", "attaches_itself_and_is_killed"))
+    assert job.wait() == 1
+    wait_for(lambda: not list(bench.rings.iterdir()), "the exporter to let go of the rings")
+    assert scraped(exporter.url, "stallwatch_detector_up") == [0]
+    assert exporter.err.count("batches are kept") == 1
+    detector = bench.detector(listen=detector.url.removeprefix("http://"))
+    wait_for(lambda: scraped(exporter.url, "stallwatch_exporter_buffered_batches") == [0], "it to catch up")
+    (incident,) = wait_for(lambda: get(detector, "incidents")["incidents"], "the incident")
+    assert gist(incident) == ("crash", "process_died", "ticket", [1])
+
+
+def test_buffer_is_bounded_and_keeps_the_newest():
+    class Client:
+        is_up = False
+
+        def send_batch(self, body, delay):
+            if not self.is_up:
+                raise DetectorError("away")
+            delivered.append(body[0])
+            return Reply()
+
+    delivered, client = [], Client()
+    sender = Sender(client, print, print, buffer_bytes=1000)
+    for number in range(50):
+        client.is_up = number == 49
+        sender.send(bytes([number]) * 100, 0.0)
+        sender.flush(10)
+    assert (delivered, sender.dropped) == (list(range(40, 50)), 40)
+
+
+@pytest.mark.parametrize("is_hung", [False, True])
+def test_silent_exporter_is_a_blind_spot_and_never_a_guilty_rank(bench, is_hung):
+    detector = bench.detector()
+    exporters = []
+    for rank in range(2):
+        (bench.rings / str(rank)).mkdir()
+        exporters.append(start_exporter(bench, detector.url, f"node-{rank}", bench.rings / str(rank)))
+    bench.start(*bench.job("hangs.py", "one_rank_per_node", ranks=2, steps=5000))
+    wait_for(lambda: [job for job in get(detector, "status")["jobs"] if job["step"] > 5], "training")
+    exporters[1].popen.send_signal(signal.SIGSTOP)
+    wait_for(
+        lambda: "exporter of node-1" in bench.stallwatch("incidents", "--detector", detector.url).err, "a blind spot"
+    )
+    assert scraped(f"{detector.url}/metrics", "stallwatch_exporter_up", node="node-1") == [0]
+    assert scraped(f"{detector.url}/metrics", "stallwatch_blind_ranks") == [1]
+    assert [item for item in get(detector, "incidents")["incidents"] if item["kind"] == "hang"] == []
+    if is_hung:
+        (bench.folder / "hang-now").touch()
+        incident = wait_for_page(detector)
+        assert (incident["cause"], incident["culprits"], incident["action"]) == ("unknown", [], "none")
+        assert "exporter of node-1" in incident["blind_spots"][0]
+        exporters[1].popen.send_signal(signal.SIGCONT)
+        wait_for(lambda: blamed(wait_for_page(detector)) == [1], "the culprit, once it is seen")
+        assert wait_for_page(detector)["id"] == incident["id"]
+    else:
+        exporters[1].popen.send_signal(signal.SIGCONT)
+        wait_for(lambda: get(detector, "status")["blind_spots"] == [], "sight to return")

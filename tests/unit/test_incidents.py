@@ -1,0 +1,134 @@
+"""An incident's life in the engine and the store."""
+
+import signal
+import sqlite3
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from msgspec.structs import replace
+
+from stallwatch import wording
+from stallwatch.detector.engine import Engine
+from stallwatch.detector.store import IncidentStore, StoredIncident
+from stallwatch.detector.store.schema import metadata
+from stallwatch.errors import StallwatchError
+from stallwatch.messages import Ending
+from stallwatch.settings import Settings
+from tests.unit.model import batch, report, waiting
+
+
+def tell(engine, now, reports, delay=0.0, **others):
+    engine.take(batch(reports, **others), delay, now)
+    engine.judge(now)
+    return [(incident.status, incident.severity) for incident in engine.incidents()]
+
+
+def hung(seconds):
+    return [waiting(0, 2, seconds), report(1, 2, idle=seconds, stopped_seconds=seconds)]
+
+
+def running(**others):
+    return [report(rank, 2, reached=20, **others) for rank in range(2)]
+
+
+@pytest.fixture
+def engine():
+    return Engine(Settings(gpu_hour_price=3))
+
+
+def test_hang_is_one_incident_whose_cost_grows_until_it_resolves(engine):
+    for now in (10, 1810):
+        assert tell(engine, now, hung(now)) == [("open", "page")]
+    assert tell(engine, 1812, running()) == [("resolved", "page")]
+    cost = engine.incidents()[0].cost
+    assert (cost.gpu_hours, cost.money) == pytest.approx((2 * 1810 / 3600, 3 * 2 * 1810 / 3600), rel=1e-3)
+
+
+def test_incident_stays_open_and_says_so_while_the_detector_is_blind(engine):
+    tell(engine, 10, hung(10))
+    engine.judge(100)
+    (incident,) = engine.incidents()
+    assert incident.status == "open"
+    assert "no word from the exporter" in incident.blind_spots[0]
+    assert [job.state for job in engine.status(100).jobs] == ["blind"]
+
+
+def test_buffered_batch_is_not_taken_for_the_present(engine):
+    assert tell(engine, 100, hung(10), delay=90) == []
+
+
+def test_late_or_repeated_batch_is_ignored(engine):
+    tell(engine, 10, running(), number=7)
+    assert tell(engine, 11, hung(10), number=7) == tell(engine, 12, hung(10), number=6) == []
+
+
+def test_new_process_for_a_known_rank_retires_the_whole_attempt(engine):
+    tell(engine, 10, hung(10))
+    restarted = report(0, 2, reached=0, ring="new-0", starting_up=True)
+    assert tell(engine, 11, [*hung(11), replace(restarted, age=0.5)]) == [("resolved", "page")]
+    assert tell(engine, 12, [*hung(12), replace(restarted, age=1.5)]) == [("resolved", "page")]
+    assert [job.watched_ranks for job in engine.status(12).jobs] == [1]
+
+
+def test_launches_with_one_name_and_different_ports_do_not_retire_each_other(engine):
+    other = [replace(item, ring=f"b{item.ring}", identity=replace(item.identity, launch="2")) for item in running()]
+    tell(engine, 1, [*running(), *other])
+    assert [job.watched_ranks for job in engine.status(1).jobs] == [2, 2]
+
+
+def test_rank_that_renames_its_job_moves_to_it(engine):
+    tell(engine, 1, running())
+    tell(engine, 2, [replace(item, identity=replace(item.identity, job="named")) for item in running()])
+    assert [(job.job, job.watched_ranks) for job in engine.status(2).jobs] == [("named", 2)]
+
+
+def test_killing_a_victim_of_a_known_hang_does_not_move_the_blame(engine):
+    tell(engine, 10, hung(10))
+    tell(engine, 15, [waiting(0, 2, 15, ending=Ending(2, 2, signal=signal.SIGKILL)), hung(15)[1]])
+    (incident,) = engine.incidents()
+    assert (incident.cause, incident.culprits[0].rank) == ("process_stopped", 1)
+
+
+def test_restarted_detector_carries_on_with_the_same_incident(engine, tmp_path):
+    tell(engine, 10, hung(10))
+    IncidentStore(tmp_path, create=True).save([StoredIncident(engine.incidents()[0], "", ["exporter"])])
+    (stored,) = IncidentStore(tmp_path, create=False).still_open()
+    assert stored.incident == engine.incidents()[0]
+    successor = Engine(Settings())
+    successor.casebook.adopt(stored.incident, stored.launch, stored.exporters, 0.0)
+    assert tell(successor, 1, hung(30)) == [("open", "page")]
+    assert successor.incidents()[0].id == stored.incident.id
+
+
+def test_failure_of_the_analysis_is_a_blind_spot_and_not_silence(engine, monkeypatch):
+    monkeypatch.setattr("stallwatch.detector.engine.find_stop", lambda *_: 1 / 0)
+    tell(engine, 10, hung(10))
+    assert engine.status(10).blind_spots == ["job: its analysis failed: ZeroDivisionError: division by zero"]
+
+
+def test_users_text_cannot_drive_the_terminal(engine):
+    name = "evil\x1b[2J\nname"
+    tell(engine, 10, [replace(item, identity=replace(item.identity, job=name, node=name)) for item in hung(10)])
+    text = wording.verdict(engine.incidents()[0])
+    assert "\x1b" not in text
+    assert text.startswith(r"HANG evil\x1b[2J name | rank 1 is stopped")
+
+
+def test_migrations_build_the_declared_schema(tmp_path):
+    store = IncidentStore(tmp_path, create=True)
+    with sa.create_engine(f"sqlite:///{store.path}").connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_newer_or_damaged_database_is_refused_and_left_as_it_is(tmp_path):
+    path = IncidentStore(tmp_path, create=True).path
+    with sqlite3.connect(path) as connection:
+        connection.execute("update alembic_version set version_num = '9999'")
+    for said in ("newer Stallwatch", "not a database"):
+        before = path.read_bytes()
+        with pytest.raises(StallwatchError, match=said):
+            IncidentStore(tmp_path, create=True)
+        assert path.read_bytes() == before
+        path.write_bytes(b"something else entirely" * 100)

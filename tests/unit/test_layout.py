@@ -1,0 +1,57 @@
+"""The import rules of docs/architecture.md, and the docs against the source."""
+
+import ast
+import sys
+
+import pytest
+
+from stallwatch import metrics
+from stallwatch.launcher.demo import SCENARIOS
+from stallwatch.settings import Settings, Thresholds
+from tests.rigs import ROOT
+
+COMPONENTS = ("trainer_hooks", "exporters", "detector", "launcher")
+
+
+def imports(path):
+    """Absolute names. A relative import that leaves its folder comes out under `stallwatch`."""
+    package = ("stallwatch", *(part for part in path.relative_to(ROOT).parent.parts if part != "stallwatch"))
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*(package[: len(package) - node.level + 1] if node.level else ()), *filter(None, [node.module])]
+            yield from (".".join([*base, alias.name]) for alias in node.names)
+
+
+def offences(paths, is_allowed):
+    paths = list(paths)
+    assert paths
+    return [f"{path.relative_to(ROOT)}: {name}" for path in paths for name in imports(path) if not is_allowed(name)]
+
+
+@pytest.mark.parametrize("folder", ["stallwatch", *COMPONENTS])
+def test_components_never_import_each_other(folder):
+    forbidden = (*(f"stallwatch.{other}." for other in COMPONENTS if other != folder), *(f"{c}." for c in COMPONENTS))
+    assert offences((ROOT / folder).rglob("*.py"), lambda name: not f"{name}.".startswith(forbidden)) == []
+
+
+def test_hooks_need_only_the_standard_library_and_torch():
+    def is_allowed(name):
+        own = name.startswith(("stallwatch.ring", "stallwatch.trainer_hooks"))
+        return own or name.partition(".")[0] in {*sys.stdlib_module_names, "torch"}
+
+    paths = [*(ROOT / "trainer_hooks").rglob("*.py"), ROOT / "stallwatch/ring.py", ROOT / "stallwatch/__init__.py"]
+    assert offences(paths, is_allowed) == []
+
+
+def test_analysis_reads_no_clock_and_does_no_io():
+    impure = {"time", "datetime", "os", "pathlib", "socket", "httpx", "sqlalchemy", "random"}
+    assert offences((ROOT / "detector/analysis").glob("*.py"), lambda name: name.partition(".")[0] not in impure) == []
+
+
+def test_docs_name_every_metric_setting_and_threshold():
+    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    names = [metric.name for metric in (*metrics.EXPORTER_METRICS, *metrics.DETECTOR_METRICS)]
+    assert [name for name in (*names, *Settings.model_fields, *SCENARIOS) if f"`{name}`" not in docs] == []
+    assert [name for name, value in Thresholds() if f"| `{name}` | {value:g} |" not in docs] == []

@@ -1,0 +1,101 @@
+"""The slowness tests on simulated own times."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from stallwatch.detector.analysis.history import StepHistory
+from stallwatch.detector.analysis.statistics import median_bound
+from tests.unit.model import noisy, slowness, summary
+
+
+def tickets(findings):
+    return ((steps, finding) for steps, finding in findings if finding.severity == "ticket")
+
+
+@pytest.mark.parametrize(("slower", "within"), [(0.3, 20), (0.1, 100)])
+@pytest.mark.parametrize("world", [2, 3, 4, 64])
+@pytest.mark.parametrize("onset", [0, 50])
+def test_straggler_is_named_in_time(slower, within, world, onset):
+    for seed in range(3):
+        own = noisy(seed, onset + within, world)
+        own[onset:, seed % world] *= 1 + slower
+        _, finding = next(tickets(slowness(own)))
+        assert (finding.kind, finding.ranks, finding.action) == ("straggler", {seed % world}, "none")
+
+
+def test_cost_is_the_step_with_the_culprit_at_its_peers_level():
+    own = noisy(0, 100, 8, noise=0.001)
+    own[:, 5] *= 1.5
+    *_, (_, finding) = slowness(own, every=100)
+    assert finding.slowdown == pytest.approx(0.152 / 0.102, rel=0.01)
+
+
+@pytest.mark.parametrize("world", [2, 4, 32])
+def test_heavy_tailed_noise_and_cards_five_percent_apart_raise_no_ticket(world):
+    dice = np.random.default_rng(world)
+    own = 0.1 * np.exp(0.03 * dice.standard_t(3, (1500, world))) * np.linspace(1, 1.05, world)
+    own[dice.random(own.shape) < 0.01] *= 5
+    assert list(tickets(slowness(own, every=10))) == []
+
+
+def test_small_change_counts_on_a_gpu_but_the_same_offset_from_the_start_is_only_mentioned():
+    for onset, expected in [(80, "ticket"), (0, "info")]:
+        own = noisy(1, 280, 16)
+        own[onset:, 3] *= 1.05
+        found = [finding for _, finding in slowness(own, 10, lambda step, rank: {"device_timed": True})]
+        assert {(finding.severity, finding.ranks) for finding in found[-3:]} == {(expected, frozenset({3}))}
+
+
+def test_both_ranks_of_a_slow_node_are_named():
+    own = noisy(2, 40, 4)
+    own[:, 2:] *= 1.4
+    assert next(tickets(slowness(own, every=40)))[1].ranks == {2, 3}
+
+
+def test_finding_ends_soon_after_the_rank_recovers():
+    own = noisy(3, 160, 4)
+    own[20:100, 1] *= 1.5
+    assert 100 <= max(steps for steps, _ in tickets(slowness(own))) <= 110
+
+
+def test_rank_that_waits_for_a_cpu_is_only_an_info():
+    own = noisy(4, 60, 4)
+    own[:, 2] += 0.05
+    found = list(slowness(own, 20, lambda step, rank: {"cpu_queue_own": 0.05 * (rank == 2)}))
+    assert {(finding.severity, finding.headline) for _, finding in found} == {
+        ("info", "rank 2 is slow: waiting for a CPU")
+    }
+
+
+@pytest.mark.parametrize(("input_after", "expected"), [(128, ["slowdown"]), (256, [])])
+def test_everyone_slower_is_a_slowdown_unless_the_work_has_grown(input_after, expected):
+    own = noisy(5, 140, 4)
+    own[70:] *= 2
+    found = slowness(own, 5, lambda step, rank: {"input_size": 128 if step < 70 else input_after})
+    assert sorted({finding.kind for _, finding in found}) == expected
+
+
+def test_slower_transfers_are_a_slow_network_and_a_stragglers_waiting_time_is_not():
+    own = noisy(6, 120, 4)
+    found = slowness(own, 10, lambda step, rank: {"transfer": 0.002 if step < 60 else 0.05})
+    assert {(finding.kind, finding.ranks) for _, finding in found} == {("slow_network", frozenset())}
+    own[60:, 0] *= 1.5
+    assert {finding.kind for _, finding in slowness(own, 10)} == {"straggler"}
+
+
+def test_steps_are_aligned_by_sequence_number_after_a_rank_has_sat_some_out():
+    history = StepHistory(2)
+    for index in range(30):
+        history.add(0, summary(index, 1 + index, 50, 2), 0.0)
+        if not 10 <= index < 20:
+            step = summary(index, 1 + index, 50, 2)
+            history.add(1, replace(step, number=step.number - 10 * (index >= 20)), 0.0)
+    own = history.recent().own
+    assert np.isnan(own[10:20, 1]).all()
+    assert own[20:, 1] == pytest.approx(own[20:, 0])
+
+
+def test_confidence_bound_of_the_median_holds_as_often_as_it_claims():
+    draws = np.random.default_rng(0).standard_cauchy((4000, 25))
+    assert 0.002 < np.mean([median_bound(values) > 0 for values in draws]) <= 0.0125

@@ -1,0 +1,133 @@
+"""When a stall is named and when it pages, at the default limits."""
+
+import signal
+
+import pytest
+
+from stallwatch.detector.analysis import find_stop
+from stallwatch.messages import Ending, Phase, Raised
+from stallwatch.settings import Thresholds
+from tests.unit.model import job_of, report, waiting
+
+
+def judge(reports, now=0.0):
+    return find_stop(job_of(reports), now, Thresholds())
+
+
+def outcome(finding):
+    return finding and (finding.severity, finding.action)
+
+
+def stall(seconds, timeout=1800, **culprit):
+    peers = [waiting(rank, 3, seconds, timeout=timeout) for rank in (0, 2)]
+    return [*peers, report(1, 3, idle=seconds, **culprit)]
+
+
+NAMED, PAGED, WARNED = ("info", "none"), ("page", "restart"), ("page", "none")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "culprit", "expected"),
+    [
+        (1.9, {"stopped_seconds": 1.9}, None),
+        (2.1, {"stopped_seconds": 2.1}, PAGED),
+        (9, {"stopped_seconds": 0.5}, None),
+        (9.9, {}, None),
+        (10.1, {}, NAMED),
+        (59, {}, NAMED),
+        (61, {}, PAGED),
+        (61, {"pulse_age": 61}, PAGED),
+        (599, {"quiet_seconds": 20}, NAMED),
+        (601, {"quiet_seconds": 20}, WARNED),
+        (200, {"quiet_seconds": 61}, PAGED),
+        (599, {"inside": "compile"}, NAMED),
+        (599, {"starting_up": True}, NAMED),
+        (601, {"starting_up": True}, WARNED),
+        (700, {"phase": Phase("evaluation", 700, 3600)}, None),
+        (901, {"phase": Phase("evaluation", 901, 3600)}, WARNED),
+        (31, {"phase": Phase("evaluation", 31, 30)}, PAGED),
+    ],
+)
+def test_limits(seconds, culprit, expected):
+    assert outcome(judge(stall(seconds, **culprit))) == expected
+
+
+def test_no_limit_exceeds_half_the_timeout():
+    assert outcome(judge(stall(14, timeout=30))) == NAMED
+    assert outcome(judge(stall(16, timeout=30))) == PAGED
+
+
+def test_pause_that_a_rank_has_survived_at_a_line_raises_the_limit_there_only():
+    job = job_of(stall(50))
+    job.update(report(1, 3), 0.0)
+    for location, expected in [("train.py:7", None), ("train.py:99", PAGED)]:
+        for item in stall(100, location=location):
+            job.update(item, 0.0)
+        assert outcome(find_stop(job, 0.0, Thresholds())) == expected
+
+
+def test_rank_of_a_silent_exporter_is_never_blamed():
+    job = job_of([report(1, 3, stopped_seconds=0.1)], seen_at=0.0)
+    for rank in (0, 2):
+        job.update(waiting(rank, 3, 70), 70.0)
+    finding = find_stop(job, 70.0, Thresholds())
+    assert (finding.cause, finding.culprits, outcome(finding)) == ("unknown", [], WARNED)
+    assert "exporter of node-0" in job.blind_spots(70.0, 5.0)[0]
+
+
+def test_unreported_rank_that_has_taken_part_is_unseen_and_not_never_started():
+    finding = judge([waiting(rank, 3, 20) for rank in (0, 2)])
+    assert (finding.cause, finding.culprits) == ("unknown", [])
+
+
+def test_all_inside_one_operation_is_an_honest_unknown():
+    finding = judge([waiting(rank, 3, 61) for rank in range(3)])
+    assert (finding.cause, finding.owner, finding.culprits, finding.severity) == ("unknown", "unknown", [], "page")
+    assert "the default group" in finding.headline
+
+
+@pytest.mark.parametrize(
+    ("name", "is_fault"), [("all_to_all_single", False), ("all_gather", False), ("broadcast", True)]
+)
+def test_uneven_sizes_are_a_mismatch_only_where_they_are_illegal(name, is_fault):
+    finding = judge([waiting(rank, 3, 5, name, size=9 if rank == 2 else 8) for rank in range(3)])
+    assert (finding and (finding.cause, finding.ranks)) == (("collective_mismatch", {2}) if is_fault else None)
+
+
+def test_one_absent_rank_among_thousands():
+    finding = judge([*(waiting(rank, 4096, 11) for rank in range(4096) if rank != 91), report(91, 4096, idle=11)])
+    assert finding.ranks == {91}
+    assert max(map(len, finding.evidence)) < 120
+
+
+def terminated(rank, gone, last_alive):
+    return report(rank, 3, idle=last_alive, pulse_age=last_alive, ending=Ending(gone, gone, signal=signal.SIGTERM))
+
+
+def test_cancelled_job_is_no_incident():
+    assert judge([terminated(rank, gone=5 - rank / 50, last_alive=5.02) for rank in range(3)]) is None
+
+
+def test_one_rank_terminated_while_its_peers_ran_on_is_a_crash():
+    finding = judge([terminated(0, 4.97, 4.99), terminated(1, 5, 5.02), terminated(2, 4.96, 4.99)])
+    assert (finding.kind, finding.cause, finding.ranks) == ("crash", "process_died", {1})
+
+
+def test_ranks_that_nccls_watchdog_aborts_are_victims_of_the_one_that_ran_out_of_memory():
+    aborted = [waiting(rank, 3, 605, timeout=600, ending=Ending(5, 5, signal=signal.SIGABRT)) for rank in (0, 2)]
+    raised = Raised("OutOfMemoryError", "CUDA out of memory", "train.py:3")
+    finding = judge([*aborted, report(1, 3, idle=606, ending=Ending(606, None, 1, raised=raised))])
+    assert (finding.kind, finding.cause, finding.ranks) == ("hang", "out_of_memory", {1})
+
+
+def test_cuda_error_that_surfaces_through_nccl_is_the_ranks_own():
+    own = Raised("DistBackendError", "NCCL watchdog: CUDA error: an illegal memory access was encountered")
+    echo = Raised("DistBackendError", "NCCL error: remote process exited")
+    reports = [report(rank, 3, ending=Ending(5, 4, 1, raised=own if rank == 2 else echo)) for rank in range(3)]
+    assert judge(reports).ranks == {2}
+
+
+def test_rank_that_exited_cleanly_is_a_culprit_only_if_somebody_waits_on_it():
+    done = report(1, 3, idle=30, ending=Ending(30, 30, 0))
+    assert judge([report(0, 3, idle=100), done, report(2, 3, idle=100)]) is None
+    assert judge([waiting(0, 3, 30), done, waiting(2, 3, 30)]).cause == "exited_early"
