@@ -169,7 +169,7 @@ class Casebook:
             next_steps=finding.next_steps,
             cost=self._cost(case, job.world_size * finding.lost_share, job.has_gpus),
         )
-        self._reword(case, new, now, at_once=is_first or finding.after_death)
+        self._reword(case, new, now, at_once=is_first or finding.while_ending)
 
     def _cost(self, case: Case, per_hour: float, has_gpus: bool) -> Cost:
         money = None if self._price is None else round(self._price * case.gpu_hours, 4)
@@ -196,7 +196,7 @@ class Casebook:
 
 
 def _is_another_fault(case: Case, finding: Finding) -> bool:
-    if finding.after_death and case.incident.severity == "page":
+    if finding.while_ending and case.incident.severity == "page":
         return False
     return bool(case.ranks and finding.ranks and case.ranks.isdisjoint(finding.ranks))
 
@@ -213,7 +213,7 @@ def _is_alike(case: Case, finding: Finding) -> bool:
 
 def _knows_better(incident: Incident, finding: Finding) -> bool:
     """A hang that was seen live outranks what its deaths suggest, and a ticket outranks a passing doubt."""
-    if finding.after_death:
+    if finding.while_ending:
         return incident.severity == "page" and incident.cause != finding.cause
     if finding.kind == "hang":
         return bool(incident.culprits) and not finding.culprits and incident.severity == "page"

@@ -134,6 +134,7 @@ class WatchedRank:
             samples=self._reduction.take_samples(),
             stacks=self._take_stacks(),
             blind_spots=blind_spots,
+            asked_to_stop=cancelled_at is not None,
             recording=notes.recording,
         )
 

@@ -208,6 +208,7 @@ class RankReport(Struct, frozen=True, omit_defaults=True):
     samples: dict[Text, Count] = {}  # where the training thread was seen outside waits; "" for anywhere else
     stacks: list[Stack] = []  # only in answer to a request
     blind_spots: list[Text] = []
+    asked_to_stop: bool = False  # `run` has begun to end the job
     recording: bool = True  # false once its hooks have turned themselves off
 
 

@@ -134,7 +134,7 @@ def _crash(job: JobState, culprits: list[RankView], victims: list[RankView], lim
             *advice.next_steps(lead.cause, lead.view if held else None, lead.location),
             *([RESTART] if waiting else []),
         ],
-        after_death=True,
+        while_ending=True,
     )
 
 
@@ -187,7 +187,7 @@ def _gave_up(job: JobState, victims: list[RankView], first: float, limits: Thres
         lasted_seconds=0.0,
         evidence=[_tell_victims(victims), *([f"One of them said: {raised.type}: {raised.message}"] if raised else [])],
         next_steps=["Check the network between the job's nodes, and any rank that is listed as not seen."],
-        after_death=True,
+        while_ending=True,
     )
 
 

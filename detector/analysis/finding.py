@@ -21,7 +21,7 @@ class Finding:
     action: Action = "none"
     slowdown: float | None = None
     lost_share: float = 1.0  # of the job's GPU time
-    after_death: bool = False  # pieced together from ranks that have ended
+    while_ending: bool = False  # found after ranks began to die or were asked to stop
 
     @property
     def urgency(self) -> int:

@@ -220,7 +220,7 @@ class HangJudge:
             lasted_seconds=stall.seconds,
             evidence=evidence,
             next_steps=[*advice.next_steps(cause), *([RESTART] if restarts else [])],
-            after_death=self._timed_out,
+            while_ending=self._timed_out,
         )
 
     def _step_drift(self, lead: Diagnosis, stall: Stall) -> list[str]:

@@ -1,5 +1,7 @@
 """Whether a job has stopped, by a hang or a crash."""
 
+from dataclasses import replace
+
 from stallwatch.messages import StackRequest
 from stallwatch.settings import Thresholds
 
@@ -27,9 +29,9 @@ def find_stop(job: JobState, now: float, limits: Thresholds) -> Finding | None:
     if all(view.activity.idle_seconds < SETTLED_SECONDS for view in views):
         return None
     graph = WaitGraph(live_standings(job, views))
-    if graph.meetings:
-        return HangJudge(job, graph, limits).judge()
-    return find_standstill(job, views, limits)
+    finding = HangJudge(job, graph, limits).judge() if graph.meetings else find_standstill(job, views, limits)
+    # Signal handlers can make a second hang of their own: Lightning's issues a collective.
+    return finding and replace(finding, while_ending=any(view.report.asked_to_stop for view in views))
 
 
 def is_settling(job: JobState, now: float, limits: Thresholds) -> bool:

@@ -1,4 +1,7 @@
-"""Scripts as the frameworks' own guides write them. Usage: frameworks.py spawn|trainer|lightning none|hang|crash|slow"""
+"""Scripts as the frameworks' own guides write them.
+
+Usage: frameworks.py spawn|trainer|lightning none|hang|crash|slow
+"""
 
 import os
 import sys

@@ -32,6 +32,19 @@ def computes_on_the_cpu(me):
         me.train_step(torch.randn(512, 16), factor=0)
 
 
+def many_collectives(me):
+    me.join()
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for step in range(me.steps):
+        me.compute(2)
+        for _ in range(me.options.collectives):
+            dist.broadcast(torch.ones(16), 0)
+        optimizer.step()
+        if me.is_culprit:
+            me.mark("steps", step)
+        me.at_fault(step)
+
+
 def evaluates_alone(me):
     for step in me.training():
         if me.at_fault(step):

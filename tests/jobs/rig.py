@@ -128,6 +128,7 @@ def main(scenarios):
     parser.add_argument("--slower", type=float, default=0.3)
     parser.add_argument("--patient", type=int, default=0, help="like srun, end no rank when another fails")
     parser.add_argument("--fault", default="none", help="for parallel.py")
+    parser.add_argument("--collectives", type=int, default=4, help="per step, for many_collectives")
     options = parser.parse_args()
     scenario = scenarios[options.scenario]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

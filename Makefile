@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The version that the tests and figures use. The product supports 2.4 and later.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-gpu lint
+
+demo: $(VENV)/.product
+	$(BIN)/stallwatch demo
+
+test: $(VENV)/.tools
+	$(BIN)/pytest -q -n 3 -m "not gpu and not alone"
+	$(BIN)/pytest -q -m "alone"
+
+test-gpu: $(VENV)/.tools
+	$(BIN)/pytest -q -m gpu
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q tests/unit/test_layout.py
+
+$(VENV)/.product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.product
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@

@@ -1,0 +1,108 @@
+"""What the benchmarks share: the scenario jobs under `stallwatch run`, and the table of results."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+JOBS = Path(__file__).parent.parent / "tests" / "jobs"
+STALLWATCH = [sys.executable, "-m", "stallwatch"]
+
+Incident = dict[str, Any]
+
+
+def clean_environment() -> dict[str, str]:
+    """Default settings, whatever the shell has."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("STALLWATCH_")}
+    return inherited | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+class WatchedJob:
+    def __init__(self, folder: Path, script: str, scenario: str, flags: Sequence[str]) -> None:
+        self.folder = folder
+        watch = ["run", "--state-dir", str(folder), "--report", str(folder / "report.json")]
+        job = [sys.executable, str(JOBS / script), scenario, str(folder), *flags]
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [*STALLWATCH, *watch, "--", *job], cwd=folder, env=clean_environment(), stdout=log, stderr=log
+            )
+
+    def incidents(self) -> list[Incident]:
+        report = self.folder / "report.json"
+        return list(json.loads(report.read_text())["incidents"]) if report.exists() else []
+
+    def has_said(self, words: str) -> bool:
+        return words in (self.folder / "log").read_text()
+
+    def mark(self, name: str = "fault") -> float:
+        """When the job passed this point, on the same clock as `when`."""
+        self.when((self.folder / name).exists, 120)
+        return float((self.folder / name).read_text())
+
+    def when(self, condition: Callable[[], bool], patience_seconds: float) -> float:
+        """The time at which `condition` first holds; infinity if it never does."""
+        deadline = time.monotonic() + patience_seconds
+        while time.monotonic() < deadline:
+            if condition():
+                return time.monotonic()
+            time.sleep(0.02)
+        return float("inf")
+
+
+@contextmanager
+def watched(script: str, scenario: str, **settings: object) -> Iterator[WatchedJob]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        job = WatchedJob(Path(folder), script, scenario, flags)
+        try:
+            yield job
+        finally:
+            job.process.terminate()
+            job.process.wait()
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    unit: str
+    values: list[float]
+    target: float | None  # the most that is allowed
+    judged_by_median: bool = False  # for costs, which are noisy; delays are judged by the worst
+
+    @property
+    def is_met(self) -> bool:
+        value = statistics.median(self.values) if self.judged_by_median else max(self.values)
+        return self.target is None or value <= self.target
+
+
+def publish(figures: Iterator[Figure], as_json: bool) -> None:
+    """Exits with 1 if a target is missed."""
+    machine = (
+        f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {metadata.version('torch')}, no GPU used"
+    )
+    if not as_json:
+        print(f"{machine}\n{'':64} {'median':>8} {'worst':>8} {'target':>7}  runs")
+    done = []
+    for figure in figures:
+        done.append(figure)
+        if not as_json:
+            numbers = f"{statistics.median(figure.values):8.2f} {max(figure.values):8.2f}"
+            target = "" if figure.target is None else f"{figure.target:g}"
+            missed = "" if figure.is_met else "  MISSED"
+            print(
+                f"{f'{figure.name}, {figure.unit}':64} {numbers} {target:>7}  {len(figure.values)}{missed}", flush=True
+            )
+    if as_json:
+        rows = [asdict(figure) | {"met": figure.is_met} for figure in done]
+        print(json.dumps({"machine": machine, "figures": rows}, indent=1).replace("Infinity", "null"))
+    sys.exit(0 if all(figure.is_met for figure in done) else 1)

@@ -1,0 +1,84 @@
+"""What being watched costs: per collective, at the job's start, and in the exporter."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from .harness import JOBS, STALLWATCH, Figure, clean_environment, publish, watched
+
+_WATCH_SECONDS = 15
+
+
+def per_collective(runs: int) -> Iterator[Figure]:
+    results = []
+    for _ in range(runs):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as rings:
+            command = [sys.executable, str(Path(__file__).with_name("collective_cost.py"))]
+            output = subprocess.check_output(command, env=clean_environment() | {"STALLWATCH_RING_DIR": rings})
+            if not any(Path(rings).iterdir()):
+                raise RuntimeError("the hooks did not attach")
+        results.append(json.loads(output))
+    for index, name in enumerate(("all_reduce", "all_reduce(async_op=True) with its wait")):
+        yield Figure(f"Bare {name}", "µs", [result["bare"][index] for result in results], None)
+        added = [result["hooked"][index] - result["bare"][index] for result in results]
+        yield Figure("  added by the hooks", "µs", added, 20, judged_by_median=True)
+
+
+def seconds_to_first_step(is_watched: bool) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        job = [sys.executable, str(JOBS / "slow.py"), "straggler", folder, "--ranks=4", "--steps=2", "--fault-step=1"]
+        wrapper = [*STALLWATCH, "run", "--state-dir", folder, "--"] if is_watched else []
+        began = time.monotonic()
+        subprocess.run([*wrapper, *job], env=clean_environment(), check=True, capture_output=True)
+        return float(Path(folder, "fault").read_text()) - began
+
+
+def start(runs: int) -> Iterator[Figure]:
+    seconds_to_first_step(is_watched=True)  # fills the caches
+    pairs = [(seconds_to_first_step(False), seconds_to_first_step(True)) for _ in range(runs)]
+    yield Figure("Bare start of 4 ranks, to the end of the first step", "s", [bare for bare, _ in pairs], None)
+    yield Figure("  added by `stallwatch run`", "s", [both - bare for bare, both in pairs], 2, judged_by_median=True)
+
+
+def exporter(collectives_per_step: int, target: float | None) -> Iterator[Figure]:
+    with watched("healthy.py", "many_collectives", ranks=8, steps=100_000, collectives=collectives_per_step) as job:
+        job.mark()
+        job.when(lambda: job.has_said("watching 8 ranks"), 60)
+        (process,) = [
+            child for child in psutil.Process(job.process.pid).children() if child.cmdline()[-1] == "exporter"
+        ]
+        steps = job.folder / "steps"
+        before = (time.monotonic(), sum(process.cpu_times()[:2]), float(steps.read_text()))
+        time.sleep(_WATCH_SECONDS)
+        after = (time.monotonic(), sum(process.cpu_times()[:2]), float(steps.read_text()))
+        seconds, cpu, stepped = (end - begin for begin, end in zip(before, after, strict=True))
+        rate = 8 * collectives_per_step * stepped / seconds
+        yield Figure(
+            f"Exporter, 8 ranks, {rate:.0f} collectives/s in all", "% of a core", [100 * cpu / seconds], target
+        )
+        yield Figure("  its memory", "MB", [process.memory_info().rss / 1e6], 100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", choices=["collective", "start", "exporter"], action="append")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    parts = {
+        "collective": [per_collective(options.runs)],
+        "start": [start(options.runs)],
+        "exporter": [exporter(4, target=2), exporter(32, target=None)],
+    }
+    publish((figure for name in options.only or parts for part in parts[name] for figure in part), options.json)
+
+
+if __name__ == "__main__":
+    main()
