@@ -49,7 +49,7 @@ class Thresholds(BaseModel):
     """The fewest steps that slowness must last."""
     slow_seconds: PositiveFloat = 1.0
     """The shortest time that it must last, since very short steps are not independent."""
-    straggler_ratio: PositiveFloat = 0.07
+    straggler_ratio: PositiveFloat = 0.06
     """Own time above peers' that makes a ticket. Healthy GPUs of one model differ by 5%."""
     straggler_change_ratio: PositiveFloat = 0.03
     """The same for a rank, timed on its GPU, that used to keep up."""

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Protocol
 
 from stallwatch.ring import Flag, Kind, Span
 
-from .operations import Operation
+from .operations import Fields, Operation
 from .ring_writer import RingWriter
 
 _HARVEST_EVERY = 64
 _MAX_MARKS = 8192
 _TIME_EVERY_STEP_UP_TO = 100  # operations in a step
 _SAMPLE_PERIOD = 4
-_BLOCK = Operation(0, (0, 0, Span.BLOCKED, 0, 0, 0))
+_BLOCK: Fields = (0, 0, Span.BLOCKED, 0, 0, 0)
 
 
 class DeviceClock(Protocol):
@@ -53,7 +53,7 @@ class _Mark(NamedTuple):
     timed: bool
     kind: int
     flags: int
-    fields: tuple[int, int, int, int, int, int]
+    fields: Fields
     step: int
 
 
@@ -80,17 +80,17 @@ class DeviceTimeline:
 
     def mark(self, kind: int, operation: Operation, batched: bool = False) -> None:
         needs_event = self._timing or kind != Kind.WAIT
-        self._add(kind, operation, needs_event, self._timing, Flag.BATCHED if batched else 0)
+        self._add(kind, operation.fields, needs_event, self._timing, Flag.BATCHED if batched else 0)
 
     def follow(self, kind: int, operation: Operation) -> None:
-        self._add(kind, operation, False, self._timing)
+        self._add(kind, operation.fields, False, self._timing)
 
     def time_block(self, kind: int, stream: Hashable | None = None) -> None:
         """The begin or end of a wait that is no operation's, if it holds up the compute stream."""
         if self._timing and self._compute_stream == self._clock.stream() and stream in (None, self._compute_stream):
             self._add(kind, _BLOCK, True, True)
 
-    def end_step(self, step: Operation, number: int, operations: int) -> None:
+    def end_step(self, step: Fields, number: int, operations: int) -> None:
         if self.is_capturing():
             return
         self._compute_stream = self._clock.stream()
@@ -100,7 +100,7 @@ class DeviceTimeline:
         self._timing = time_next
         self.harvest()
 
-    def _add(self, kind: int, operation: Operation, with_event: bool, timed: bool, flags: int = 0) -> None:
+    def _add(self, kind: int, fields: Fields, with_event: bool, timed: bool, flags: int = 0) -> None:
         if len(self._marks) >= _MAX_MARKS:
             self.harvest()
         if len(self._marks) >= _MAX_MARKS or self.is_capturing():
@@ -110,7 +110,7 @@ class DeviceTimeline:
             Flag.ECHO | (0 if timed else Flag.UNTIMED) | (0 if stream == self._compute_stream else Flag.SIDE_THREAD)
         )
         event = self._clock.record(timed) if with_event else None
-        self._marks.append(_Mark(stream, event, timed, kind, flags, operation.fields, self._ring.step))
+        self._marks.append(_Mark(stream, event, timed, kind, flags, fields, self._ring.step))
         self._since_harvest += 1
         if self._since_harvest >= _HARVEST_EVERY:
             self.harvest()

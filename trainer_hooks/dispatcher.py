@@ -28,6 +28,9 @@ _NAMES = {
 _PEER_ARGUMENTS = {"dst": Lane.SEND, "src": Lane.RECEIVE}
 _SET_UP_OPERATIONS = ("broadcast", "scatter")  # these repeat while a model is loaded, so they mark no steps
 
+_unbox_group, _unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
+_key_of: Callable[[Any], Any] = getattr(torch._C.DispatchKeySet, "raw_repr", repr)
+
 _libraries: list[Any] = []  # the kernels last as long as these do
 
 
@@ -54,35 +57,41 @@ class _Operator:
     def issue(self, recorder: Recorder, args: tuple[Any, ...]) -> Operation | None:
         if recorder is not self._recorder:
             self._meet(recorder)
-        group = recorder.groups.of(dist.ProcessGroup.unbox(args[self._group_at]))
-        tensors = args[self._tensors_at]
-        if type(tensors) is not list:
-            tensors = (tensors,)
-        if group is None or not tensors:
+        group = recorder.groups.of(_unbox_group(args[self._group_at]))
+        if group is None:
             return None
-        channel = group.peer_channel(self._peer[1], args[self._peer[0]]) if self._peer else group.channel(self._lane)
-        if channel is None:
-            return None
-        first = tensors[0]
+        first = tensors = args[self._tensors_at]
+        if type(tensors) is list:
+            if not tensors:
+                return None
+            first = tensors[0]
+        if self._peer:
+            channel = group.peer_channel(self._peer[1], args[self._peer[0]])
+            if channel is None:
+                return None
+        else:
+            channel = group.channels.get(self._lane) or group.channel(self._lane)
         size = dtype = 0
         if self._has_payload:
-            size = first.numel() if len(tensors) == 1 else sum(tensor.numel() for tensor in tensors)
+            size = first.numel() if first is tensors or len(tensors) == 1 else sum(map(torch.Tensor.numel, tensors))
             dtype = self._dtype_ids.get(first.dtype) or self._name_dtype(recorder, first.dtype)
         operation = recorder.issue(channel, self._op_id, size, dtype, first.is_cuda, self._in_loop)
-        if operation and self._lane == Lane.ANY_SOURCE:
+        if operation and self._lane is Lane.ANY_SOURCE:
             operation.group = group
         return operation
 
     def returned(self, recorder: Recorder, operation: Operation, args: tuple[Any, ...], result: Any) -> None:
         boxed = result[-1] if type(result) is tuple else result
-        work = None if boxed is None else dist.Work.unbox(boxed)
+        work = None if boxed is None else _unbox_work(boxed)
         # Trailing arguments that have their default are left out, and the default is to be asynchronous.
-        is_sync = self._async_at is not None and len(args) > self._async_at and not args[self._async_at]
-        outputs = None
-        if self._is_collective and not is_sync:
+        if self._async_at is not None and len(args) > self._async_at and not args[self._async_at]:
+            recorder.returned(operation, work, True, None)
+        elif not self._is_collective:
+            recorder.returned(operation, work, False, None)
+        else:
             candidates = args[0] if type(args[0]) is list else args[:1]
             outputs = [item for item in candidates if type(item) is torch.Tensor and item.layout is torch.strided]
-        recorder.returned(operation, work, is_sync, outputs)
+            recorder.returned(operation, work, False, outputs)
 
     def _meet(self, recorder: Recorder) -> None:
         self._op_id, self._dtype_ids, self._recorder = recorder.ring.text(self.name), {}, recorder
@@ -115,21 +124,30 @@ def uninstall() -> None:
         _libraries.pop()._destroy()
 
 
-def _below() -> Any:
-    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+class _Routes(dict[int, tuple[Any, bool]]):
+    """By the keys of a call: the keys below our kernel, and whether the call is real. Cached, as pybind is slow."""
+
+    def learn(self, keyset: Any) -> tuple[Any, bool]:
+        keys = torch._C.DispatchKey
+        # Tracing with fake tensors comes here too. Counting it would put this rank ahead of its peers.
+        route = (keyset & torch._C._dispatch_keyset_full_after(keys.BackendSelect), not keyset.has(keys.Meta))
+        return self.setdefault(_key_of(keyset), route)
+
+
+_routes = _Routes()
+hide_from_compiler(_Routes.learn)
 
 
 def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
-    redispatch, below, meta = overload._handle.redispatch_boxed, _below(), torch._C.DispatchKey.Meta
-    issue, returned = operator.issue, operator.returned
+    redispatch, issue, returned = overload._handle.redispatch_boxed, operator.issue, operator.returned
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        # Tracing with fake tensors comes here too. Counting it would put this rank ahead of its peers.
-        operation = None if keyset.has(meta) else tell(issue, args)
+        below, is_real = _routes.get(_key_of(keyset)) or _routes.learn(keyset)
+        operation = tell(issue, args) if is_real else None
         if operation is None:
-            return redispatch(keyset & below, *args, **kwargs)
+            return redispatch(below, *args, **kwargs)
         try:
-            result = redispatch(keyset & below, *args, **kwargs)
+            result = redispatch(below, *args, **kwargs)
         except BaseException:
             tell(Recorder.failed, [operation])
             raise
@@ -140,15 +158,16 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
 
 
 def _wait_kernel(overload: Any) -> Callable[..., Any]:
-    redispatch, below, meta = overload._handle.redispatch_boxed, _below(), torch._C.DispatchKey.Meta
+    redispatch = overload._handle.redispatch_boxed
 
     def kernel(keyset: Any, tensor: torch.Tensor) -> Any:
-        is_plain = type(tensor) is torch.Tensor and not keyset.has(meta) and tensor.layout is torch.strided
+        below, is_real = _routes.get(_key_of(keyset)) or _routes.learn(keyset)
+        is_plain = is_real and type(tensor) is torch.Tensor and tensor.layout is torch.strided
         operations = tell(Recorder.begin_tensor_wait, tensor) if is_plain else None
         if operations is None:
-            return redispatch(keyset & below, tensor)
+            return redispatch(below, tensor)
         try:
-            result = redispatch(keyset & below, tensor)
+            result = redispatch(below, tensor)
         except BaseException:
             tell(Recorder.failed, operations)
             raise

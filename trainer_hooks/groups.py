@@ -62,8 +62,11 @@ class Groups:
             name = process_group.group_name
         except RuntimeError:
             name = ""  # made by hand, outside torch.distributed's registry
-        if name not in self.by_name:
-            self._discover(name, process_group)
+        try:
+            return self.by_name[name]
+        except KeyError:
+            pass
+        self._discover(name, process_group)
         return self.by_name[name]
 
     def _discover(self, name: str, process_group: Any) -> None:

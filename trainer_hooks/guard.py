@@ -22,7 +22,7 @@ class _State:
         self.warned = False
         self.recorder: Recorder | None = None
         self.ring: RingWriter | None = None  # outlives the recorder, so that an exit is still noted
-        self.swap_compiler: Callable[[Any], Any] = lambda callback: None
+        self.swap_compiler: Callable[[Any], Any] | None = None  # where torch cannot hide a whole call tree
 
 
 state = _State()
@@ -33,15 +33,16 @@ def tell(action: Callable[..., Result], *args: Any) -> Result | None:
     recorder = state.recorder
     if recorder is None:
         return None
-    compiler = state.swap_compiler(None)
+    swap = state.swap_compiler
+    compiler = swap and swap(None)
     try:
         return action(recorder, *args)
     except Exception as error:
         turn_off(error)
         return None
     finally:
-        if compiler is not None:
-            state.swap_compiler(compiler)
+        if swap:
+            swap(compiler)
 
 
 def turn_off(error: Exception) -> None:

@@ -9,17 +9,20 @@ _MAX_HELD = 256
 _MAX_BY_TENSOR = 4096
 
 
-class Operation:
-    __slots__ = ("fields", "finished", "flags", "group", "has_handle", "in_call", "work")
+Fields = tuple[int, int, int, int, int, int]
+"""Channel, seq, op, size, dtype and site."""
 
-    def __init__(self, flags: int, fields: tuple[int, int, int, int, int, int]) -> None:
-        self.flags = flags
-        self.fields = fields  # channel, seq, op, size, dtype, site: the order of `RingWriter.write`
-        self.finished = False
-        self.in_call = False  # synchronous: its wait follows at once, so the call and the wait count as one
-        self.work: Any = None  # held only while it is polled, because a Work keeps its tensors alive
-        self.has_handle: Any = None  # a weak reference to the Work
-        self.group: Any = None  # only for a receive from any source
+
+class Operation:
+    """Has defaults and no `__init__`, because one is made for every collective."""
+
+    flags: int
+    fields: Fields
+    finished = False
+    in_call = False  # synchronous: its wait follows at once, so the call and the wait count as one
+    work: Any = None  # held only while it is polled, because a Work keeps its tensors alive
+    has_handle: Any = None  # a weak reference to the Work
+    group: Any = None  # only for a receive from any source
 
 
 class Outstanding:

@@ -14,20 +14,25 @@ is_being_traced = torch.compiler.is_dynamo_compiling
 """Dynamo folds this to True, so a wrapper that starts by testing it adds nothing to a graph."""
 
 
-def hide_from_compiler(function: Function) -> Function:
-    """What `torch.compiler.disable` does for one frame, without the 1.6 s that importing Dynamo takes."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+_frames: Any = torch._C._dynamo.eval_frame
+_CAN_HIDE_CALLEES = hasattr(_frames, "set_code_exec_strategy")
+
+
+def hide_from_compiler(function: Function, with_callees: bool = False) -> Function:
+    """What `torch.compiler.disable` does, without the 1.6 s that importing Dynamo takes."""
+    if _CAN_HIDE_CALLEES:
+        actions = _frames._FrameAction
+        strategy = _frames._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
+        _frames.set_code_exec_strategy(function.__code__, strategy)
     else:
-        frames.skip_code(function.__code__)
+        _frames.skip_code(function.__code__)
     return function
 
 
 def hide_guard() -> None:
-    hide_from_compiler(guard.tell)
-    guard.state.swap_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+    hide_from_compiler(guard.tell, with_callees=True)
+    if not _CAN_HIDE_CALLEES:
+        guard.state.swap_compiler = _frames.set_eval_frame
 
 
 def wrap(owner: Any, name: str, make_wrapper: Callable[[Any], Callable[..., Any]]) -> None:

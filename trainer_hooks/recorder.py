@@ -33,7 +33,7 @@ class Recorder:
         self.device: DeviceTimeline | None = None
         self.before_first_operation: Callable[[], None] | None = None
         self.on_first_device_operation: Callable[[], None] | None = None
-        self._write = ring.write
+        self._write, self._write_operation = ring.write, ring.write_operation
         self._make_timeline = make_timeline
         self._cpu_queue = CpuQueue()
         self._scope_depth = 0
@@ -57,7 +57,7 @@ class Recorder:
                 return None  # nothing runs now, and a replay passes no hook
             flags = Flag.ON_DEVICE
             channel.on_device = True
-        site = self.locator.site(sys._getframe(3))
+        site = self.locator.site(sys._getframe(4))  # above the hooks' own frames
         if get_ident() != self.training_thread and torch._C._current_graph_task_id() == -1:
             flags |= Flag.SIDE_THREAD
         else:
@@ -72,8 +72,9 @@ class Recorder:
         if self.outstanding.polled:
             self.poll(all_of_them=False)
         channel.seq = seq = channel.seq + 1
-        self._write(Kind.ISSUE, flags, channel.id, seq, op, size, dtype, site)
-        operation = Operation(flags, (channel.id, seq, op, size, dtype, site))
+        operation = Operation()
+        operation.flags, operation.fields = flags, (channel.id, seq, op, size, dtype, site)
+        self._write_operation(Kind.ISSUE, flags, operation.fields)
         if self.device:
             self._echo_start(Kind.ISSUE, [operation])
         return operation
@@ -123,7 +124,7 @@ class Recorder:
         for index, operation in enumerate(operations):
             operation.flags = operation.flags & ~Flag.SIDE_THREAD | (Flag.SIDE_THREAD if on_side else 0)
             operation.work = None  # the wait will tell how it ends
-            self._write(Kind.WAIT, operation.flags | (Flag.BATCHED if index else 0), *operation.fields)
+            self._write_operation(Kind.WAIT, operation.flags | (Flag.BATCHED if index else 0), operation.fields)
         if self._cpu_queue.contended and not on_side:
             self._cpu_queue.mark()
         if self.device:
@@ -148,7 +149,7 @@ class Recorder:
             self._leave(Kind.FAIL, operation)
 
     def _leave(self, kind: int, operation: Operation, flags: int = 0) -> None:
-        self._write(kind, operation.flags | flags, *operation.fields)
+        self._write_operation(kind, operation.flags | flags, operation.fields)
         if not operation.flags & Flag.SIDE_THREAD:
             self.moves += 1
             if self._cpu_queue.contended:
@@ -165,7 +166,7 @@ class Recorder:
     def poll(self, all_of_them: bool) -> None:
         for operation in self.outstanding.newly_finished(all_of_them):
             operation.work = None
-            self._write(Kind.SEEN_DONE, operation.flags, *operation.fields)
+            self._write_operation(Kind.SEEN_DONE, operation.flags, operation.fields)
 
     # Coalesced batches
 
@@ -248,7 +249,7 @@ class Recorder:
         self._write(Kind.STEP, flags, *fields)
         if device:
             self.outstanding.let_go_of_all()
-            device.end_step(Operation(0, fields), steps.number, steps.operations)
+            device.end_step(fields, steps.number, steps.operations)
         steps.start_next()
 
     def begin_span(self, span: int) -> bool:

@@ -6,15 +6,17 @@ import itertools
 import json
 import mmap
 import os
-import time
+import struct
 from pathlib import Path
+from time import monotonic
 from typing import Any
 from zlib import crc32
 
 from stallwatch import ring
 
 _pack_body = ring.RECORD_BODY.pack
-_pack_crc = ring.CRC.pack
+_pack_record = struct.Struct(f"<{ring.RECORD_BODY.size}sI").pack_into
+_RECORDS_OFFSET = ring.RECORDS_OFFSET
 _RECORD_SIZE = ring.RECORD.size
 _MAX_TEXTS = 20000
 _MAX_TEXT_LENGTH = 300
@@ -33,7 +35,7 @@ class RingWriter:
         self._text_ids = itertools.count(1)
         self._texts: dict[str, int] = {}
         self._notes_bytes = 0
-        now = time.monotonic()
+        now = monotonic()
         self._put(0, ring.HEADER.pack(ring.MAGIC, ring.VERSION, capacity, now))
         self.pulse(ring.Pulse(now, now, 0, 0))
 
@@ -67,12 +69,19 @@ class RingWriter:
         value: float = 0.0,
         step: int | None = None,
     ) -> None:
-        now = time.monotonic()
+        now = monotonic()
         self.written = number = next(self._numbers)
         step = self.step if step is None else step
         body = _pack_body(number, now, value, seq, size, channel, op, dtype, site, step, kind, flags)
-        offset = ring.RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE
-        self._memory[offset : offset + _RECORD_SIZE] = body + _pack_crc(crc32(body))
+        _pack_record(self._memory, _RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE, body, crc32(body))
+
+    def write_operation(self, kind: int, flags: int, fields: tuple[int, int, int, int, int, int]) -> None:
+        """`write`, spelled out for the records that every collective makes."""
+        channel, seq, op, size, dtype, site = fields
+        now = monotonic()
+        self.written = number = next(self._numbers)
+        body = _pack_body(number, now, 0.0, seq, size, channel, op, dtype, site, self.step, kind, flags)
+        _pack_record(self._memory, _RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE, body, crc32(body))
 
     def pulse(self, pulse: ring.Pulse) -> None:
         self._put(ring.PULSE_OFFSET, ring.PULSE.pack(*pulse))
@@ -81,7 +90,7 @@ class RingWriter:
         """Threads are dropped from the end until the rest fit."""
         while len(body := json.dumps(stacks).encode()) > ring.STACKS_ROOM:
             stacks = stacks[: len(stacks) // 2]
-        self._put(ring.STACKS_OFFSET, ring.STACKS_HEAD.pack(time.monotonic(), len(body)) + body)
+        self._put(ring.STACKS_OFFSET, ring.STACKS_HEAD.pack(monotonic(), len(body)) + body)
 
     def note(self, **fields: Any) -> None:
         # A lone surrogate, as in an undecodable file name, would be invalid JSON for the reader.
@@ -122,7 +131,7 @@ def remove_litter(directory: Path) -> None:
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 pulse = os.pread(descriptor, ring.PULSE.size, ring.PULSE_OFFSET).ljust(ring.PULSE.size, b"\0")
-                is_old = time.monotonic() - ring.PULSE.unpack(pulse)[0] > ring.STALE_SECONDS
+                is_old = monotonic() - ring.PULSE.unpack(pulse)[0] > ring.STALE_SECONDS
                 if is_old and os.fstat(descriptor).st_uid == os.getuid():
                     path.unlink()
             finally:

@@ -21,6 +21,7 @@ _BLOCK_STEPS = 8
 _MIN_BLOCKS = 4
 _MIN_BASELINE_STEPS = 10
 _MIN_LOST_SHARE = 0.02
+_ORDINARY_QUEUEING = 0.05
 _CONTENTION_WEIGHT = 0.4  # ranks that share CPUs also share caches, so they differ by more than their queueing
 
 
@@ -119,7 +120,7 @@ class StragglerJudge:
         if self._job.history.device_timed:
             return self._limits.straggler_change_ratio
         queued = np.nanmean(self._steps["cpu_queue_own"][run.steps]) / np.nanmean(self._steps.own[run.steps])
-        return self._limits.straggler_ratio + _CONTENTION_WEIGHT * float(queued)
+        return self._limits.straggler_ratio + _CONTENTION_WEIGHT * max(0.0, float(queued) - _ORDINARY_QUEUEING)
 
     def _used_to_keep_up(self, run: Run) -> bool:
         if self._baseline is None:
