@@ -148,6 +148,7 @@ class Casebook:
         case.attempt, case.launch, case.found_at = attempt, attempt.launch, now
         case.exporters |= attempt.exporters
         if keeps_verdict:
+            self._reword(case, replace(old, blind_spots=blind_spots or old.blind_spots), now)
             return
         times = [f"This has happened {case.occurrences} times in this job."] if case.occurrences > 1 else []
         impact = finding.impact + (f" for {wording.duration(lasted)}" if finding.slowdown else "")

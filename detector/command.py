@@ -32,7 +32,7 @@ def detector(*, listen: str | None = None, state_dir: Path | None = None) -> Non
     supervisor = Supervisor.of_this_process()
     listener = supervisor.listener() if supervisor else listen_on(settings.detector_listen)
     logging.basicConfig(format="stallwatch: %(message)s", level=logging.WARNING)
-    store = IncidentStore(settings.state_directory, create=True)
+    store = IncidentStore(settings.state_directory)
     service = Service(settings, store, supervisor.run_id) if supervisor else Service(settings, store, on_news=_announce)
     token = settings.token.get_secret_value() if settings.token else None
     config = uvicorn.Config(

@@ -11,10 +11,10 @@ from stallwatch import wording
 from stallwatch.client import DetectorClient
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident, report_json
-from stallwatch.settings import load_settings
+from stallwatch.settings import Settings, load_settings
 from stallwatch.terminal import printable, say, wants_colour
 
-from .store import IncidentStore
+from .store import FILE_NAME, IncidentStore
 
 
 def incidents(
@@ -47,7 +47,7 @@ def incidents(
         found, blind_spots, source = client.find(id), client.status().blind_spots, client.url
     else:
         source = str(settings.state_directory)
-        found = IncidentStore(settings.state_directory, create=False).newest_first(id)
+        found = _stored(settings, id)
     if id and len(found) != 1:
         problem = f"matches {len(found)} incidents; give more of it" if found else "matches no incident"
         raise StallwatchError(f"{id!r} {problem} in {source}")
@@ -60,6 +60,16 @@ def incidents(
     sys.stdout.flush()
     for spot in blind_spots:
         say(f"blind: {spot}")
+
+
+def _stored(settings: Settings, id_prefix: str) -> list[Incident]:
+    directory = settings.state_directory
+    if (directory / FILE_NAME).exists():
+        return IncidentStore(directory).newest_first(id_prefix)
+    if settings.state_dir and not directory.is_dir():
+        raise StallwatchError(f"{directory} is not a directory")
+    say(f"{directory} holds no {FILE_NAME}: no job has been watched with this state directory")
+    return []
 
 
 def _table(found: list[Incident]) -> str:

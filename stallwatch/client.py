@@ -1,5 +1,6 @@
 """The detector's HTTP API, for the components that call it."""
 
+import ssl
 from typing import Any, TypeVar
 
 import httpx
@@ -30,6 +31,8 @@ class DetectorClient:
             if settings.token
             else {},
             timeout=timeout_seconds,
+            # Loading certificates would delay the job's start. Plain HTTP gets a context that trusts nobody.
+            verify=address.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             trust_env=not is_loopback(address.host),  # clusters set HTTP_PROXY, and a proxy cannot reach our loopback
         )
 

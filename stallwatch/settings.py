@@ -53,7 +53,7 @@ class Thresholds(BaseModel):
     """Own time above peers' that makes a ticket. Healthy GPUs of one model differ by 5%."""
     straggler_change_ratio: PositiveFloat = 0.03
     """The same for a rank, timed on its GPU, that used to keep up."""
-    excess_seconds: PositiveFloat = 0.002
+    excess_seconds: PositiveFloat = 0.001
     """The least time that a step must lose. Below it lies scheduling noise."""
     slowdown_ratio: PositiveFloat = 0.25
     """The rise in step time that makes a `slowdown` or `slow_network`. These have no peers to compare with."""

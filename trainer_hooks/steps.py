@@ -4,7 +4,7 @@ from collections import Counter
 
 from stallwatch.ring import StepSource
 
-_STEPS_TO_START = {StepSource.OPTIMIZER: 2, StepSource.BACKWARD: 2, StepSource.REPEAT: 3}
+_STEPS_TO_START = 2  # set-up code can look like one step
 _LEAD_PATIENCE = {StepSource.OPTIMIZER: 4, StepSource.REPEAT: 8}
 _MAX_RIVALS = 1024
 
@@ -65,4 +65,4 @@ class StepCounter:
     def _advance(self, source: int) -> None:
         self.number = self.number + 1 if source == self.source else 1
         self.source = source
-        self.started |= self.number >= _STEPS_TO_START[source]
+        self.started |= self.number >= _STEPS_TO_START

@@ -1,5 +1,5 @@
 """Incidents in SQLite."""
 
-from .incidents import IncidentStore, StoredIncident
+from .incidents import FILE_NAME, IncidentStore, StoredIncident
 
-__all__ = ["IncidentStore", "StoredIncident"]
+__all__ = ["FILE_NAME", "IncidentStore", "StoredIncident"]

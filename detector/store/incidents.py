@@ -32,16 +32,13 @@ class StoredIncident:
 class IncidentStore:
     """Every method raises StallwatchError if the database cannot be used."""
 
-    def __init__(self, state_dir: Path, create: bool) -> None:
+    def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / FILE_NAME
-        if not create and not self.path.is_file():
-            raise StallwatchError(f"{state_dir} holds no {FILE_NAME}: no job was watched with this state directory")
         # No write-ahead log: home directories are often on NFS, where it does not work.
         url = sa.URL.create("sqlite", database=str(self.path))
         self._engine = sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, poolclass=sa.NullPool)
         with self._errors():
-            if create:
-                state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._migrate()
 
     def save(self, stored: list[StoredIncident]) -> None:

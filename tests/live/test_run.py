@@ -42,7 +42,8 @@ def test_output_input_arguments_and_status_pass_through(bench):
         (["run", "--state-dir", "/dev/null/state", "--", "true"], 2, "cannot keep incidents"),
         (["run", "--detector", "localhost", "--", "true"], 2, "give a URL"),
         (["detector", "--listen", "8747x"], 2, "give HOST:PORT"),
-        (["incidents", "--state-dir", "."], 2, "holds no stallwatch.db"),
+        (["incidents", "--state-dir", "missing"], 2, "is not a directory"),
+        (["incidents"], 0, "no job has been watched"),
         (["demo", "nonsense"], 2, "choose from stopped"),
     ],
 )

@@ -93,8 +93,8 @@ def test_killing_a_victim_of_a_known_hang_does_not_move_the_blame(engine):
 
 def test_restarted_detector_carries_on_with_the_same_incident(engine, tmp_path):
     tell(engine, 10, hung(10))
-    IncidentStore(tmp_path, create=True).save([StoredIncident(engine.incidents()[0], "", ["exporter"])])
-    (stored,) = IncidentStore(tmp_path, create=False).still_open()
+    IncidentStore(tmp_path).save([StoredIncident(engine.incidents()[0], "", ["exporter"])])
+    (stored,) = IncidentStore(tmp_path).still_open()
     assert stored.incident == engine.incidents()[0]
     successor = Engine(Settings())
     successor.casebook.adopt(stored.incident, stored.launch, stored.exporters, 0.0)
@@ -117,18 +117,18 @@ def test_users_text_cannot_drive_the_terminal(engine):
 
 
 def test_migrations_build_the_declared_schema(tmp_path):
-    store = IncidentStore(tmp_path, create=True)
+    store = IncidentStore(tmp_path)
     with sa.create_engine(f"sqlite:///{store.path}").connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
 def test_newer_or_damaged_database_is_refused_and_left_as_it_is(tmp_path):
-    path = IncidentStore(tmp_path, create=True).path
+    path = IncidentStore(tmp_path).path
     with sqlite3.connect(path) as connection:
         connection.execute("update alembic_version set version_num = '9999'")
     for said in ("newer Stallwatch", "not a database"):
         before = path.read_bytes()
         with pytest.raises(StallwatchError, match=said):
-            IncidentStore(tmp_path, create=True)
+            IncidentStore(tmp_path)
         assert path.read_bytes() == before
         path.write_bytes(b"something else entirely" * 100)
