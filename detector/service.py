@@ -36,7 +36,7 @@ class Service:
         self._run_id = run_id
         self._on_news = on_news
         self._told: dict[str, tuple[object, ...]] = {}
-        self._store_problem: str | None = None
+        self._problems: dict[str, str] = {}
         for stored in store.still_open():
             if run_id is None or run_id in stored.exporters:
                 self.engine.casebook.adopt(stored.incident, stored.launch, stored.exporters, time.monotonic())
@@ -44,18 +44,31 @@ class Service:
 
     async def judge_forever(self) -> None:
         while True:
-            self.engine.judge(time.monotonic())
-            incidents = self.engine.incidents()
-            for incident in incidents:
-                if self._told.get(incident.id) != incident.verdict:
-                    self._on_news(incident)
-            self._told = {incident.id: incident.verdict for incident in incidents}
+            try:
+                self._judge()
+                self._problems.pop("analysis", None)
+            except Exception as error:  # were this task to end, the API would go on answering "no incidents"
+                self._note_problem("analysis", f"the detector cannot judge: {type(error).__name__}: {error}")
             await asyncio.sleep(_JUDGE_SECONDS)
+
+    def _judge(self) -> None:
+        self.engine.judge(time.monotonic())
+        incidents = self.engine.incidents()
+        for incident in incidents:
+            if self._told.get(incident.id) != incident.verdict:
+                self._on_news(incident)
+        self._told = {incident.id: incident.verdict for incident in incidents}
+
+    def _note_problem(self, part: str, problem: str) -> None:
+        self.engine.errors[part] += 1
+        if part not in self._problems:
+            log.error("%s", problem)
+        self._problems[part] = problem
 
     async def save_forever(self) -> None:
         while True:
             await self.save()
-            await asyncio.sleep(_JUDGE_SECONDS if self._store_problem is None else 10 * _JUDGE_SECONDS)
+            await asyncio.sleep(_JUDGE_SECONDS * (10 if "store" in self._problems else 1))
 
     async def save(self) -> None:
         casebook = self.engine.casebook
@@ -66,12 +79,9 @@ class Service:
         try:
             await asyncio.to_thread(self._store.save, stored)
         except StallwatchError as error:
-            self.engine.errors["store"] += 1
-            if self._store_problem is None:
-                log.error("%s; incidents are kept in memory until it works again", error)
-            self._store_problem = str(error)
+            self._note_problem("store", f"{error}; incidents are kept in memory until it works again")
             return
-        self._store_problem = None
+        self._problems.pop("store", None)
         casebook.unsaved -= {
             item.incident.id for case, item in zip(cases, stored, strict=True) if case.incident is item.incident
         }
@@ -94,4 +104,4 @@ class Service:
 
     def status(self, exporter: str | None) -> Status:
         status = self.engine.status(time.monotonic(), exporter)
-        return Status(status.jobs, [*status.blind_spots, *([self._store_problem] if self._store_problem else [])])
+        return Status(status.jobs, [*status.blind_spots, *self._problems.values()])

@@ -57,6 +57,30 @@ def private_network():
     ]
 
 
+@contextlib.contextmanager
+def child_cgroup(controller, first_version, second_version):
+    """A child of this process's own cgroup, with the files for whichever version has the controller."""
+    entries = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    root = Path("/sys/fs/cgroup")
+    if controller in entries:
+        parent, files = Path(f"{root}/{controller}{entries[controller]}"), first_version
+    else:
+        unified = root / "unified" if (root / "unified").is_dir() else root
+        parent, files = Path(f"{unified}{entries.get('', '/missing')}"), second_version
+    group = parent / f"stallwatch-test-{os.getpid()}"
+    try:
+        group.mkdir()
+        for name, value in files.items():
+            (group / name).write_text(str(value))
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            group.rmdir()
+        unavailable(f"no cgroup can be made here: {error}")
+    yield group
+    wait_for(lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
+    group.rmdir()
+
+
 def wait_for(condition, what, seconds=90):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,12 @@ def stopped(me):
     for step in me.training():
         if me.at_fault(step):
             os.kill(os.getpid(), signal.SIGSTOP)  # at: stopped
+
+
+def frozen(me):
+    for step in me.reductions():
+        if me.at_fault(step):
+            Path(os.environ["FREEZER"], "cgroup.procs").write_text(str(os.getpid()))
 
 
 def stopped_inside_a_collective(me):

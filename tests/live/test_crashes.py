@@ -1,12 +1,9 @@
 """Real gloo jobs that die. The verdict is the first cause, never the victims' connection errors."""
 
-import contextlib
-import os
-from pathlib import Path
 
 import pytest
 
-from tests.rigs import TORCHRUN, gist, line_of, private_network, unavailable, wait_for
+from tests.rigs import TORCHRUN, child_cgroup, gist, line_of, private_network
 
 
 @pytest.mark.parametrize(
@@ -68,23 +65,8 @@ def test_exception_on_every_rank_is_one_incident(bench):
 
 @pytest.fixture
 def memory_cgroup():
-    """A child of this process's own memory cgroup, limited to 700 MB."""
-    entries = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    if "memory" in entries:
-        parent, limit = Path(f"/sys/fs/cgroup/memory{entries['memory']}"), "memory.limit_in_bytes"
-    else:
-        parent, limit = Path(f"/sys/fs/cgroup{entries['']}"), "memory.max"
-    group = parent / f"stallwatch-test-{os.getpid()}"
-    try:
-        group.mkdir()
-        (group / limit).write_text(str(700 << 20))
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            group.rmdir()
-        unavailable(f"no memory cgroup can be made here: {error}")
-    yield group
-    wait_for(lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
-    group.rmdir()
+    with child_cgroup("memory", {"memory.limit_in_bytes": 700 << 20}, {"memory.max": 700 << 20}) as group:
+        yield group
 
 
 def test_kill_by_the_kernel_for_memory_is_out_of_memory(memory_cgroup, bench):

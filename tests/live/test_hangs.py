@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rigs import SHORT_LIMITS, TORCHRUN, blamed, gist, line_of, private_network, wait_for
+from tests.rigs import SHORT_LIMITS, TORCHRUN, blamed, child_cgroup, gist, line_of, private_network, wait_for
 
 STOP = ("--on-hang", "stop")
 
@@ -72,6 +72,18 @@ def test_hang_that_gloo_turns_into_errors_blames_no_victim(bench, scenario, rank
     run = bench.run(*bench.job("hangs.py", scenario, ranks=ranks, culprit=culprit))
     assert run.wait() == 1
     assert gist(run.only_incident()) == ("hang", cause, "page", [culprit])
+
+
+@pytest.fixture
+def freezer():
+    with child_cgroup("unified", {}, {"cgroup.freeze": 1}) as group:
+        yield group
+
+
+def test_rank_in_a_frozen_cgroup_is_stopped_although_it_looks_asleep(freezer, bench):
+    run = bench.run(*bench.job("hangs.py", "frozen"), flags=STOP, env={"FREEZER": str(freezer)})
+    assert run.wait() == 124
+    assert gist(run.only_incident()) == ("hang", "process_stopped", "page", [1])
 
 
 def test_mismatch_without_a_majority_shows_both_sides(bench):

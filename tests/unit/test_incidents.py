@@ -1,5 +1,6 @@
 """An incident's life in the engine and the store."""
 
+import asyncio
 import signal
 import sqlite3
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from stallwatch import wording
 from stallwatch.detector.engine import Engine
+from stallwatch.detector.service import Service
 from stallwatch.detector.store import IncidentStore, StoredIncident
 from stallwatch.detector.store.schema import metadata
 from stallwatch.errors import StallwatchError
@@ -106,6 +108,19 @@ def test_failure_of_the_analysis_is_a_blind_spot_and_not_silence(engine, monkeyp
     monkeypatch.setattr("stallwatch.detector.engine.find_stop", lambda *_: 1 / 0)
     tell(engine, 10, hung(10))
     assert engine.status(10).blind_spots == ["job: its analysis failed: ZeroDivisionError: division by zero"]
+
+
+def test_incident_that_cannot_be_stored_is_kept_and_stored_later(tmp_path):
+    store = IncidentStore(tmp_path)
+    service = Service(Settings(), store)
+    tell(service.engine, 10, hung(10))
+    whole = store.path.read_bytes()
+    store.path.write_bytes(b"the disk has failed" * 100)
+    asyncio.run(service.save())
+    assert "kept in memory" in service.status(None).blind_spots[-1]
+    store.path.write_bytes(whole)
+    asyncio.run(service.save())
+    assert store.newest_first() == service.engine.incidents() != []
 
 
 def test_users_text_cannot_drive_the_terminal(engine):
