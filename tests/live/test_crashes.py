@@ -1,6 +1,5 @@
 """Real gloo jobs that die. The verdict is the first cause, never the victims' connection errors."""
 
-
 import pytest
 
 from tests.rigs import TORCHRUN, child_cgroup, gist, line_of, private_network
