@@ -4,10 +4,10 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from prometheus_client import CollectorRegistry, generate_latest
 
 from stallwatch.client import DetectorClient
 from stallwatch.settings import Settings, load_settings
@@ -16,6 +16,7 @@ from stallwatch.supervision import Supervisor
 from stallwatch.terminal import say
 
 from . import scrape
+from .node import Node
 from .ranks import Ranks
 from .sender import Sender
 from .service import Exporter
@@ -27,9 +28,11 @@ def exporter(
     *,
     detector: str | None = None,
     listen: str | None = None,
+    sysfs: Path | None = None,
+    kmsg: Path | None = None,
     once: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
-    """Read this node's ranks, serve /metrics, and report to a detector.
+    """Read this node's GPUs, ports, kernel log and ranks, serve /metrics, and report to a detector.
 
     Parameters
     ----------
@@ -37,20 +40,28 @@ def exporter(
         The detector's URL. Without one, only metrics are served.
     listen
         HOST:PORT for /metrics. Default: 127.0.0.1:8748.
+    sysfs
+        Where sysfs is mounted. Default: /sys.
+    kmsg
+        The kernel log, as a device or a file. Default: /dev/kmsg.
     once
         Print one scrape and exit.
     """
-    settings = load_settings(detector=detector, exporter_listen=listen)
+    settings = load_settings(detector=detector, exporter_listen=listen, sysfs=sysfs, kmsg=kmsg)
     supervisor = Supervisor.of_this_process()
     ranks = Ranks(settings.ring_dir, settings.node, tidy=not once)
     sender = None if once else _sender(settings, is_supervised=supervisor is not None)
-    service = Exporter(supervisor.run_id if supervisor else settings.node, settings.node, ranks, sender)
-    registry = CollectorRegistry()
-    registry.register(scrape.RankCollector(ranks, sender, service.lock))
+    node = Node(settings, ranks.local, is_site=not (supervisor or once))
+    service = Exporter(supervisor.run_id if supervisor else settings.node, settings.node, node, ranks, sender)
+    page = scrape.Page(scrape.RankCollector(ranks, sender, service.lock), node)
     if once:
         ranks.discover(time.monotonic())
         service.report()
-        sys.stdout.write(generate_latest(registry).decode())
+        node.start()
+        node.settle()
+        sys.stdout.buffer.write(page.render())
+        _tell_blind_spots(node)
+        node.stop()
         return
 
     def stop(*_: object) -> None:
@@ -59,7 +70,11 @@ def exporter(
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
     listener = supervisor.listener() if supervisor else listen_on(settings.exporter_listen or _DEFAULT_LISTEN)
-    scrape.serve(registry, listener)
+    node.start()
+    if not supervisor:
+        node.look_now()  # so that the first scrape has the devices, and what is logged from now on is new
+        _tell_blind_spots(node)
+    scrape.serve(page, listener)
     if supervisor:
         supervisor.when_gone(stop)
     else:
@@ -67,8 +82,14 @@ def exporter(
         say(f"exporter of {settings.node} at {url_of(listener)}/metrics{alone}")
     service.run()
     service.finish(last=bool(supervisor and supervisor.is_gone()))
+    node.stop()
     if supervisor and supervisor.is_gone():
         shutil.rmtree(settings.ring_dir, ignore_errors=True)  # `run` cannot, if it was killed
+
+
+def _tell_blind_spots(node: Node) -> None:
+    for spot in node.blind_spots(time.monotonic()):
+        say(f"blind: {spot}")
 
 
 def _sender(settings: Settings, is_supervised: bool) -> Sender | None:

@@ -14,6 +14,7 @@ import msgspec
 from stallwatch import ring
 from stallwatch.messages import RankReport, StackRequest
 
+from .collectors.rank_source import LocalRank
 from .ring_reader import BadRing, RingReader
 from .watched_rank import WatchedRank
 
@@ -31,6 +32,7 @@ class Ranks:
         self.latest: dict[str, RankReport] = {}
         self.skipped_rings: Counter[str] = Counter()
         self.lost_records: Counter[str] = Counter()
+        self._local: list[LocalRank] = []
         self._directory = directory
         self._node = node
         self._tidy = tidy
@@ -91,11 +93,17 @@ class Ranks:
             except Exception:
                 failures[name] = "torn"
         self.latest = reports
+        readers = {name: self.watched[name].reader for name in reports}
+        self._local = [LocalRank(reports[name], reader.owner, reader.notes.nccl) for name, reader in readers.items()]
         for name, reason in failures.items():
             self.watched.pop(name).close()
             self._skip(name, reason)
         self._let_go(now)
         return list(reports.values())
+
+    def local(self) -> list[LocalRank]:
+        """As last reported. Any thread may call it."""
+        return self._local
 
     def blind_spots(self) -> list[str]:
         reasons = Counter(reason for reason in self._skipped.values() if reason != "stale")

@@ -1,22 +1,29 @@
 """The exporter's /metrics."""
 
+import gzip
 import itertools
 import socket
 import threading
-from collections.abc import Iterable, Iterator
-from http.server import ThreadingHTTPServer
+import time
+from collections.abc import Callable, Iterable, Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from stallwatch import metrics, ring
 from stallwatch.messages import RankReport
 
+from . import exposition
+from .device_samples import gpu_samples, other_samples, port_samples
+from .node import Node
 from .ranks import Ranks
 from .sender import Sender
 from .watched_rank import WatchedRank
 
+_CLIENT_SECONDS = 30
+_PREPARED_SECONDS = 1.5
+_SCRAPED_SECONDS = 150.0
 _SKIP_REASONS = ("foreign", "truncated", "torn", "stale", "version", "unreadable")
 _BOUNDS = (*map(str, metrics.DURATION_BUCKETS_SECONDS), "+Inf")
 
@@ -72,8 +79,61 @@ class RankCollector(Collector):
             yield metrics.DETECTOR_UP.single(self._sender.detector_is_up)
 
 
-def serve(registry: CollectorRegistry, listener: socket.socket) -> None:
-    server = ThreadingHTTPServer(("", 0), MetricsHandler.factory(registry), bind_and_activate=False)
+class _Prepared:
+    """While someone scrapes, a collector's text is made after each of its samples, so that a scrape only copies it."""
+
+    def __init__(self, samples: Callable[[Node, float], Iterable[metrics.Sample]], node: Node, source: str) -> None:
+        self._samples = samples
+        self._node = node
+        self._made = (float("-inf"), b"")
+        self._wanted_at = float("-inf")
+        node.samplers[source].listeners.append(self._prepare)
+
+    def text(self, now: float) -> bytes:
+        self._wanted_at = now
+        made_at, text = self._made
+        return text if now - made_at < _PREPARED_SECONDS else self._make(now)
+
+    def _prepare(self) -> None:
+        now = time.monotonic()
+        if now - self._wanted_at < _SCRAPED_SECONDS:
+            self._made = (now, self._make(now))
+
+    def _make(self, now: float) -> bytes:
+        return exposition.render((), self._samples(self._node, now))
+
+
+class Page:
+    def __init__(self, ranks: RankCollector, node: Node) -> None:
+        self._ranks = ranks
+        self._node = node
+        self._parts = (_Prepared(gpu_samples, node, node.gpus.name), _Prepared(port_samples, node, node.rdma.name))
+
+    def render(self) -> bytes:
+        now = time.monotonic()
+        live = exposition.render(self._ranks.collect(), other_samples(self._node, now))
+        return b"".join((live, *(part.text(now) for part in self._parts)))
+
+
+def serve(page: Page, listener: socket.socket) -> None:
+    class Handler(BaseHTTPRequestHandler):
+        timeout = _CLIENT_SECONDS
+
+        def do_GET(self) -> None:
+            body = page.render()
+            self.send_response(200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            if "gzip" in self.headers.get("Accept-Encoding", ""):
+                body = gzip.compress(body, compresslevel=1)
+                self.send_header("Content-Encoding", "gzip")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, args=(3600,), name="metrics", daemon=True).start()

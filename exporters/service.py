@@ -1,4 +1,4 @@
-"""The exporter's loop: read the rings, make a batch, pass on the detector's requests."""
+"""The exporter's loop: read the rings, add the devices, make a batch, pass on the detector's requests."""
 
 import itertools
 import secrets
@@ -6,9 +6,11 @@ import threading
 import time
 
 import msgspec
+from msgspec.structs import replace
 
-from stallwatch.messages import BATCH_VERSION, Batch
+from stallwatch.messages import BATCH_VERSION, Batch, RankReport
 
+from .node import Node
 from .ranks import Ranks
 from .sender import Sender
 
@@ -20,10 +22,11 @@ _FLUSH_SECONDS = 15.0
 
 
 class Exporter:
-    def __init__(self, name: str, node: str, ranks: Ranks, sender: Sender | None) -> None:
+    def __init__(self, name: str, node_name: str, node: Node, ranks: Ranks, sender: Sender | None) -> None:
         self.lock = threading.Lock()
         self.stopping = False
         self._name = name
+        self._node_name = node_name
         self._node = node
         self._ranks = ranks
         self._sender = sender
@@ -40,23 +43,31 @@ class Exporter:
                     self._ranks.request_stacks(self._sender.stack_requests.popleft())
             if self._ranks.watched:
                 due = min(due, reported_at + _BATCH_SECONDS)
-            if now >= due:
+            if now >= due or self._node.has_news:
                 self.report()
                 reported_at, due = now, now + (_BATCH_SECONDS if self._ranks.watched else _EMPTY_BATCH_SECONDS)
             if self._ranks.wait(min(due - time.monotonic(), _DISCOVERY_SECONDS)):
                 due = min(time.monotonic() + _AFTER_DEATH_SECONDS, reported_at + 2 * _BATCH_SECONDS)
 
     def report(self, last: bool = False) -> None:
+        self._node.has_news = False
         with self.lock:
             taken_at = time.monotonic()
             reports = self._ranks.reports(taken_at)
         if self._sender:
             number, blind_spots = next(self._numbers), self._ranks.blind_spots()
-            batch = Batch(BATCH_VERSION, self._name, self._node, self._life, number, reports, blind_spots, last)
-            self._sender.send(msgspec.msgpack.encode(batch), taken_at)
+            reports, devices = [self._with_transport(report) for report in reports], self._node.devices(taken_at)
+            head = (BATCH_VERSION, self._name, self._node_name, self._life, number)
+            self._sender.send(msgspec.msgpack.encode(Batch(*head, reports, blind_spots, last, devices)), taken_at)
+
+    def _with_transport(self, report: RankReport) -> RankReport:
+        log, network = self._node.nccl_logs.facts.get(report.ring), self._node.networks.networks.get(report.ring)
+        return replace(report, nccl_log=log, network=network) if log or network else report
 
     def finish(self, last: bool) -> None:
         self._ranks.discover(time.monotonic())
+        if self._ranks.watched:
+            self._node.look_now()  # the fault that ended the job may be newer than the last sample
         self.report(last)
         if self._sender and (self._ranks.watched or self._sender.detector_is_up):
             self._sender.flush(_FLUSH_SECONDS)

@@ -17,9 +17,13 @@ _HOOKS_FOLDER = "/trainer_hooks/"
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
 
 
+def py_spy() -> str | None:
+    return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+
+
 def from_py_spy(pid: int, notes: Notes, is_child: bool = False) -> list[Stack]:
     """Empty if py-spy is missing or may not trace the process. It never pauses the process."""
-    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+    program = py_spy()
     if program is None:
         return []
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]

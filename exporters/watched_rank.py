@@ -27,6 +27,7 @@ _DEAD_PULSE_SECONDS = 1.0
 _LOOK_AFTER_SECONDS = 1.0
 _LOSS_MEMORY_SECONDS = 60.0
 _MAX_CHILD_STACKS = 8
+_TITLES_SECONDS = 10.0
 
 
 class Durations:
@@ -58,6 +59,7 @@ class WatchedRank:
         self._lost_at: float | None = None
         self._dump: Future[list[Stack]] | None = None
         self._is_read_out = False
+        self._titled_at = float("-inf")
 
     def close(self) -> None:
         self.reader.close()
@@ -136,7 +138,15 @@ class WatchedRank:
             blind_spots=blind_spots,
             asked_to_stop=cancelled_at is not None,
             recording=notes.recording,
+            nccl_settings=notes.nccl.settings,
+            group_titles=self._titles(steps, now),
         )
+
+    def _titles(self, steps: list[StepSummary], now: float) -> dict[str, str]:
+        if not steps or now - self._titled_at < _TITLES_SECONDS:
+            return {}
+        self._titled_at, groups = now, self.reader.notes.groups
+        return {key: groups[key].title for key in {item.channel.rpartition("/")[0] for item in steps[-1].transfers}}
 
     def request_stacks(self, may_signal: bool, workers: Executor) -> None:
         if self._dump is None and self.gone_at is None:

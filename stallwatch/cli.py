@@ -14,7 +14,8 @@ COMMANDS = {
     "demo": ("stallwatch.launcher.demo:demo", "Run real ranks with an injected fault and show the verdict."),
     "run": ("stallwatch.launcher.run:run", "Watch an unmodified job: stallwatch run -- torchrun train.py"),
     "incidents": ("stallwatch.detector.incidents_command:incidents", "List incidents, or show one."),
-    "exporter": ("stallwatch.exporters.command:exporter", "Read this node's ranks and report them."),
+    "doctor": ("stallwatch.exporters.doctor.command:doctor", "Check this node before a job."),
+    "exporter": ("stallwatch.exporters.command:exporter", "Read this node's devices and ranks, and report them."),
     "detector": ("stallwatch.detector.command:detector", "Judge the jobs that exporters report."),
 }
 

@@ -7,6 +7,9 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct, field
 
+from stallwatch.devices.nccl_log import NcclFacts
+from stallwatch.devices.status import Devices
+from stallwatch.fields import MAX_RANKS, Count, Name, Rank, Seconds, Size, Text
 from stallwatch.ring import Lane
 
 BATCH_VERSION: Final = 1
@@ -14,15 +17,11 @@ BATCH_LIMIT_BYTES: Final = 8 << 20
 DELAY_HEADER: Final = "Stallwatch-Delay"
 """Seconds that a batch lay in the exporter's buffer."""
 
-MAX_RANKS: Final = 131072
 MAX_STEPS_PER_REPORT: Final = 256
+MAX_PEERS: Final = 64
 
-Seconds = Annotated[float, Meta(ge=0, le=1e10)]
-Count = Annotated[int, Meta(ge=0, le=2**62)]
-Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
-Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
-Name = Annotated[str, Meta(min_length=1, max_length=256)]
-Text = Annotated[str, Meta(max_length=2000)]
+Names = Annotated[list[Name], Meta(max_length=MAX_PEERS)]
+NcclSettings = Annotated[dict[Name, Text], Meta(max_length=16)]
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
@@ -196,6 +195,17 @@ class Stack(Struct, frozen=True):
     role: Literal["training", "thread", "child"] = "thread"
 
 
+class Network(Struct, frozen=True, omit_defaults=True):
+    """The IP side of one job on one node."""
+
+    ip_bytes: Count = 0  # both ways, on every interface of the ranks' network, since they were first seen
+    ipoib_bytes: Count = 0  # the part of that which crossed InfiniBand ports
+    addresses: Names = []  # the node's ends of the job's connections
+    reachable: Names = []  # peers' addresses; these two only while the job is stalled
+    unreachable: Names = []
+    interfaces: Names = []  # only if NCCL_SOCKET_IFNAME is set
+
+
 class RankReport(Struct, frozen=True, omit_defaults=True):
     ring: Name  # one process's life as a rank
     identity: Identity
@@ -210,6 +220,10 @@ class RankReport(Struct, frozen=True, omit_defaults=True):
     blind_spots: list[Text] = []
     asked_to_stop: bool = False  # `run` has begun to end the job
     recording: bool = True  # false once its hooks have turned themselves off
+    nccl_settings: NcclSettings = {}
+    nccl_log: NcclFacts | None = None
+    network: Network | None = None  # only on the job's first rank of each node
+    group_titles: dict[Name, Text] = {}  # of the groups in its steps; sent now and then
 
 
 class Batch(Struct, frozen=True):
@@ -221,6 +235,7 @@ class Batch(Struct, frozen=True):
     ranks: list[RankReport]
     blind_spots: list[Text] = []
     last: bool = False  # its `run` has ended, so its silence will mean nothing
+    devices: Devices | None = None
 
 
 class StackRequest(Struct, frozen=True):

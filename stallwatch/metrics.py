@@ -1,4 +1,4 @@
-"""The catalogue of metrics. docs/reference.md is checked against it."""
+"""The catalogue of metrics. docs/metrics.md is checked against it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from prometheus_client.core import Metric as Family
 DURATION_BUCKETS_SECONDS: Final = (0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Metric:
     name: str
     type: Literal["gauge", "counter", "histogram"]
@@ -30,6 +30,8 @@ class Metric:
     def histogram(self) -> HistogramMetricFamily:
         return HistogramMetricFamily(self.name, self.help, labels=self.labels)
 
+
+Sample = tuple[Metric, tuple[str, ...], float]
 
 # Prometheus sets `job` itself, so a training job is `training_job`.
 _RANK = ("training_job", "rank")
@@ -67,7 +69,116 @@ BATCHES_DROPPED = Metric(
 )
 DETECTOR_UP = Metric("stallwatch_detector_up", "gauge", "1 if the detector took the last batch. Absent without one.")
 
+
+def _gpu(name: str, help: str, *labels: str) -> tuple[str, Metric]:
+    kind: Literal["counter", "gauge"] = "counter" if name.endswith("_total") else "gauge"
+    return name, Metric(f"stallwatch_gpu_{name}", kind, help, ("gpu_uuid", *labels))
+
+
+GPU_UP = _gpu("up", "1 while the GPU answers NVML. At 0 its other series are absent.")[1]
+GPU_INFO = _gpu("info", "What the GPU is, and where.", "gpu", "pci_bus_id", "model", "driver", "nvlink_domain")[1]
+GPU_ADAPTER = _gpu("adapter_info", "The active RDMA adapters nearest to the GPU.", "device", "distance")[1]
+GPU_XIDS = _gpu("xid_events_total", "Xids since the exporter began; a burst counts once.", "xid")[1]
+
+GPU_VALUES: Final = dict(
+    (
+        _gpu("temperature_celsius", "Temperature of the chip."),
+        _gpu("memory_temperature_celsius", "Temperature of the memory."),
+        _gpu("temperature_margin_celsius", "Distance to the nearest slowdown."),
+        _gpu("temperature_limit_celsius", "Limits: shutdown, slowdown, memory_max, gpu_max.", "limit"),
+        _gpu("temperature_limit_margin_celsius", "The same limits as margins, on Ada and later.", "limit"),
+        _gpu("sm_clock_hertz", "SM clock."),
+        _gpu("sm_max_clock_hertz", "Highest SM clock."),
+        _gpu("memory_clock_hertz", "Memory clock."),
+        _gpu("memory_max_clock_hertz", "Highest memory clock."),
+        _gpu("throttled", "1 while this reason holds the clocks down.", "reason"),
+        _gpu("throttled_seconds_total", "Time for which this reason has held them down.", "reason"),
+        _gpu("power_watts", "Power drawn."),
+        _gpu("power_limit_watts", "The enforced power limit."),
+        _gpu("energy_joules_total", "Energy since the driver was loaded."),
+        _gpu("utilization_ratio", "Share of time with any kernel running. A waiting NCCL kernel counts."),
+        _gpu("memory_utilization_ratio", "Share of time in which memory was read or written."),
+        _gpu("memory_total_bytes", "All of the memory."),
+        _gpu("memory_used_bytes", "Memory in use."),
+        _gpu("memory_free_bytes", "Free memory."),
+        _gpu("memory_reserved_bytes", "Memory kept by the driver."),
+        _gpu("processes", "Compute processes."),
+        _gpu("ecc_enabled", "1 if ECC is on."),
+        _gpu("ecc_errors_total", "ECC errors since the driver was loaded: corrected or uncorrected.", "type"),
+        _gpu("ecc_lifetime_errors_total", "ECC errors in the GPU's life.", "type"),
+        _gpu("sram_error_threshold_exceeded", "1 if its SRAM has had too many errors."),
+        _gpu("remapped_rows_total", "Rows remapped, by the type of error.", "type"),
+        _gpu("row_remap_pending", "1 if a remap waits for a reset."),
+        _gpu("row_remap_failed", "1 if a remap has failed."),
+        _gpu("retired_pages_total", "Pages retired, by the type of error, before Ampere.", "type"),
+        _gpu("page_retirement_pending", "1 if a retirement waits for a reset."),
+        _gpu("pcie_link_width", "PCIe lanes in use. May fall when idle."),
+        _gpu("pcie_link_max_width", "The most that GPU and slot allow."),
+        _gpu("pcie_link_generation", "PCIe generation in use. May fall when idle."),
+        _gpu("pcie_link_max_generation", "The highest that GPU and slot allow."),
+        _gpu("pcie_replays_total", "PCIe replays."),
+        _gpu("nvlink_up", "1 while the link is active or asleep.", "link"),
+        _gpu("nvlink_transmit_bytes_total", "Data sent over all links."),
+        _gpu("nvlink_receive_bytes_total", "Data received over all links."),
+        _gpu("nvlink_errors_total", "Over all links: replay, recovery, failed_recovery or crc.", "type"),
+        _gpu("fabric_state", "Registration with the NVLink fabric: 1 not started, 2 in progress, 3 complete."),
+        _gpu("fabric_registration_failed", "1 if that ended in an error."),
+        _gpu("fabric_health", "1 healthy, 2 unhealthy, 3 limited."),
+        _gpu("recovery_action", "What the driver asks for: 0 nothing, 1 a reset, 2 a reboot; others as in NVML."),
+        _gpu("mig_enabled", "1 in MIG mode. All values are those of the whole card."),
+        _gpu("persistence_mode", "1 if the driver stays loaded between jobs."),
+    )
+)
+
+_PORT = ("device", "port")
+
+
+def _port(name: str, help: str, *labels: str) -> tuple[str, Metric]:
+    return name, Metric(f"stallwatch_infiniband_{name}_total", "counter", help, (*_PORT, *labels))
+
+
+ADAPTER_INFO = Metric(
+    "stallwatch_infiniband_info",
+    "gauge",
+    "What the adapter is.",
+    ("device", "pci_bus_id", "model", "board", "firmware"),
+)
+PORT_UP = Metric("stallwatch_infiniband_up", "gauge", "1 while the port is active.", _PORT)
+PORT_STATE = Metric("stallwatch_infiniband_state_id", "gauge", "1 down, 2 init, 3 armed, 4 active.", _PORT)
+PORT_PHYSICAL = Metric("stallwatch_infiniband_physical_state_id", "gauge", "2 polling, 3 disabled, 5 link up.", _PORT)
+PORT_RATE = Metric("stallwatch_infiniband_rate_bytes_per_second", "gauge", "The link's rate.", _PORT)
+PORT_PINNED = Metric("stallwatch_infiniband_pinned", "gauge", "1 for a counter stuck at its maximum.", (*_PORT, "file"))
+
+PORT_COUNTERS: Final = dict(
+    (
+        _port("transmit_bytes", "Data sent."),
+        _port("receive_bytes", "Data received."),
+        _port("transmit_packets", "Packets sent."),
+        _port("receive_packets", "Packets received."),
+        _port("unicast_transmit_packets", "Unicast packets sent."),
+        _port("unicast_receive_packets", "Unicast packets received."),
+        _port("multicast_transmit_packets", "Multicast packets sent."),
+        _port("multicast_receive_packets", "Multicast packets received."),
+        _port("link_downed", "Times that the link went down."),
+        _port("transmit_wait_ticks", "Ticks in which it had data and could not send."),
+        _port("link_errors", "Errors of the cable and the link.", "file"),
+        _port("discards", "Packets dropped.", "file"),
+        _port("retransmissions", "Signs of packets sent again.", "file"),
+        _port("congestion_events", "RoCE congestion marks and notifications.", "file"),
+        _port("failed_work", "Failed work requests, and receivers that were not ready.", "file"),
+    )
+)
+
+KERNEL_EVENTS = Metric("stallwatch_kernel_events_total", "counter", "Bursts of sxid, mlx5 or oom lines.", ("source",))
+_COLLECTOR = ("collector",)
+COLLECTOR_SUCCESS = Metric("stallwatch_collector_success", "gauge", "1 if its last sample was taken.", _COLLECTOR)
+COLLECTOR_DURATION = Metric("stallwatch_collector_duration_seconds", "gauge", "How long that took.", _COLLECTOR)
+COLLECTOR_AGE = Metric("stallwatch_collector_sample_age_seconds", "gauge", "Since its last success.", _COLLECTOR)
+
 EXPORTER_METRICS: Final = (
+    *(GPU_UP, GPU_INFO, GPU_ADAPTER, GPU_XIDS, *GPU_VALUES.values()),
+    *(ADAPTER_INFO, PORT_UP, PORT_STATE, PORT_PHYSICAL, PORT_RATE, PORT_PINNED, *PORT_COUNTERS.values()),
+    *(KERNEL_EVENTS, COLLECTOR_SUCCESS, COLLECTOR_DURATION, COLLECTOR_AGE),
     COLLECTIVE_DURATION,
     RANK_UP,
     RANK_STEPS,

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from stallwatch.messages import Count, Group, Identity, Name, Operation, Raised, Seconds, Text, channel_key
+from stallwatch.fields import Count, Name, Seconds, Text
+from stallwatch.messages import Group, Identity, NcclSettings, Operation, Raised, channel_key
 from stallwatch.ring import Flag, Record
 
 
@@ -18,7 +19,15 @@ class _Exit(msgspec.Struct):
     raised: Raised | None = None
 
 
+class NcclNote(msgspec.Struct, frozen=True):
+    settings: NcclSettings = {}
+    log: Text = ""
+    log_offset: Count = 0
+    began_at: Seconds = 0.0  # by the wall clock, as a file's time is
+
+
 class _Note(msgspec.Struct):
+    nccl: NcclNote | None = None
     identity: Identity | None = None
     text: tuple[Count, Text] | None = None
     group: Group | None = None
@@ -37,6 +46,7 @@ _MAX_BLIND_SPOTS = 8
 class Notes:
     def __init__(self) -> None:
         self.identity: Identity | None = None
+        self.nccl = NcclNote()
         self.texts: dict[int, str] = {}
         self.groups: dict[str, Group] = {}
         self.channels: dict[int, tuple[Group, str]] = {}
@@ -59,6 +69,8 @@ class Notes:
             raise ValueError(f"bad note: {error}") from error
         if note.identity:
             self.identity = note.identity
+        if note.nccl:
+            self.nccl = note.nccl
         if note.text:
             self.texts[note.text[0]] = note.text[1]
         if note.group:

@@ -4,12 +4,12 @@ import os
 import socket
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
 from pydantic import field_validator as validates
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError, TomlConfigSettingsSource
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError, TomlConfigSettingsSource
 from pydantic_settings import PydanticBaseSettingsSource as Source
 
 from stallwatch import ring
@@ -21,6 +21,7 @@ else:
     import tomli as tomllib
 
 CONFIG_VARIABLE = "STALLWATCH_CONFIG"
+STAND_IN_VARIABLE = "STALLWATCH_STAND_IN_GPUS"  # private: the demo's made-up readings
 
 
 class Thresholds(BaseModel):
@@ -60,6 +61,19 @@ class Thresholds(BaseModel):
     imbalance_ratio: PositiveFloat = 0.15
     """The share of a step that uneven work must cost to be mentioned."""
 
+    evidence_seconds: PositiveFloat = 60.0
+    """How long before a job stops a device's fault may have happened, and still be its cause."""
+    impaired_seconds: PositiveFloat = 30.0
+    """How long a throttle or a degraded link must last to be a ticket when no job is seen to suffer."""
+    many_nodes: int = Field(default=3, ge=2)
+    """This many nodes with one symptom have a common cause, and none is evicted."""
+    together_seconds: PositiveFloat = 120.0
+    """How close their onsets must be. A rack warms up over minutes."""
+    low_clock_ratio: float = Field(default=0.15, gt=0, lt=1)
+    """How far under its peers' a slow rank's clock must be to be named."""
+    unwatched_idle_seconds: PositiveFloat = 600.0
+    """How long GPU processes without hooks may rest before that is a ticket. Saves and evaluations take minutes."""
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -88,7 +102,22 @@ class Settings(BaseSettings):
     """The price of a GPU-hour. Money is shown only when this is set."""
     ring_dir: Path = Path(ring.DEFAULT_DIRECTORY)
     """Where rings are. Ranks read this from the environment only."""
+    sysfs: Path = Path("/sys")
+    """Where sysfs is mounted."""
+    kmsg: Path = Path("/dev/kmsg")
+    """The kernel log: the device, or a file that grows."""
+    excluded_adapters: Annotated[list[str], NoDecode] = []
+    """RDMA devices that are not read, as shell patterns. Reading a firmware-managed port floods the kernel log."""
+    nvml_deadline_seconds: float = Field(default=10.0, ge=1, allow_inf_nan=False)
+    """How long NVML may take over one GPU. It can block for seconds while a job makes its contexts."""
+    probe_peers: bool = True
+    """Whether an exporter may check that the nodes which connect to its ranks still answer."""
     thresholds: Thresholds = Thresholds()
+
+    @validates("excluded_adapters", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
     @validates("detector")
     @classmethod

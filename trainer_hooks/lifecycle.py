@@ -21,7 +21,7 @@ import torch.distributed as dist
 from stallwatch import ring
 from stallwatch.ring import Lane
 
-from . import cuda, dispatcher, exits, frames, guard, imports, patching, pauses, self_test, waits
+from . import cuda, dispatcher, exits, frames, guard, imports, nccl, patching, pauses, self_test, waits
 from .flight_recorder import FlightRecorder
 from .groups import Group, title_of
 from .guard import state, tell
@@ -52,6 +52,7 @@ class _Process:
     place: tuple[int, int] | None = None  # rank and world size
     init_method: str | None = None
     identity: dict[str, Any] | None = None
+    nccl: dict[str, Any] | None = None
 
 
 def install() -> None:
@@ -119,7 +120,7 @@ def _go_blind(spot: str) -> None:
 def _open_ring(rank: int, world_size: int) -> None:
     directory = Path(os.environ.get(ring.DIRECTORY_VARIABLE) or ring.DEFAULT_DIRECTORY)
     remove_litter(directory)
-    _Process.place = (rank, world_size)
+    _Process.place, _Process.nccl = (rank, world_size), None
     _Process.identity = identify(rank, world_size, _Process.init_method)
     try:
         writer = state.ring = RingWriter.create(
@@ -140,12 +141,15 @@ def _open_ring(rank: int, world_size: int) -> None:
 
 
 def _identify_again() -> None:
-    """Scripts choose their GPU, and may set the overrides, after the rendezvous."""
+    """Scripts choose their GPU, and may set the overrides and NCCL's variables, after the rendezvous."""
     if state.ring and _Process.place:
         identity = identify(*_Process.place, _Process.init_method)
         if identity != _Process.identity:
             _Process.identity = identity
             state.ring.note(identity=identity)
+        if (described := nccl.describe(_Process.nccl)) != _Process.nccl:
+            _Process.nccl = described
+            state.ring.note(nccl=described)
 
 
 def _stop_heartbeat() -> None:

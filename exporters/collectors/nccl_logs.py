@@ -1,0 +1,70 @@
+"""Follows the files to which ranks' NCCL writes its log."""
+
+import os
+import stat
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from stallwatch.devices.nccl_log import NcclFacts, NcclLog
+
+from .base import Collector
+from .rank_source import LocalRank
+from .tail import Tail
+
+_BYTES_PER_LOOK = 2 << 20
+_CLOCK_SLACK_SECONDS = 2.0
+
+
+@dataclass
+class _Followed:
+    tail: Tail
+    log: NcclLog = field(default_factory=NcclLog)
+
+
+class NcclLogs(Collector):
+    name = "nccl_log"
+
+    def __init__(self, ranks: Callable[[], list[LocalRank]]) -> None:
+        self.facts: dict[str, NcclFacts] = {}  # by ring
+        self._ranks = ranks
+        self._followed: dict[tuple[str, str], _Followed] = {}  # by ring and path
+
+    def collect(self) -> None:
+        readers: dict[tuple[str, str, str], LocalRank] = {}
+        # Ranks often share one file. The newest attempt's first rank reads it for all.
+        for rank in sorted(self._ranks(), key=lambda rank: (not rank.is_alive, rank.report.identity.rank)):
+            if rank.nccl.log:
+                readers.setdefault((rank.nccl.log, rank.report.identity.job, rank.report.identity.launch), rank)
+        wanted = {(rank.report.ring, path): rank for (path, _, _), rank in readers.items()}
+        for key in self._followed.keys() - wanted.keys():
+            self._followed.pop(key).tail.close()
+        facts, now = {}, time.monotonic()
+        for key, rank in wanted.items():
+            if key not in self._followed and (tail := _open(rank)):
+                self._followed[key] = _Followed(tail)
+            if followed := self._followed.get(key):
+                try:
+                    for _, line in followed.tail.lines():
+                        if b"NCCL " in line:
+                            followed.log.add(line.decode(errors="replace"), now)
+                except OSError:
+                    continue
+                facts[rank.report.ring] = followed.log.facts(now)
+        self.facts = facts
+
+
+def _open(rank: LocalRank) -> Tail | None:
+    """The path is a user's and we may be root, so only a plain file of that user is read."""
+    try:
+        if not stat.S_ISREG(os.lstat(rank.nccl.log).st_mode):
+            return None
+        descriptor = os.open(rank.nccl.log, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+    except (OSError, ValueError):
+        return None
+    status = os.fstat(descriptor)
+    is_from_an_earlier_job = status.st_mtime < rank.nccl.began_at - _CLOCK_SLACK_SECONDS
+    if stat.S_ISREG(status.st_mode) and status.st_uid == rank.owner and not is_from_an_earlier_job:
+        return Tail(descriptor, rank.nccl.log_offset, _BYTES_PER_LOOK)
+    os.close(descriptor)
+    return None

@@ -1,0 +1,233 @@
+"""Everything that is asked of one GPU, in base units. Runs in the child process."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pynvml as nvml
+
+from stallwatch.devices import nvml_codes as codes
+
+from . import nvml_signals as table
+from .nvml_signals import ANY, Bounds, Call, Field
+
+_SWITCH = 2
+_NEW_REASON_FIELDS_FROM = 590  # older drivers may use the ids of the new fields for something else
+_STATIC_EVERY = 60
+_LINK_ERRORS_EVERY = 5
+_VALUE_NAMES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+
+
+class NoAnswer(Exception):
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+class Calls:
+    """Makes the calls, and remembers which one is under way for whoever asks why nothing comes back."""
+
+    def __init__(self) -> None:
+        self.current = ""
+        self.unknown_errors = 0
+
+    def must(self, function: str, *args: Any) -> Any:
+        self.current = function
+        return getattr(nvml, function)(*args)
+
+    def ask(self, function: str, *args: Any) -> Any:
+        """None where the answer is "not supported" or the like. Raises NoAnswer if the GPU or the driver has failed."""
+        self.current = function
+        try:
+            return getattr(nvml, function)(*args)
+        except nvml.NVMLError as error:
+            self.note_failure(error.value)
+            return None
+        except (AttributeError, UnicodeError, nvml.NVMLLibraryMismatchError):  # of the binding, not of the GPU
+            return None
+
+    def note_failure(self, code: int) -> None:
+        if code in codes.GPU_FAULTS or code in codes.DRIVER_GONE:
+            raise NoAnswer(code)
+        self.unknown_errors += code == codes.UNKNOWN
+
+
+def _is_valid(value: float, bounds: Bounds) -> bool:
+    """Drivers and DCGM put "no value" in the top of an integer's range."""
+    is_blank = 0x7FFFFFF0 <= value <= 0x7FFFFFFF or value == 0xFFFFFFFF or value >= 0x7FFFFFFFFFFFFFF0
+    return not is_blank and bounds[0] <= value <= bounds[1]
+
+
+class Gpu:
+    def __init__(self, calls: Calls, index: int, driver: str) -> None:
+        self.handle: Any = None
+        self._calls = calls
+        self.identity: dict[str, Any] = {"index": index, "driver": driver}
+        major = driver.partition(".")[0]
+        is_new = major.isdecimal() and int(major) >= _NEW_REASON_FIELDS_FROM
+        self._fields = (*table.FIELDS, *(table.NEW_REASON_FIELDS if is_new else table.OLD_REASON_FIELDS))
+        self._static: dict[str, float] = {}
+        self._links: list[int] = []
+        self._link_errors: dict[str, float] = {}
+        self._samples = 0
+
+    def read(self) -> dict[str, Any]:
+        """The fields of a GpuReading. Raises NoAnswer only if the whole driver is gone."""
+        try:
+            self._open()
+            self._calls.unknown_errors = 0
+            reading = self._sample()
+            if self._calls.unknown_errors and not reading["values"].keys() - self._static.keys():
+                raise NoAnswer(codes.UNKNOWN)
+        except NoAnswer as failure:
+            if failure.code in codes.DRIVER_GONE:
+                raise
+            self._samples = 0
+            return self.identity | {"error": failure.code}
+        self._samples += 1
+        return self.identity | reading
+
+    def _get(self, name: str, *args: Any) -> Any:
+        return self._calls.ask(f"nvmlDeviceGet{name}", self.handle, *args)
+
+    def _open(self) -> None:
+        if self.handle is None:
+            try:
+                self.handle = self._calls.must("nvmlDeviceGetHandleByIndex", self.identity["index"])
+            except nvml.NVMLError as error:
+                raise NoAnswer(error.value) from None
+        if self._samples % _STATIC_EVERY:
+            return
+        identity = self.identity
+        identity["uuid"] = self._get("UUID") or identity.get("uuid")
+        if pci := self._get("PciInfo"):
+            identity["pci_bus_id"] = _address(pci)
+        identity["model"] = self._get("Name") or ""
+        static = self._call_all(table.STATIC_CALLS) | self._read_fields(table.STATIC_FIELDS)
+        count = int(static.pop("links", table.MAX_LINKS))
+        self._links = [
+            link for link in range(count) if link in self._links or self._get("NvLinkState", link) is not None
+        ]
+        identity["nvlink_peers"] = sorted({peer for link in self._links if (peer := self._peer(link))})
+        if mode := self._get("MigMode"):
+            static["mig_enabled"] = mode[0]
+        identity["slices"] = self._slices() if static.get("mig_enabled") else []
+        status = nvml.c_nvmlEccSramErrorStatus_v1_t()
+        if self._get("SramEccErrorStatus", ctypes.byref(status)) is not None:
+            static["sram_error_threshold_exceeded"] = int(bool(status.bThresholdExceeded))
+        self._static = static
+
+    def _peer(self, link: int) -> str | None:
+        if self._get("NvLinkRemoteDeviceType", link) == _SWITCH:
+            return "switch"
+        pci = self._get("NvLinkRemotePciInfo", link)
+        return pci and _address(pci)
+
+    def _slices(self) -> list[str]:
+        handles = (self._get("MigDeviceHandleByIndex", i) for i in range(min(self._get("MaxMigDeviceCount") or 0, 16)))
+        return [uuid for handle in handles if handle and (uuid := self._calls.ask("nvmlDeviceGetUUID", handle))]
+
+    def _sample(self) -> dict[str, Any]:
+        values = self._static | self._call_all(table.CALLS)
+        mask = self._first(("CurrentClocksEventReasons", "CurrentClocksThrottleReasons"), ())
+        if mask is not None and _is_valid(mask, ANY):
+            values |= {f"throttled/{name}": int(bool(mask & bit)) for name, bit in table.REASONS.items()}
+        if rates := self._get("UtilizationRates"):
+            for name, percent in (("utilization_ratio", rates.gpu), ("memory_utilization_ratio", rates.memory)):
+                if percent <= 100:
+                    values[name] = percent / 100
+        if memory := self._get("MemoryInfo", nvml.nvmlMemory_v2) or self._get("MemoryInfo"):
+            for part in ("total", "used", "free", "reserved"):
+                if 0 <= (size := getattr(memory, part, -1)) < 2**60 and memory.total:
+                    values[f"memory_{part}_bytes"] = size
+        if rows := self._get("RemappedRows"):
+            names = ("remapped_rows_total/corrected", "remapped_rows_total/uncorrected", "row_remap_pending")
+            values |= {n: v for n, v in zip((*names, "row_remap_failed"), rows, strict=True) if _is_valid(v, ANY)}
+        wanted = (*self._fields, *(table.NVLINK_FIELDS if self._links else ()))
+        values |= self._read_fields([field for field in wanted if field[0] not in values])
+        if "throttled_seconds_total/sw_power_cap" not in values:
+            for policy, name in enumerate(("sw_power_cap", "thermal")):
+                if (violation := self._get("ViolationStatus", policy)) and _is_valid(violation.violationTime, ANY):
+                    values[f"throttled_seconds_total/{name}"] = violation.violationTime / 1e9
+        values |= self._nvlinks()
+        fabric = self._fabric(values)
+        processes = self._first(("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2"), ())
+        if processes is not None:
+            values["processes"] = len(processes)
+        return {"values": values, "fabric": fabric, "pids": processes and [process.pid for process in processes]}
+
+    def _first(self, functions: Iterable[str], args: tuple[int, ...]) -> Any:
+        for function in functions:
+            if (answer := self._get(function, *args)) is not None:
+                return answer
+        return None
+
+    def _call_all(self, calls: Iterable[Call]) -> dict[str, float]:
+        answers = (
+            (name, self._first(functions, args), scale, bounds) for name, functions, args, scale, bounds in calls
+        )
+        return {name: _scaled(v, scale) for name, v, scale, bounds in answers if v is not None and _is_valid(v, bounds)}
+
+    def _read_fields(self, fields: Sequence[Field]) -> dict[str, float]:
+        values = {}
+        answers = self._get("FieldValues", [field[1] for field in fields]) if fields else None
+        for (name, _, scale, bounds), answer in zip(fields, answers or (), strict=False):
+            if answer.nvmlReturn:
+                self._calls.note_failure(answer.nvmlReturn)
+            elif answer.valueType < len(_VALUE_NAMES):
+                value = getattr(answer.value, _VALUE_NAMES[answer.valueType])
+                if _is_valid(value, bounds):
+                    values[name] = _scaled(value, scale)
+        return values
+
+    def _nvlinks(self) -> dict[str, float]:
+        states = {link: state for link in self._links if (state := self._get("NvLinkState", link)) is not None}
+        # A link that sleeps to save power is not down.
+        finer = self._read_fields([(str(link), (165, link), 1, (0, 3)) for link, up in states.items() if up != 1])
+        values: dict[str, float] = {
+            f"nvlink_up/{n}": int(up == 1 or finer.get(str(n)) == 2) for n, up in states.items()
+        }
+        if self._samples % _LINK_ERRORS_EVERY == 0:
+            self._link_errors = {}
+            for kind, (ids, old_number) in table.LINK_ERRORS.items():
+                if (total := self._link_total(ids, old_number)) is not None:
+                    self._link_errors[f"nvlink_errors_total/{kind}"] = total
+        return values | self._link_errors
+
+    def _link_total(self, ids: tuple[int, ...], old_number: int | None) -> float | None:
+        """None unless every link answers: the sum of some would look like a reset, and then like a burst."""
+        counts: list[Any] = []
+        for field in ids:
+            counts = counts or list(self._read_fields([(str(n), (field, n), 1, ANY) for n in self._links]).values())
+        if not counts and old_number is not None:
+            counts = [self._get("NvLinkErrorCounter", link, old_number) for link in self._links]
+        counts = [count for count in counts if count is not None and _is_valid(count, ANY)]
+        return sum(counts) if counts and len(counts) == len(self._links) else None
+
+    def _fabric(self, values: dict[str, float]) -> str | None:
+        for layout in (nvml.c_nvmlGpuFabricInfo_v3_t, nvml.c_nvmlGpuFabricInfo_v2_t):
+            info = layout()
+            if self._get("GpuFabricInfoV", ctypes.byref(info)) is not None:
+                break
+        else:
+            return None
+        if info.state not in (1, 2, 3):
+            return None
+        values["fabric_state"] = info.state
+        if info.state != 3:
+            return None
+        values["fabric_registration_failed"] = int(info.status != 0)
+        if health := getattr(info, "healthSummary", 0) or {1: 3, 2: 1}.get(info.healthMask & 3):
+            values["fabric_health"] = health
+        cluster = bytes(info.clusterUuid)
+        return f"{cluster.hex()}/{info.cliqueId}" if any(cluster) and not info.status else None
+
+
+def _scaled(value: float, scale: float) -> float:
+    return value / round(1 / scale) if scale < 1 else value * scale  # dividing keeps 631.95 from becoming 631.9500001
+
+
+def _address(pci: Any) -> str | None:
+    for text in (pci.busId, pci.busIdLegacy):
+        if text:
+            return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+    return None

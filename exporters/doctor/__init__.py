@@ -1,0 +1,1 @@
+"""`stallwatch doctor`: one look at a node before a job."""

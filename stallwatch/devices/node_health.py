@@ -1,0 +1,130 @@
+"""All of one node's devices: their readings and the kernel's events in, one list of faults out."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from . import xids
+from .gpu_health import UNCORRECTABLE, GpuHealth
+from .kernel_lines import KernelEvent
+from .ledger import BURST_SECONDS, FATAL_HOLD_SECONDS, Ledger
+from .port_health import PortHealth
+from .readings import GpuReading, PortReading
+from .status import MAX_DEVICES, MAX_FAULTS, Fault, Grade, Symptom
+
+_MAX_SERIES = 512
+
+
+class NodeHealth:
+    def __init__(self) -> None:
+        self.gpus: dict[str, GpuHealth] = {}  # by UUID; by `index-N` for one that has never told it
+        self.ports: dict[str, PortHealth] = {}
+        self.bursts: Counter[tuple[str, str, int]] = Counter()  # by source, device and code
+        self._burst_at: dict[tuple[str, str, int, int | None], float] = {}
+        self._events = Ledger()
+        self._driver = Ledger()
+
+    def take_gpu(self, reading: GpuReading, now: float) -> str:
+        """Returns its key in `gpus`."""
+        nameless = f"index-{reading.index}"
+        if reading.uuid:
+            self.gpus.pop(nameless, None)
+        elif known := next((gpu for gpu in self.gpus.values() if gpu.reading.index == reading.index), None):
+            reading = replace(known.reading, values=reading.values, pids=reading.pids, error=reading.error)
+        key = reading.uuid or nameless
+        gpu = self.gpus.get(key) or self.gpus.setdefault(key, GpuHealth(reading))
+        gpu.look(reading, now)
+        if gpu.was_reset:
+            self._events.forget_events(lambda symptom: self._gpu_of(symptom.gpu_uuid, symptom.pci_bus_id) is gpu)
+        return key
+
+    def take_hung_calls(self, calls: dict[int | None, str], now: float) -> None:
+        """What each is stuck in, by the GPU's index; under None, a call that is about no one GPU."""
+        for index, detail in calls.items():
+            gpu = next((gpu for gpu in self.gpus.values() if gpu.reading.index == index), None)
+            phrase = "has a driver that does not answer"
+            symptom = Symptom("driver_hung", Grade.FATAL, phrase, detail, gpu_index=index)
+            symptom = gpu.symptom(Grade.FATAL, "driver_hung", phrase, detail) if gpu else symptom
+            self._driver.holds(index, symptom, now, looks=1)
+        self._driver.end_look(now)
+
+    def take_ports(self, readings: Collection[PortReading], unreadable: Collection[str], now: float) -> None:
+        """`unreadable` devices are there, and of unknown state."""
+        for reading in readings:
+            if reading.name not in self.ports and len(self.ports) < MAX_DEVICES:
+                self.ports[reading.name] = PortHealth(reading)
+            if port := self.ports.get(reading.name):
+                port.look(reading, now)
+        for name in self.ports.keys() - {reading.name for reading in readings}:
+            if self.ports[name].reading.device not in unreadable:
+                self.ports[name].miss(now)
+
+    def take_event(self, event: KernelEvent, now: float) -> None:
+        symptom = self.symptom_of(event)
+        device = (symptom.gpu_uuid if event.source == "xid" else symptom.port) or symptom.pci_bus_id or ""
+        pid = event.pid if event.source == "oom" else None
+        series = (event.source, device, event.code)
+        is_new = now - self._burst_at.get((*series, pid), float("-inf")) > BURST_SECONDS
+        if is_new and (series in self.bursts or len(self.bursts) < _MAX_SERIES):
+            self.bursts[series] += 1
+        if len(self._burst_at) >= _MAX_SERIES:
+            self._burst_at = {key: at for key, at in self._burst_at.items() if now - at <= BURST_SECONDS}
+        self._burst_at[(*series, pid)] = now
+        if event.source == "xid" and event.code == xids.CONTAINED:
+            if self._events.happened(series, symptom, now, hold_seconds=FATAL_HOLD_SECONDS) > 1:
+                again = replace(symptom, grade=Grade.FATAL, phrase="has repeated memory errors (Xid 94)")
+                self._events.happened((*series, "again"), again, now)
+        else:
+            self._events.happened((*series, pid), symptom, now)
+
+    def symptom_of(self, event: KernelEvent) -> Symptom:
+        grade, cause, text = event.meaning
+        detail = event.line and f'"{event.line}"'
+        symptom = Symptom(cause, grade, f"reported {text}", detail, pid=event.pid)
+        if event.source == "xid":
+            symptom = replace(symptom, phrase=f"reported Xid {event.code}, {text}")
+            return self._on_gpu(replace(symptom, gpu_uuid=event.gpu_uuid, pci_bus_id=event.pci_bus_id))
+        if event.source == "sxid":
+            return replace(symptom, phrase=f"has an NVSwitch that reported SXid {event.code}, {text}")
+        if event.source == "mlx5":
+            port = next((name for name, p in self.ports.items() if p.reading.pci_bus_id == event.pci_bus_id), None)
+            return replace(symptom, pci_bus_id=event.pci_bus_id, port=port or event.pci_bus_id or "unknown")
+        return symptom
+
+    def faults(self, now: float) -> list[Fault]:
+        """The worst first."""
+        self._events.end_look(now)
+        events = [replace(fault, symptom=self._on_gpu(fault.symptom)) for fault in self._events.faults(now)]
+        ledgers = (self._driver, *(gpu.ledger for gpu in self.gpus.values()), *(p.ledger for p in self.ports.values()))
+        faults = [_contained(fault, events) for ledger in ledgers for fault in ledger.faults(now)]
+        return sorted([*faults, *events], key=lambda fault: (-fault.symptom.grade, -fault.age))[:MAX_FAULTS]
+
+    def _gpu_of(self, uuid: str | None, address: str | None) -> GpuHealth | None:
+        by_address = (gpu for gpu in self.gpus.values() if address and gpu.reading.pci_bus_id == address)
+        return next(by_address, None) or self.gpus.get(uuid or "")
+
+    def _on_gpu(self, symptom: Symptom) -> Symptom:
+        """The kernel knows a GPU by its address, and a rank by its UUID."""
+        gpu = None if symptom.port else self._gpu_of(symptom.gpu_uuid, symptom.pci_bus_id)
+        if gpu is None:
+            return symptom
+        reading = gpu.reading
+        address = reading.pci_bus_id or symptom.pci_bus_id
+        return replace(symptom, gpu_uuid=reading.uuid or symptom.gpu_uuid, gpu_index=reading.index, pci_bus_id=address)
+
+
+def _contained(fault: Fault, events: list[Fault]) -> Fault:
+    """The count of uncorrected errors also rises for an error that harmed only one process. Xid 94 tells that."""
+    symptom = fault.symptom
+    if symptom.phrase != UNCORRECTABLE or fault.times > 1:
+        return fault
+    nearby = [
+        event.symptom
+        for event in events
+        if event.symptom.gpu_index == symptom.gpu_index and abs(event.age - fault.age) <= BURST_SECONDS
+    ]
+    is_contained = any((other.cause, other.grade) == ("ecc", Grade.SERIOUS) for other in nearby)
+    if is_contained and all(other.grade < Grade.FATAL for other in nearby):
+        return replace(fault, symptom=replace(symptom, grade=Grade.SERIOUS))
+    return fault

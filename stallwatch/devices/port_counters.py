@@ -1,0 +1,90 @@
+"""The counter files of an RDMA port: what each counts, and where it sticks."""
+
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+
+class PortCounter(NamedTuple):
+    metric: str  # after `stallwatch_infiniband_`, without `_total`
+    bits: int = 64
+    scale: int = 1
+    is_evidence: bool = True  # false for those that follow from a fault elsewhere, or from the job
+
+
+# The data counters are in units of 4 bytes whatever the width of the link, and have 32 bits on old adapters.
+_TRAFFIC: Final = {
+    "port_xmit_data": PortCounter("transmit_bytes", 32, 4),
+    "port_rcv_data": PortCounter("receive_bytes", 32, 4),
+    "port_xmit_packets": PortCounter("transmit_packets", 32),
+    "port_rcv_packets": PortCounter("receive_packets", 32),
+}
+_EXTENDED: Final = {f"{name}_64": counter._replace(bits=64) for name, counter in _TRAFFIC.items()}
+_EFA_TRAFFIC: Final = {
+    "tx_bytes": PortCounter("transmit_bytes"),
+    "rx_bytes": PortCounter("receive_bytes"),
+    "tx_pkts": PortCounter("transmit_packets"),
+    "rx_pkts": PortCounter("receive_packets"),
+}
+TRAFFIC: Final = _EXTENDED | _TRAFFIC | _EFA_TRAFFIC  # where two count the same, the first that a port has
+
+_RETRANSMISSIONS = (
+    *("local_ack_timeout_err", "packet_seq_err", "implied_nak_seq_err", "roce_adp_retrans", "out_of_sequence"),
+    *("duplicate_request", "req_transport_retries_exceeded"),
+    *("retrans_pkts", "retrans_timeout_events", "unresponsive_remote_events", "impaired_remote_conn_events"),
+)
+_CONGESTION = ("np_ecn_marked_roce_packets", "np_cnp_sent", "rp_cnp_handled", "rp_cnp_ignored")
+_FAILED_WORK = (
+    *("req_cqe_error", "resp_cqe_error", "rnr_nak_retry_err", "out_of_buffer"),
+    *("rdma_read_wr_err", "rdma_write_wr_err"),
+)
+
+FOLDERS: Final = {
+    "counters_ext": _EXTENDED,
+    "counters": {
+        **_TRAFFIC,
+        "unicast_xmit_packets": PortCounter("unicast_transmit_packets"),
+        "unicast_rcv_packets": PortCounter("unicast_receive_packets"),
+        "multicast_xmit_packets": PortCounter("multicast_transmit_packets"),
+        "multicast_rcv_packets": PortCounter("multicast_receive_packets"),
+        "link_downed": PortCounter("link_downed", 8),
+        "link_error_recovery": PortCounter("link_errors", 8),
+        "symbol_error": PortCounter("link_errors", 16),
+        "port_rcv_errors": PortCounter("link_errors", 16),
+        "local_link_integrity_errors": PortCounter("link_errors", 4),
+        "excessive_buffer_overrun_errors": PortCounter("link_errors", 4),
+        "port_rcv_remote_physical_errors": PortCounter("link_errors", 16, is_evidence=False),
+        "port_xmit_discards": PortCounter("discards", 16, is_evidence=False),
+        "port_rcv_discards": PortCounter("discards", 16, is_evidence=False),
+        "port_xmit_constraint_errors": PortCounter("discards", 8, is_evidence=False),
+        "port_rcv_constraint_errors": PortCounter("discards", 8, is_evidence=False),
+        "port_rcv_switch_relay_errors": PortCounter("discards", 16, is_evidence=False),
+        "VL15_dropped": PortCounter("discards", 16, is_evidence=False),
+        "port_xmit_wait": PortCounter("transmit_wait_ticks", 32),
+    },
+    "hw_counters": {
+        **_EFA_TRAFFIC,
+        **dict.fromkeys(_RETRANSMISSIONS, PortCounter("retransmissions", 32)),
+        **dict.fromkeys(_CONGESTION, PortCounter("congestion_events")),
+        **dict.fromkeys(_FAILED_WORK, PortCounter("failed_work", 32, is_evidence=False)),
+        "rx_icrc_encapsulated": PortCounter("link_errors"),
+        "rx_drops": PortCounter("discards", is_evidence=False),
+    },
+}
+COUNTERS: Final = {name: counter for table in FOLDERS.values() for name, counter in table.items()}
+
+_CEILINGS: Final = {name: 2**counter.bits - 1 for name, counter in COUNTERS.items()}
+
+
+def pinned(counters: Mapping[str, int]) -> list[str]:
+    """Those that are stuck at their maximum, and so show nothing more."""
+    return [name for name, value in counters.items() if value == _CEILINGS[name]]
+
+
+def traffic_files(counters: Mapping[str, int]) -> dict[str, str]:
+    """For each traffic metric, the file to take it from. `counters_ext` is used only if the plain one is too narrow."""
+    chosen: dict[str, str] = {}
+    for name, counter in TRAFFIC.items():
+        plain = counters.get(name.removesuffix("_64"))
+        if name in counters and (name not in _EXTENDED or plain in (None, 2**32 - 1)):
+            chosen.setdefault(counter.metric, name)
+    return chosen

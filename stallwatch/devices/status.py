@@ -1,0 +1,85 @@
+"""The part of a batch that describes a node's devices."""
+
+from enum import IntEnum
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
+
+from stallwatch.fields import Amount, Count, Name, PciBusId, Seconds, Text
+
+MAX_DEVICES: Final = 256
+MAX_FAULTS: Final = 128
+
+
+class Grade(IntEnum):
+    NOTE = 0  # evidence only, never an incident of its own
+    WARNING = 1  # worth an `info`
+    SERIOUS = 2  # needs attention, and is no reason to evict
+    IMPAIRED = 3  # a reason to evict when a job suffers from it
+    FATAL = 4  # a reason to evict, with or without a job
+
+
+class Symptom(Struct, frozen=True, omit_defaults=True):
+    cause: Name
+    grade: Grade
+    phrase: Text  # follows the device's name
+    detail: Text = ""
+    gpu_uuid: Name | None = None
+    gpu_index: Count | None = None
+    pci_bus_id: PciBusId | None = None
+    port: Name | None = None
+    pid: Count | None = None
+
+    @property
+    def device(self) -> str:
+        gpu = self.gpu_index if self.gpu_index is not None else self.pci_bus_id
+        return f"port {self.port}" if self.port else "" if gpu is None else f"GPU {gpu}"
+
+
+class Fault(Struct, frozen=True, omit_defaults=True):
+    symptom: Symptom
+    age: Seconds
+    last_age: Seconds = 0.0  # since it was last seen
+    times: Count = 1
+    is_event: bool = False  # it happened, and the device does not go on showing it
+    from_start: bool = False  # it was there at the first look, so its age is only a lower bound
+
+
+class GpuStatus(Struct, frozen=True, array_like=True):
+    index: Count
+    uuid: Name | None
+    pci_bus_id: PciBusId | None
+    is_up: bool
+    celsius: Amount | None = None
+    sm_hertz: Amount | None = None
+    watts: Amount | None = None
+    limit_watts: Amount | None = None
+    joules: Amount | None = None  # since the driver took the GPU, so a fall shows a reset
+    utilisation: Amount | None = None
+    is_idle: bool = False
+    processes: Count = 0
+    resting_seconds: Seconds | None = None  # at low power since its processes last worked; None if they never did
+    nvlink_domain: Name | None = None  # the same for GPUs that NVLink joins; one that starts with "@" is node-local
+    nics: list[Name] = []  # the nearest RDMA devices
+    slices: list[Name] = []  # the UUIDs of its MIG devices
+
+
+class PortStatus(Struct, frozen=True, array_like=True):
+    name: Name  # as mlx5_1:1
+    pci_bus_id: PciBusId | None
+    model: Text
+    link_layer: Text
+    is_active: bool
+    rate: Amount | None = None  # bytes a second
+    moved: Amount | None = None  # bytes both ways since the exporter began; None if that cannot be read
+    quiet_seconds: Seconds | None = None  # since it last carried real traffic; None if it never did
+
+
+class Devices(Struct, frozen=True, omit_defaults=True):
+    gpus: Annotated[list[GpuStatus], Meta(max_length=MAX_DEVICES)] = []
+    ports: Annotated[list[PortStatus], Meta(max_length=MAX_DEVICES)] = []
+    faults: Annotated[list[Fault], Meta(max_length=MAX_FAULTS)] = []
+    blind_spots: list[Text] = []
+    boot: Text = ""
+    is_site: bool = False  # it watches the whole node, and not one `run`
+    is_stand_in: bool = False  # the readings are made up, for a demo
