@@ -2,15 +2,15 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
 from stallwatch import wording
-from stallwatch.incident import SEVERITIES, Cost, Incident
+from stallwatch.incident import FAMILIES, SEVERITIES, Cost, Incident
 
 from .analysis import Finding
+from .case import Case, parts_of, topic_of
 from .fleet import Attempt, Launch
 
 _REWORD_SECONDS = 5.0
@@ -19,38 +19,6 @@ _CRASH_OPEN_SECONDS = 600.0
 _HEALTHY_RESTART_SECONDS = 60.0
 _ADOPTION_SECONDS = 15.0
 _HOLD_SECONDS = {"stop": 1.0, "slow": 10.0, "pipeline": 60.0}
-
-
-def _topic(kind: str, cause: str) -> str:
-    """An attempt has at most one open incident on each topic."""
-    return "stop" if kind in ("hang", "crash") else "pipeline" if cause == "pipeline_stage" else "slow"
-
-
-@dataclass(eq=False)
-class Case:
-    incident: Incident
-    launch: Launch
-    exporters: set[str]
-    found_at: float
-    attempt: Attempt | None = None
-    worded_at: float = 0.0
-    seeks_attempt: bool = False  # it comes from the store, and its job has not been heard from yet
-    lasted_seconds: float | None = None  # None until this occurrence is first recorded
-    gpu_hours: float = 0.0
-    occurrences: int = 1
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def topic(self) -> str:
-        return _topic(self.incident.kind, self.incident.cause)
-
-    @property
-    def is_open(self) -> bool:
-        return self.incident.status == "open"
-
-    @property
-    def ranks(self) -> frozenset[int]:
-        return frozenset(culprit.rank for culprit in self.incident.culprits if culprit.rank is not None)
 
 
 class Casebook:
@@ -62,7 +30,7 @@ class Casebook:
 
     def adopt(self, incident: Incident, launch: str, exporters: Iterable[str], now: float) -> None:
         """An incident that was open when the detector last stopped."""
-        case = Case(incident, (incident.job, launch), set(exporters), now + _ADOPTION_SECONDS, seeks_attempt=True)
+        case = Case(incident, (incident.job or "", launch), set(exporters), now + _ADOPTION_SECONDS, seeks_attempt=True)
         case.gpu_hours = incident.cost.gpu_hours if incident.cost else 0.0
         case.lasted_seconds = max(0.0, (self._wall_clock() - incident.opened_at).total_seconds())
         self.cases[incident.id] = case
@@ -73,23 +41,26 @@ class Casebook:
         """Unless `can_see`, a missing finding proves nothing and resolves nothing."""
         current = {case.topic: case for case in self._open_cases(attempt)}
         for finding in findings:
-            case = current.pop(_topic(finding.kind, finding.cause), None)
+            case = current.pop(topic_of(finding.kind, finding.cause), None)
             if case and _is_another_fault(case, finding):
-                self._resolve(case, now)
+                self.resolve(case, now)
                 case = None
-            self._record(case or self._open(attempt, finding, now), attempt, finding, blind_spots, now)
+            case = case or self._about_same_part(attempt, finding, current) or self._open(attempt, finding, now)
+            self._record(case, attempt, finding, blind_spots, now)
         for topic, case in current.items():
             if not can_see:
-                self._reword(case, replace(case.incident, blind_spots=blind_spots or case.incident.blind_spots), now)
-            elif now - case.found_at > _HOLD_SECONDS[topic]:
-                self._resolve(case, now)
+                self.reword(case, replace(case.incident, blind_spots=blind_spots or case.incident.blind_spots), now)
+            elif now - case.found_at > _HOLD_SECONDS.get(topic, _HOLD_SECONDS["pipeline"]):
+                case.attempt = None
+                if not case.parts:  # else the device decides
+                    self.resolve(case, now)
 
     def close(self, attempt: Attempt, now: float) -> None:
         """The attempt is over. A crash stays open for a while, because nothing has mended it."""
         for case in self._open_cases(attempt):
-            case.attempt = None
-            if case.incident.kind != "crash":
-                self._resolve(case, now)
+            case.attempt, case.job_has_ended = None, True
+            if case.incident.kind != "crash" and not case.parts:
+                self.resolve(case, now)
 
     def expire(self, attempts: list[Attempt], now: float, everything: bool = False) -> None:
         running = {
@@ -98,8 +69,8 @@ class Casebook:
         for case in list(self.cases.values()):
             if case.is_open and case.attempt is None:
                 is_restarted = case.incident.kind == "crash" and case.incident.job in running
-                if everything or is_restarted or now - case.found_at > _CRASH_OPEN_SECONDS:
-                    self._resolve(case, now)
+                if everything or (not case.parts and (is_restarted or now - case.found_at > _CRASH_OPEN_SECONDS)):
+                    self.resolve(case, now)
             elif not case.is_open and now - case.found_at > _RECUR_SECONDS and case.incident.id not in self.unsaved:
                 del self.cases[case.incident.id]
 
@@ -112,6 +83,21 @@ class Casebook:
                 found.append(case)
         return found
 
+    def _about_same_part(self, attempt: Attempt, finding: Finding, unmatched: dict[str, Case]) -> Case | None:
+        """A device's fault and what it then does to the job, through any number of restarts, are one incident."""
+        parts = parts_of(finding.cause, finding.culprits)
+        for case in self.cases.values() if parts else ():
+            is_free = case.attempt is None and (
+                case.incident.kind == "device_fault" or case.incident.job == attempt.job.name
+            )
+            if case.is_open and case.parts & parts and (is_free or case in unmatched.values()):
+                if not is_free:
+                    del unmatched[case.topic]
+                case.occurrences += case.job_has_ended
+                case.attempt = case.lasted_seconds = None
+                return case
+        return None
+
     def _open(self, attempt: Attempt, finding: Finding, now: float) -> Case:
         earlier = [c for c in self.cases.values() if c.incident.job == attempt.job.name and _is_alike(c, finding)]
         for case in reversed(earlier):
@@ -121,9 +107,14 @@ class Casebook:
                 case.occurrences += 1
                 case.lasted_seconds = None
                 return case
+        case = self.new_case(finding, attempt.job.name, attempt.launch, now)
+        case.notes = [f"The same happened to this job in incident {earlier[-1].incident.id}."] if earlier else []
+        return case
+
+    def new_case(self, finding: Finding, job: str | None, launch: Launch, now: float) -> Case:
         incident = Incident(
             id=secrets.token_hex(4),
-            job=attempt.job.name,
+            job=job,
             status="open",
             opened_at=self._wall_clock(),
             kind=finding.kind,
@@ -134,8 +125,7 @@ class Casebook:
             culprits=[],
             summary="",
         )
-        notes = [f"The same happened to this job in incident {earlier[-1].incident.id}."] if earlier else []
-        case = self.cases[incident.id] = Case(incident, attempt.launch, set(), now, notes=notes)
+        case = self.cases[incident.id] = Case(incident, launch, set(), now)
         return case
 
     def _record(self, case: Case, attempt: Attempt, finding: Finding, blind_spots: list[str], now: float) -> None:
@@ -146,37 +136,23 @@ class Casebook:
         case.gpu_hours += job.world_size * finding.lost_share * elapsed / 3600
         case.lasted_seconds = lasted = max(finding.lasted_seconds, (case.lasted_seconds or 0.0) + elapsed)
         case.attempt, case.launch, case.found_at = attempt, attempt.launch, now
+        case.job_has_ended = case.seeks_attempt = False
         case.exporters |= attempt.exporters
         if keeps_verdict:
-            self._reword(case, replace(old, blind_spots=blind_spots or old.blind_spots), now)
+            self.reword(case, replace(old, blind_spots=blind_spots or old.blind_spots), now)
             return
         times = [f"This has happened {case.occurrences} times in this job."] if case.occurrences > 1 else []
         impact = finding.impact + (f" for {wording.duration(lasted)}" if finding.slowdown else "")
-        new = replace(
-            old,
-            status="open",
-            resolved_at=None,
-            kind=finding.kind,
-            cause=finding.cause,
-            owner=finding.owner,
-            severity=max(old.severity, finding.severity, key=SEVERITIES.index),
-            action=finding.action,
-            culprits=finding.culprits,
-            slowdown=None if finding.slowdown is None else round(finding.slowdown, 3),
-            summary=" ".join(f"{wording.KIND_TAGS[finding.kind]} {job.name} | {finding.headline} | {impact}".split()),
-            labels=next(iter(job.ranks.values())).report.identity.labels,
-            evidence=[*finding.evidence, *times, *case.notes],
-            blind_spots=[*blind_spots, *finding.blind_spots],
-            next_steps=finding.next_steps,
-            cost=self._cost(case, job.world_size * finding.lost_share, job.has_gpus),
-        )
-        self._reword(case, new, now, at_once=is_first or finding.while_ending)
+        new = case.told(finding, job.name, impact, [*times, *case.notes], blind_spots)
+        cost = self._cost(case, job.world_size * finding.lost_share, job.has_gpus) if finding.lost_share else None
+        new = replace(new, job=job.name, labels=job.labels, cost=cost)
+        self.reword(case, new, now, at_once=is_first or finding.while_ending)
 
     def _cost(self, case: Case, per_hour: float, has_gpus: bool) -> Cost:
         money = None if self._price is None else round(self._price * case.gpu_hours, 4)
         return Cost(round(case.gpu_hours, 6), round(per_hour, 3), has_gpus, money)
 
-    def _reword(self, case: Case, new: Incident, now: float, at_once: bool = False) -> None:
+    def reword(self, case: Case, new: Incident, now: float, at_once: bool = False) -> None:
         """Running durations change at every look. They are written only now and then."""
         old = case.incident
         is_news = (new.verdict, new.culprits, len(new.evidence), len(new.blind_spots)) != (
@@ -189,14 +165,22 @@ class Casebook:
             case.incident, case.worded_at = new, now
             self.unsaved.add(new.id)
 
-    def _resolve(self, case: Case, now: float) -> None:
+    def merge(self, case: Case, into: Case, now: float) -> None:
+        """The two have turned out to share their cause."""
+        evidence = [*case.incident.evidence, f"This goes on as incident {into.incident.id}."]
+        case.incident = replace(case.incident, evidence=evidence, action="none")
+        self.resolve(case, now)
+
+    def resolve(self, case: Case, now: float) -> None:
         old = case.incident
         cost = old.cost and self._cost(case, old.cost.gpu_hours_per_hour, old.cost.has_gpus)
-        self._reword(case, replace(old, status="resolved", resolved_at=self._wall_clock(), cost=cost), now)
+        self.reword(case, replace(old, status="resolved", resolved_at=self._wall_clock(), cost=cost), now)
         case.attempt = None
 
 
 def _is_another_fault(case: Case, finding: Finding) -> bool:
+    if case.parts & parts_of(finding.cause, finding.culprits):
+        return False
     if finding.while_ending and case.incident.severity == "page":
         return False
     return bool(case.ranks and finding.ranks and case.ranks.isdisjoint(finding.ranks))
@@ -214,6 +198,8 @@ def _is_alike(case: Case, finding: Finding) -> bool:
 
 def _knows_better(incident: Incident, finding: Finding) -> bool:
     """A hang that was seen live outranks what its deaths suggest, and a ticket outranks a passing doubt."""
+    if finding.cause in FAMILIES or (incident.cause in FAMILIES and finding.urgency and not finding.while_ending):
+        return False  # a device is named, or is no longer to blame
     if finding.while_ending:
         return incident.severity == "page" and incident.cause != finding.cause
     if finding.kind == "hang":

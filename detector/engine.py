@@ -2,14 +2,16 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from stallwatch import wording
 from stallwatch.incident import Incident, JobStatus, Status
 from stallwatch.messages import Batch, Reply, StackRequest
 from stallwatch.settings import Settings
 
-from .analysis import Finding, find_slowness, find_stop, is_settling, stacks_wanted
+from .analysis import Investigation, Scene, find_device_faults, is_settling, stacks_wanted, unwatched_gpus
 from .casebook import Casebook
+from .device_cases import review_devices
 from .fleet import Attempt, Fleet
 
 _GIVE_UP_SECONDS = 3600.0
@@ -21,10 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Memo:
-    """Slowness is judged again only when there are new steps."""
-
-    version: int = 0
-    slowness: list[Finding] = field(default_factory=list)
+    investigation: Investigation
     asked_at: float = float("-inf")
     failure: str | None = None
 
@@ -36,24 +35,28 @@ class Engine:
         self.errors: Counter[str] = Counter()
         self.limits = settings.thresholds
         self._memos: dict[Attempt, _Memo] = {}
+        self._device_failure: str | None = None
         self._requests: dict[Attempt, dict[str, StackRequest]] = {}
 
     def take(self, batch: Batch, delay_seconds: float, now: float) -> Reply:
         self.fleet.take(batch, now - delay_seconds, now)
         if batch.last:
             self.judge(now)  # `run` asks for the verdict as soon as this batch is answered
+            self.fleet.hardware.lose(batch.exporter)
         rings = [report.ring for report in batch.ranks]
         return Reply([waiting.pop(ring) for waiting in self._requests.values() for ring in rings if ring in waiting])
 
     def judge(self, now: float) -> None:
+        scene = self._scene(now)
         for attempt in list(self.fleet.attempts):
-            memo, job = self._memos.setdefault(attempt, _Memo()), attempt.job
+            job = attempt.job
+            memo = self._memos.get(attempt) or self._memos.setdefault(attempt, _Memo(Investigation(job)))
             views = job.ranks.values()
             last_end = max((view.gone_at or now for view in views), default=float("-inf"))
             job.is_closed |= attempt.is_over and now - last_end > 2 * self.limits.settle_seconds
             if views:
                 try:
-                    self._judge(attempt, memo, now)
+                    self._judge(attempt, memo, scene)
                     memo.failure = None
                 except Exception as error:  # one job's odd state must not blind the detector to the others
                     self.errors["analysis"] += 1
@@ -65,8 +68,22 @@ class Engine:
                 self.fleet.retire(attempt)
                 del self._memos[attempt]
                 self._requests.pop(attempt, None)
+        self._judge_devices(scene)
         self.casebook.expire(self.fleet.attempts, now)
         self.fleet.forget_old_exporters(now)
+
+    def _scene(self, now: float) -> Scene:
+        return Scene(self.fleet.hardware, [a.job for a in self.fleet.attempts if a.job.ranks], now, self.limits)
+
+    def _judge_devices(self, scene: Scene) -> None:
+        try:
+            review_devices(self.casebook, find_device_faults(scene), self.fleet.attempts, scene)
+            self._device_failure = None
+        except Exception as error:
+            self.errors["analysis"] += 1
+            if self._device_failure is None:
+                log.exception("the analysis of the devices failed")
+            self._device_failure = f"the analysis of the devices failed: {type(error).__name__}: {error}"
 
     def close_everything(self, now: float) -> None:
         for attempt in self.fleet.attempts:
@@ -74,15 +91,13 @@ class Engine:
         self.judge(now)
         self.casebook.expire([], now, everything=True)
 
-    def _judge(self, attempt: Attempt, memo: _Memo, now: float) -> None:
-        job, limits = attempt.job, self.limits
-        stop = find_stop(job, now, limits)
+    def _judge(self, attempt: Attempt, memo: _Memo, scene: Scene) -> None:
+        job, limits, now = attempt.job, self.limits, scene.now
+        stop = memo.investigation.stop(scene)
         is_silent = any(job.is_silent(view, now, limits.silent_seconds) for view in job.ranks.values())
         # A job that is ending has not recovered: its incidents are resolved when it is over.
         is_ending = is_settling(job, now, limits) or any(v.ending and v.ending.cancelled for v in job.ranks.values())
-        if job.history.version != memo.version:
-            memo.version, memo.slowness = job.history.version, find_slowness(job, limits)
-        findings = [*([stop] if stop else []), *([] if is_silent else memo.slowness)]
+        findings = [*([stop] if stop else []), *([] if is_silent else memo.investigation.others(scene))]
         blind_spots = job.blind_spots(now, limits.silent_seconds)
         self.casebook.review(attempt, findings, blind_spots, not is_silent and not is_ending, now)
         if now - memo.asked_at >= _ASK_AGAIN_SECONDS and (wanted := stacks_wanted(job, now, limits, stop)):
@@ -104,8 +119,18 @@ class Engine:
                 step = max(view.report.activity.step for view in job.ranks.values())
                 state = "ended" if attempt.is_over else "running" if watched else "blind"
                 jobs.append(JobStatus(job.name, job.world_size, watched, step, state))  # type: ignore[arg-type]
-                failure = self._memos.get(attempt, _Memo()).failure
+                failure = self._memos[attempt].failure if attempt in self._memos else None
                 is_arriving = len(job.ranks) < job.world_size and now - attempt.began_at < _ARRIVAL_SECONDS
                 own = [] if is_arriving or attempt.is_over else job.blind_spots(now, silent_seconds)
+                if unread := [] if attempt.is_over or is_arriving else self._ranks_with_unread_gpus(attempt):
+                    own.append(f"no GPU is read for {wording.ranks(unread)}")
                 spots += [f"{job.name}: {spot}" for spot in (*own, *([failure] if failure else []))]
-        return Status(jobs, spots)
+        for node, gpus in unwatched_gpus(self._scene(now)).items():
+            if exporter in (None, node.name):
+                indices = ", ".join(str(gpu.index) for gpu in gpus)
+                spots.append(f"{node.name}: the processes on GPU {indices} have no hooks, so no rank of theirs is seen")
+        return Status(jobs, [*spots, *filter(None, [self._device_failure])])
+
+    def _ranks_with_unread_gpus(self, attempt: Attempt) -> list[int]:
+        views = [view for view in attempt.job.ranks.values() if view.report.identity.gpu_uuid]
+        return [view.rank for view in views if self.fleet.hardware.place(view)[1] is None]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from stallwatch import wording
 from stallwatch.messages import Batch, RankReport
 
-from .analysis import JobState
+from .analysis import Hardware, JobState
 
 _RETIRED_RINGS = 200_000
 _FORGET_EXPORTER_SECONDS = 86400.0
@@ -40,6 +40,7 @@ class Fleet:
     def __init__(self) -> None:
         self.attempts: list[Attempt] = []
         self.exporters: dict[str, ExporterState] = {}
+        self.hardware = Hardware()
         self._current: dict[Launch, Attempt] = {}
         self._by_ring: dict[str, tuple[Attempt, int]] = {}
         self._retired: OrderedDict[str, None] = OrderedDict()
@@ -48,7 +49,10 @@ class Fleet:
         known = self.exporters.get(batch.exporter)
         if known and known.life == batch.life and batch.number <= known.number:
             return  # sent again, or overtaken by a newer one
-        self.exporters[batch.exporter] = ExporterState(batch.node, batch.life, batch.number, now, batch.blind_spots)
+        spots = [*batch.blind_spots, *(batch.devices.blind_spots if batch.devices else ())]
+        self.exporters[batch.exporter] = ExporterState(batch.node, batch.life, batch.number, now, spots)
+        if batch.devices is not None:
+            self.hardware.take(batch.exporter, batch.life, batch.node, batch.devices, taken_at)
         for report in sorted(batch.ranks, key=lambda report: -report.age):
             if report.ring not in self._retired:
                 attempt = self._attempt_of(report, taken_at)
@@ -73,6 +77,8 @@ class Fleet:
     def forget_old_exporters(self, now: float) -> None:
         for name in [name for name, state in self.exporters.items() if now - state.heard_at > _FORGET_EXPORTER_SECONDS]:
             del self.exporters[name]
+            self.hardware.lose(name)
+        self.hardware.forget_old(now)
 
     def blind_spots(self, now: float, silent_seconds: float, only: str | None = None) -> list[str]:
         spots = []
@@ -83,7 +89,7 @@ class Fleet:
                         f"the exporter of {state.node} has been silent for {wording.duration(now - state.heard_at)}"
                     )
                 spots += [f"{state.node}: {spot}" for spot in state.blind_spots]
-        return spots
+        return list(dict.fromkeys(spots))
 
     def _attempt_of(self, report: RankReport, taken_at: float) -> Attempt:
         identity = report.identity

@@ -14,13 +14,21 @@ from cyclopts import Parameter
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
-from stallwatch.settings import load_settings
+from stallwatch.settings import STAND_IN_VARIABLE, load_settings
 from stallwatch.terminal import wants_colour
 
+from .demo_job.stand_ins import NODES, StandInNode
 from .verdicts import ReportFile
 from .watch import CannotWatch, Watch
 
+WITH_DEVICES = {
+    "thermal": "the GPU of rank 2 overheats",
+    "ecc": "the GPU of rank 1 has an uncorrectable memory error",
+    "link-flap": "an all-reduce never finishes because a port flaps",
+    "socket-fallback": "two nodes talk over TCP while their RDMA ports idle",
+}
 SCENARIOS = {
+    **WITH_DEVICES,
     "stopped": "rank 2 is stopped by a signal and the others wait for it",
     "loader": "rank 1 never gets its next batch",
     "lock": "rank 3 blocks on a lock in the training script",
@@ -37,7 +45,7 @@ SCENARIOS = {
 
 
 def demo(
-    scenario: str = "stopped",
+    scenario: str = "thermal",
     /,
     *,
     list_: Annotated[bool, Parameter(name="--list", negative=())] = False,
@@ -58,7 +66,7 @@ def demo(
         Write the incidents to a JSON file.
     """
     if list_:
-        print("\n".join(f"{name:<12} {story}" for name, story in SCENARIOS.items()))
+        print("\n".join(f"{name:<16} {story}" for name, story in SCENARIOS.items()))
         return
     if scenario not in SCENARIOS:
         raise StallwatchError(f"there is no scenario {scenario!r}; choose from {', '.join(SCENARIOS)}")
@@ -66,12 +74,15 @@ def demo(
         raise StallwatchError(f"the demo needs PyTorch: {sys.executable} -m pip install torch")
     report_file = ReportFile(report) if report else None
     print(f"Four gloo ranks train on the CPU, and {SCENARIOS[scenario]}. The detector is not told.", flush=True)
+    if scenario in WITH_DEVICES:
+        print("The two nodes, their GPUs and their ports are stand-ins, with made-up readings.", flush=True)
     with tempfile.TemporaryDirectory(prefix="stallwatch-demo-") as scratch:
         settings = load_settings(state_dir=state_dir or Path(scratch)).model_copy(update={"detector": None})
         command = [sys.executable, str(Path(__file__).parent / "demo_job" / "train.py"), scenario, scratch]
         environment = os.environ | {"STALLWATCH_JOB": "demo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         try:
-            outcome = Watch(settings, _is_hang, report=report_file).run(command, environment)
+            nodes = _stand_in_nodes(Path(scratch)) if scenario in WITH_DEVICES else [{}]
+            outcome = Watch(settings, _is_hang, report=report_file, nodes=nodes).run(command, environment)
         except CannotWatch as error:
             raise StallwatchError(str(error)) from None
     if outcome.was_cancelled:
@@ -86,6 +97,21 @@ def demo(
         raise StallwatchError(f"the demo's job failed with status {outcome.exit_status}", 1)
     if scenario != "healthy" and not outcome.incidents:
         raise StallwatchError("the detector missed the fault", 1)
+
+
+def _stand_in_nodes(folder: Path) -> list[dict[str, str]]:
+    nodes = [StandInNode(folder, number) for number in range(len(NODES))]
+    for node in nodes:
+        node.create()
+    return [
+        {
+            "STALLWATCH_NODE": node.name,
+            "STALLWATCH_SYSFS": str(node.sysfs),
+            "STALLWATCH_KMSG": str(node.kmsg),
+            STAND_IN_VARIABLE: str(node.gpus),
+        }
+        for node in nodes
+    ]
 
 
 def _is_hang(incident: Incident) -> bool:

@@ -54,7 +54,7 @@ def run(
         settings = _with_usable_state_dir(settings)
 
     def should_stop(incident: Incident) -> bool:
-        is_hung = incident.kind == "hang" and incident.severity == "page" and incident.action == "restart"
+        is_hung = incident.kind == "hang" and incident.severity == "page" and incident.action != "none"
         return settings.on_hang == "stop" and is_hung
 
     try:

@@ -132,7 +132,13 @@ class Verdicts:
                 self._tell(incident)
 
     def _tell(self, incident: Incident) -> None:
-        gist = (incident.kind, incident.cause, incident.severity, tuple(culprit.rank for culprit in incident.culprits))
+        gist = (
+            incident.kind,
+            incident.cause,
+            incident.severity,
+            incident.action,
+            tuple(culprit.rank for culprit in incident.culprits),
+        )
         if self._display and self._shown.get(incident.id) != gist:
             self._shown[incident.id] = gist
             self._display(incident)

@@ -51,7 +51,9 @@ class Watch:
         should_stop: Callable[[Incident], bool],
         display: Callable[[Incident], None] | None = None,
         report: ReportFile | None = None,
+        nodes: Sequence[Mapping[str, str]] = ({},),
     ) -> None:
+        """`nodes`: further variables for each exporter. The first reads the ranks; the demo has a second."""
         self._run_id = f"run-{secrets.token_hex(6)}"
         self._should_stop = should_stop
         self._helpers: list[Helper] = []
@@ -66,7 +68,12 @@ class Watch:
         url = self._detector.url if self._detector else str(settings.detector)
         self._rings = _ring_folder(settings.ring_dir)
         variables = shared | {"STALLWATCH_DETECTOR": url, ring.DIRECTORY_VARIABLE: str(self._rings.path)}
-        self._exporter = Helper("exporter", self._run_id, exporter_listener, variables)
+        self._exporter = Helper("exporter", self._run_id, exporter_listener, {**variables, **nodes[0]})
+        self._other_exporters = []
+        for number, own in enumerate(nodes[1:]):
+            (no_rings := self._rings.path / str(number)).mkdir()
+            own = {**variables, ring.DIRECTORY_VARIABLE: str(no_rings), **own}
+            self._other_exporters.append(Helper("exporter", f"{self._run_id}-{number}", listen_on("127.0.0.1:0"), own))
         # Our own detector answers late while it starts on a busy machine.
         client = DetectorClient(url, settings, timeout_seconds=20.0 if self._detector else 5.0)
         self._verdicts = Verdicts(client, self._run_id, report, display)
@@ -110,7 +117,7 @@ class Watch:
 
     def _supervise(self, job: Job, held: set[int]) -> bool:
         """Returns whether the job had to be stopped for an incident."""
-        for helper in filter(None, (self._exporter, self._detector)):
+        for helper in filter(None, (self._exporter, *self._other_exporters, self._detector)):
             self._helpers.append(helper)
             self._start(helper)
         self._verdicts.start()
@@ -151,7 +158,7 @@ class Watch:
         still_open = [incident for incident in self._verdicts.incidents.values() if incident.status == "open"]
         if self._cancelled_at is not None:
             # A rank that is blocked in a collective never runs its handler.
-            is_due = any(incident.kind == "hang" and incident.action == "restart" for incident in still_open)
+            is_due = any(incident.kind == "hang" and incident.action != "none" for incident in still_open)
         else:
             is_due = self._verdicts.is_reachable and any(map(self._should_stop, still_open))
         self._stop_at = (self._stop_at or now + _EVIDENCE_SECONDS) if is_due else None

@@ -8,12 +8,21 @@ from msgspec import Struct
 
 REPORT_VERSION: Final = 1
 
-Kind = Literal["hang", "crash", "straggler", "imbalance", "slow_network", "slowdown"]
+Kind = Literal[
+    "hang", "crash", "straggler", "imbalance", "slow_network", "slowdown", "device_fault", "misconfiguration"
+]
 Owner = Literal["job", "node", "infrastructure", "unknown"]
 Severity = Literal["info", "ticket", "page"]
-Action = Literal["none", "restart"]
+Action = Literal["none", "restart", "evict", "checkpoint_and_evict"]
 
 SEVERITIES: Final[tuple[Severity, ...]] = ("info", "ticket", "page")
+
+FAMILIES: Final = {
+    **dict.fromkeys(("ecc", "row_remap", "xid", "gpu_lost", "driver_hung", "nvlink", "pcie"), "gpu"),
+    **dict.fromkeys(("thermal", "power_brake"), "throttle"),
+    **dict.fromkeys(("link_down", "link_flap", "link_errors", "link_degraded", "congestion"), "link"),
+}
+"""The causes that a device asserts. On one node, those of one family are one incident."""
 
 
 class Culprit(Struct, frozen=True):
@@ -36,7 +45,7 @@ class Cost(Struct, frozen=True):
 
 class Incident(Struct, frozen=True, kw_only=True):
     id: str
-    job: str
+    job: str | None
     status: Literal["open", "resolved"]
     opened_at: datetime
     resolved_at: datetime | None = None
@@ -59,7 +68,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     def verdict(self) -> tuple[object, ...]:
         """What a person would want to be told again if it changed; not the running durations."""
         blamed = tuple((culprit.rank, culprit.node) for culprit in self.culprits)
-        return (self.status, self.kind, self.cause, self.severity, self.action, blamed)
+        return (self.status, self.kind, self.cause, self.owner, self.severity, self.action, blamed)
 
 
 class Report(Struct, frozen=True):

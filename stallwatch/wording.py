@@ -2,7 +2,7 @@
 
 import signal
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Final
 
 from stallwatch.incident import Cost, Culprit, Incident
@@ -15,7 +15,10 @@ KIND_TAGS: Final = {
     "imbalance": "IMBALANCE",
     "slow_network": "SLOW NETWORK",
     "slowdown": "SLOWDOWN",
+    "device_fault": "DEVICE",
+    "misconfiguration": "CONFIG",
 }
+ACTION_TAGS: Final = {"evict": "evict recommended", "checkpoint_and_evict": "checkpoint and evict recommended"}
 _COLOURS: Final = {"page": "1;31", "ticket": "1;33", "info": "1;36"}
 _MAX_RUNS = 6
 _MAX_CULPRITS = 8
@@ -51,6 +54,10 @@ def ranks_do(numbers: Collection[int], singular: str, plural: str) -> str:
     return f"{ranks(numbers)} {singular if len(numbers) == 1 else plural}"
 
 
+def names(items: Sequence[str], most: int = 6) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -69,7 +76,8 @@ def signal_name(number: int) -> str:
 def culprit_line(culprit: Culprit) -> str:
     rank = None if culprit.rank is None else f"rank {culprit.rank}"
     location = culprit.location and f"at {culprit.location}"
-    return ", ".join(part for part in (rank, culprit.node, culprit.gpu_uuid, culprit.port, location) if part)
+    port, address = culprit.port and f"port {culprit.port}", culprit.pci_bus_id and f"PCI {culprit.pci_bus_id}"
+    return ", ".join(filter(None, (rank, culprit.node, culprit.gpu_uuid, port, address, location)))
 
 
 def cost_line(cost: Cost, ongoing: bool) -> str:

@@ -1,8 +1,25 @@
-"""The method. Pure: a job's state and a time in, findings out. docs/method.md explains it."""
+"""The method. Pure: the state of jobs and devices and a time in, findings out. docs/method.md explains it."""
 
+from .devices.faults import NodeFinding, find_device_faults, unwatched_gpus
+from .devices.hardware import Hardware
+from .devices.scene import Scene
 from .finding import Finding
+from .investigation import Investigation
 from .job import JobState
 from .slowness import find_slowness
 from .stops import find_stop, is_settling, stacks_wanted
 
-__all__ = ["Finding", "JobState", "find_slowness", "find_stop", "is_settling", "stacks_wanted"]
+__all__ = [
+    "Finding",
+    "Hardware",
+    "Investigation",
+    "JobState",
+    "NodeFinding",
+    "Scene",
+    "find_device_faults",
+    "find_slowness",
+    "find_stop",
+    "is_settling",
+    "stacks_wanted",
+    "unwatched_gpus",
+]

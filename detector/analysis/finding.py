@@ -21,6 +21,7 @@ class Finding:
     action: Action = "none"
     slowdown: float | None = None
     lost_share: float = 1.0  # of the job's GPU time
+    involved: frozenset[int] = frozenset()  # the ranks of the groups that are slow or stuck
     while_ending: bool = False  # found after ranks began to die or were asked to stop
 
     @property

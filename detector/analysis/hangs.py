@@ -178,10 +178,7 @@ class HangJudge:
         versions = sorted({self._job.ranks[rank].report.identity.torch_version for rank in stall.waiters})
         evidence = f"No rank is missing and their calls match, so the fault lies below PyTorch ({', '.join(versions)})."
         steps = ["Check the network between the group's nodes, their GPUs, and the NCCL log.", *finding.next_steps]
-        blind = ["GPUs and network ports are not read"]
-        return replace(
-            finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps, blind_spots=blind
-        )
+        return replace(finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps)
 
     def _is_past_quiet_limit(self, stall: Stall) -> bool:
         is_starting = all(self._job.ranks[rank].activity.starting_up for rank in stall.waiters)
@@ -220,6 +217,7 @@ class HangJudge:
             lasted_seconds=stall.seconds,
             evidence=evidence,
             next_steps=[*advice.next_steps(cause), *([RESTART] if restarts else [])],
+            involved=frozenset(rank for meeting in stall.meetings for rank in (*meeting.waiters, *meeting.absent)),
             while_ending=self._timed_out,
         )
 

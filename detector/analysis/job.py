@@ -5,13 +5,14 @@ from collections.abc import Iterable
 
 from stallwatch import wording
 from stallwatch.incident import Culprit
-from stallwatch.messages import Activity, Ending, Frontier, RankReport, Stack
+from stallwatch.messages import Activity, Ending, Frontier, RankReport, Stack, StepSummary
 
 from .history import StepHistory
 
 _SAMPLE_REPORTS = 240
 _NOTABLE_PAUSE_SECONDS = 2.0
 _MAX_SURVIVED = 1024
+_MAX_CHANNELS = 1024
 _MAX_LISTED = 4
 
 
@@ -23,6 +24,9 @@ class RankView:
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
         self.samples: deque[tuple[float, dict[str, int]]] = deque(maxlen=_SAMPLE_REPORTS)
+        self.last_step: StepSummary | None = None
+        self.group_titles: dict[str, str] = {}
+        self.elements: Counter[str] = Counter()  # by channel; kept only for the rank that reports its node's network
 
     @property
     def rank(self) -> int:
@@ -85,6 +89,10 @@ class JobState:
             view.samples.append((seen_at, report.samples))
         for step in report.steps:
             self.history.add(view.rank, step, seen_at)
+            view.last_step = step
+            for item in step.transfers if report.network and len(view.elements) < _MAX_CHANNELS else ():
+                view.elements[item.channel] += item.size * item.count
+        view.group_titles = report.group_titles or view.group_titles
         if activity.stopped_seconds is None and before.stopped_seconds is not None and self._was_suspended(view):
             self.resumed_at = seen_at
 
@@ -98,6 +106,10 @@ class JobState:
         """A scheduler stops every rank. The time that this takes out of their waits is nobody's fault."""
         others = (view for view in self.ranks.values() if view is not first_to_resume and not view.ending)
         return all(view.activity.stopped_seconds is not None for view in others)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return next(iter(self.ranks.values())).report.identity.labels
 
     @property
     def has_gpus(self) -> bool:

@@ -157,7 +157,7 @@ def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thre
             change, "unknown", f"transfers {f'that involve {node} ' if node else ''}are slow", evidence, [advice_line]
         ),
         culprits=[Culprit(node=node)] if node else [],
-        blind_spots=["network ports are not read"],
+        involved=frozenset(rank for channel in slow for rank in members[channel]),
     )
 
 

@@ -49,7 +49,7 @@ def stacks_wanted(job: JobState, now: float, limits: Thresholds, finding: Findin
     views = [view for view in _seen(job, now, limits) if not view.ending]
     is_awaited = any(view.frontier.wait and view.activity.idle_seconds >= SETTLED_SECONDS / 2 for view in views)
     blamed = finding.ranks if finding else frozenset()
-    paged = blamed if finding and finding.action == "restart" else frozenset()
+    paged = blamed if finding and finding.action != "none" else frozenset()
     requests = []
     for view in views:
         activity = view.activity

@@ -176,7 +176,6 @@ class StragglerJudge:
                 headline=headline,
                 culprits=[],
                 evidence=[*finding.evidence, work],
-                blind_spots=[],
                 next_steps=advice.next_steps("uneven_work"),
             )
         if extra["background"] >= lead.excess / 2:
@@ -196,7 +195,7 @@ class StragglerJudge:
         finding = self._describe(suspects, "unknown", "waiting for a CPU", "info", None)
         note = f"It waits {wording.duration(queued)} per step for a CPU, and its peers {wording.duration(usual)}."
         steps = ["Give the rank's process more cores, or move what else runs on them."]
-        return replace(finding, evidence=[*finding.evidence, note], blind_spots=[], next_steps=steps)
+        return replace(finding, evidence=[*finding.evidence, note], next_steps=steps)
 
     def _more_work(self, suspect: _Suspect) -> str | None:
         for name, noun in (("input_size", "input"), ("routed", "all-to-all data")):
@@ -253,7 +252,6 @@ class StragglerJudge:
             lasted_seconds=float(np.nansum(seconds)),
             culprits=[views[rank].culprit(location if rank == lead.rank else None) for rank in sorted(ranks)],
             evidence=evidence,
-            blind_spots=["GPU clocks, temperatures and errors are not read"] if is_unexplained else [],
             next_steps=unexplained if is_unexplained else advice.next_steps(cause, None, location),
             slowdown=slowdown,
             lost_share=1 - 1 / slowdown,

@@ -45,7 +45,7 @@ class IncidentStore:
         with self._errors(), self._engine.begin() as connection:
             for item in stored:
                 incident = item.incident
-                row = {"job": incident.job, "status": incident.status, "opened_at": incident.opened_at}
+                row = {"job": incident.job or "", "status": incident.status, "opened_at": incident.opened_at}
                 row |= {"body": msgspec.to_builtins(incident), "launch": item.launch, "exporters": item.exporters}
                 if not connection.execute(incidents.update().where(incidents.c.id == incident.id).values(row)).rowcount:
                     connection.execute(incidents.insert().values(id=incident.id, **row))

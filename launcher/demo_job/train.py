@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch._dynamo  # optimizers import it; once before the fork is quicker than once per rank
@@ -13,6 +15,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, start_processes
 from torch.utils.data import DataLoader, Dataset
+
+if TYPE_CHECKING:
+    from . import stand_ins
+else:
+    import stand_ins
 
 RANKS = 4
 STEPS = 160
@@ -39,8 +46,20 @@ class Sums(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return self.inputs[index], (self.inputs[index].sum() > 0).long()
 
 
-def inject(fault: str, rank: int) -> None:
+def inject(fault: str, rank: int, node: "stand_ins.StandInNode") -> None:
     match fault, rank:
+        case "thermal", 2:
+            node.set_gpu(0, stand_ins.OVERHEATED)
+        case "ecc", 1:
+            node.set_gpu(1, {"ecc_errors_total/uncorrected": 1})
+            node.log_xid(1, 48, "a double-bit error in the framebuffer")
+            time.sleep(3600)
+        case "link-flap", 2 | 3:
+            if rank == 2:
+                node.set_counter("link_downed", 3)
+            # Stands in for lost packets: these ranks now look for other messages than their peers send.
+            backend: Any = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+            backend.barrier()
         case "stopped", 2:
             os.kill(os.getpid(), signal.SIGSTOP)
         case "lock", 3:
@@ -61,13 +80,19 @@ def inject(fault: str, rank: int) -> None:
 
 
 def train(rank: int, fault: str, folder: str) -> None:
+    node = stand_ins.StandInNode(Path(folder), rank // stand_ins.GPUS_PER_NODE)
+    if node.gpus.exists():
+        os.environ.update(STALLWATCH_NODE=node.name, STALLWATCH_GPU_UUID=stand_ins.gpu_uuid(rank))
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 2)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step, (inputs, labels) in enumerate(DataLoader(Sums(rank, fault), batch_size=BATCH)):
         if step == FAULT_STEP:
-            inject(fault, rank)
-        is_slow = {"straggler": rank == 2 and step >= FAULT_STEP, "imbalance": rank == step % RANKS}.get(fault)
+            inject(fault, rank, node)
+        if fault == "socket-fallback":
+            dist.all_reduce(torch.ones(100_000))  # the gradients of a larger model
+        is_slow = rank == 2 and step >= FAULT_STEP and fault in ("straggler", "thermal")
+        is_slow |= rank == step % RANKS and fault == "imbalance"
         time.sleep(GPU_SECONDS * (1.5 if is_slow else 1))
         loss = nn.functional.cross_entropy(model(inputs), labels)
         optimizer.zero_grad()

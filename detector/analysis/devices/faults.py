@@ -1,0 +1,142 @@
+"""Faults of devices as findings of their own, whether or not a job suffers from them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stallwatch import wording
+from stallwatch.devices.status import GpuStatus, Grade
+from stallwatch.incident import FAMILIES, Severity
+
+from ..finding import Finding
+from ..job import JobState, shortened
+from . import telling
+from .hardware import Evidence, NodeView
+from .scene import Scene
+
+_AT_ONCE = ("link_down", "link_flap")  # other impairments may pass by themselves
+_CURRENT_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class NodeFinding:
+    finding: Finding
+    nodes: list[NodeView]
+    job: JobState | None = None
+    is_due: bool = True  # else it may keep an incident open, and opens none
+    is_fatal: bool = False
+    is_current: bool = True
+    last_at: float = float("inf")
+
+
+def find_device_faults(scene: Scene) -> list[NodeFinding]:
+    """One for each outbreak, and for each node one about each family of its other faults."""
+    found = [_finding(telling.ordered(outbreak), scene) for outbreak in scene.outbreaks]
+    rest: defaultdict[tuple[str, str], list[Evidence]] = defaultdict(list)
+    broken = {item.node for item in scene.evidence if item.grade == Grade.FATAL}
+    for item in scene.evidence:
+        if item.cause in FAMILIES and not scene.outbreak_of(item):
+            is_aftermath = item.node in broken and not item.symptom.port
+            rest[item.node, "gpu" if is_aftermath else FAMILIES[item.cause]].append(item)
+    # A node that is part of an outbreak is not evicted for what comes with the outbreak.
+    shared = {
+        (e.node, FAMILIES.get(e.cause)): e for outbreak in scene.outbreaks for e in telling.ordered(outbreak)[::-1]
+    }
+    for place, evidence in rest.items():
+        evidence = telling.ordered(evidence)
+        if evidence[0].grade > (shared[place].grade if place in shared else Grade.NOTE):
+            found.append(_finding(evidence, scene))
+    return [*found, *_resting(scene)]
+
+
+def _finding(evidence: list[Evidence], scene: Scene) -> NodeFinding:
+    lead, many = evidence[0], scene.outbreak_of(evidence[0])
+    worst = [item for item in evidence if many or item.grade == lead.grade]
+    nodes = [scene.hardware.nodes[name] for name in dict.fromkeys(item.node for item in evidence)]
+    jobs = [job for job in scene.jobs if any(not v.ending for item in worst for v in scene.ranks_on_node(job, item))]
+    job = next((job for job in jobs if scene.ranks_on_gpu(job, lead)), jobs[0] if len(jobs) == 1 else None)
+    is_fatal = lead.grade == Grade.FATAL
+    is_in_use = bool(jobs) or any(gpu.processes for node in nodes for gpu in node.devices.gpus)
+    severity: Severity = "info" if lead.grade == Grade.WARNING and not (many and lead.symptom.port) else "ticket"
+    users = f"used by {wording.names([job.name for job in jobs], 2)}" if jobs else "in use" if is_in_use else "no job"
+    finding = Finding(
+        kind="device_fault",
+        cause=lead.cause,
+        owner="node",
+        severity="page" if is_fatal and is_in_use and not many else severity,
+        headline="",
+        impact=users,
+        lasted_seconds=max(0.0, scene.now - lead.began_at),
+        culprits=telling.culprits(worst, scene, job),
+        lost_share=0.0,
+    )
+    may_pass = lead.grade == Grade.IMPAIRED and lead.cause not in _AT_ONCE and not many
+    has_lasted = not may_pass or lead.last_at - lead.began_at >= scene.limits.impaired_seconds
+    last_at = max(item.last_at for item in worst)
+    return NodeFinding(
+        telling.blame(finding, evidence, scene, "evict" if is_fatal else "none", None),
+        nodes,
+        job,
+        is_due=has_lasted and any(map(scene.is_settled, worst)),
+        is_fatal=is_fatal,
+        is_current=max(node.seen_at for node in nodes) - last_at <= _CURRENT_SECONDS,
+        last_at=last_at,
+    )
+
+
+def unwatched_gpus(scene: Scene) -> dict[NodeView, list[GpuStatus]]:
+    """Those with processes and no rank. Only a site's exporter can know: `run` sees no other job's ranks."""
+    busy = {
+        node: gpus
+        for node in scene.hardware.nodes.values()
+        if node.has_site_exporter and not scene.is_silent(node)
+        if (gpus := [gpu for gpu in node.devices.gpus if gpu.processes and gpu.uuid])
+    }
+    watched = {
+        gpu.uuid
+        for job in (scene.jobs if busy else ())
+        for view in job.ranks.values()
+        if view.report.recording and (gpu := scene.hardware.place(view)[1])
+    }
+    return {node: rest for node, gpus in busy.items() if (rest := [gpu for gpu in gpus if gpu.uuid not in watched])}
+
+
+def _resting(scene: Scene) -> list[NodeFinding]:
+    limit = scene.limits.unwatched_idle_seconds
+    resting = []
+    for node, gpus in unwatched_gpus(scene).items():
+        worked = [gpu for gpu in gpus if gpu.resting_seconds is not None]
+        quiet = [*(gpu.resting_seconds for gpu in worked), *(port.quiet_seconds for port in node.ports)]
+        if worked and (seconds := min(value for value in quiet if value is not None)) >= limit / 2:
+            resting.append((seconds, node, worked))
+    # The nodes of one job stop together, and make one incident.
+    resting.sort(key=lambda entry: -entry[0])
+    found = []
+    while resting and resting[0][0] >= limit:
+        together = [entry for entry in resting if resting[0][0] - entry[0] <= scene.limits.evidence_seconds]
+        resting = resting[len(together) :]
+        found.append(NodeFinding(_hang(together), [node for _, node, _ in together]))
+    return found
+
+
+def _hang(resting: list[tuple[float, NodeView, list[GpuStatus]]]) -> Finding:
+    seconds, gpus = resting[0][0], [gpu for _, _, gpus in resting for gpu in gpus]
+    evidence = shortened(
+        f"{wording.count(len(own), 'GPU')} of {node.name} worked, and now rest with their processes still there "
+        f"({telling.vitals(own)}). No data crosses its NVLinks or RDMA ports."
+        for _, node, own in resting
+    )
+    if any((gpu.utilisation or 0) >= 0.9 for gpu in gpus):
+        evidence.append("Utilisation reads high, as it does while an NCCL kernel waits.")
+    return Finding(
+        kind="hang",
+        cause="unknown",
+        owner="unknown",
+        severity="ticket",
+        headline="GPU processes without hooks have stopped working",
+        impact=f"{wording.count(len(gpus), 'GPU')} at low power for {wording.duration(seconds)}",
+        lasted_seconds=seconds,
+        evidence=evidence,
+        blind_spots=["these processes have no hooks, so no rank can be named, and a pause looks the same"],
+        next_steps=["Find their owner with nvidia-smi. Under `stallwatch run`, the rank and the cause would be named."],
+        lost_share=0.0,
+    )

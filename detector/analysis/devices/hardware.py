@@ -1,0 +1,183 @@
+"""All that is known about the nodes' devices. Times are on the detector's clock."""
+
+from dataclasses import dataclass, replace
+
+from stallwatch.devices.ledger import FATAL_HOLD_SECONDS
+from stallwatch.devices.status import Devices, GpuStatus, Grade, PortStatus, Symptom
+
+from ..job import RankView
+
+_START_SECONDS = 5.0  # a new exporter needs a few looks to find a fault again
+_SUPERSEDED_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A fault, placed on a node and in time."""
+
+    node: str
+    symptom: Symptom
+    began_at: float
+    last_at: float
+    known_at: float  # when the detector heard of it
+    times: int = 1
+    is_event: bool = False
+    from_start: bool = False
+
+    @property
+    def grade(self) -> Grade:
+        return self.symptom.grade
+
+    @property
+    def cause(self) -> str:
+        return self.symptom.cause
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        symptom = self.symptom
+        return (symptom.cause, symptom.phrase, symptom.grade, symptom.gpu_uuid or symptom.device, symptom.pid)
+
+
+@dataclass
+class _Report:
+    life: str
+    devices: Devices
+    began_at: float
+    seen_at: float
+    evidence: list[Evidence]
+
+
+def bare_uuid(uuid: str) -> str:
+    """Torch does not say whether a UUID is a GPU's or a MIG device's."""
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
+
+
+class NodeView:
+    """A node may have several exporters: the site's, and one for each `run`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.reports: dict[str, _Report] = {}
+        self.devices = Devices()
+        self.gpus: dict[str, GpuStatus] = {}  # by bare UUID, of the card and of its slices
+        self.evidence: list[Evidence] = []
+        self.seen_at = float("-inf")
+        self._inherited: dict[object, Evidence] = {}  # from exporters that have gone; a restart heals nothing
+
+    @property
+    def ports(self) -> list[PortStatus]:
+        return self.devices.ports
+
+    @property
+    def has_site_exporter(self) -> bool:
+        return any(report.devices.is_site for report in self.reports.values())
+
+    def take(self, exporter: str, life: str, devices: Devices, seen_at: float) -> None:
+        for name, other in list(self.reports.items()):
+            if other.life != life if name == exporter else seen_at - other.seen_at > _SUPERSEDED_SECONDS:
+                self.lose(name)
+        known = {item.key: item for item in self.evidence}
+        evidence = []
+        for fault in devices.faults:
+            times = (seen_at - fault.age, seen_at - fault.last_age, seen_at)
+            item = Evidence(self.name, fault.symptom, *times, fault.times, fault.is_event, fault.from_start)
+            if old := known.get(item.key):
+                first = min(old, item, key=lambda candidate: candidate.began_at)
+                item = replace(item, began_at=first.began_at, known_at=old.known_at, from_start=old.from_start)
+            evidence.append(item)
+        began_at = self.reports[exporter].began_at if exporter in self.reports else seen_at
+        report = self.reports[exporter] = _Report(life, devices, began_at, seen_at, evidence)
+        self.seen_at = max(self.seen_at, seen_at)
+        if self._inherited:
+            self._inherited = {key: item for key, item in self._inherited.items() if not self._is_over(item, report)}
+        self._merge()
+
+    def lose(self, exporter: str) -> None:
+        for item in self.reports.pop(exporter).evidence:
+            if item.grade == Grade.FATAL or (item.cause, item.grade) == ("link_down", Grade.IMPAIRED):
+                self._inherited[item.key] = item
+        self._merge()
+
+    def forget_old(self, now: float) -> None:
+        if any(now - item.last_at > FATAL_HOLD_SECONDS for item in self._inherited.values()):
+            self._inherited = {k: e for k, e in self._inherited.items() if now - e.last_at <= FATAL_HOLD_SECONDS}
+            self._merge()
+
+    def gpu_of(self, symptom: Symptom) -> GpuStatus | None:
+        return self.gpus.get(bare_uuid(symptom.gpu_uuid)) if symptom.gpu_uuid else None
+
+    def _is_over(self, item: Evidence, report: _Report) -> bool:
+        devices, symptom = report.devices, item.symptom
+        gpus = [gpu for gpu in devices.gpus if symptom.gpu_uuid in (None, gpu.uuid)]
+        if devices.boot != self.devices.boot or any(other.key == item.key for other in report.evidence):
+            return True
+        if item.is_event:
+            before = self.gpu_of(symptom)
+            return bool(
+                before and before.joules and any(g.joules is not None and g.joules < before.joules for g in gpus)
+            )
+        if report.seen_at - report.began_at < _START_SECONDS:
+            return False
+        if symptom.port:
+            return any(port.name == symptom.port and port.is_active for port in devices.ports)
+        return bool(gpus) and all(gpu.is_up for gpu in gpus)
+
+    def _merge(self) -> None:
+        reports = sorted(self.reports.values(), key=lambda report: (report.devices.is_site, -report.began_at))
+        merged = self._inherited | {item.key: item for report in reports for item in report.evidence}
+        self.evidence = list(merged.values())
+        if reports:
+            # One exporter's view of the ports, always the same, since each counts traffic from its own start.
+            self.devices = max(reversed(reports), key=lambda r: (bool(r.devices.ports), bool(r.devices.gpus))).devices
+        for gpu in (gpu for report in reports for gpu in report.devices.gpus):
+            for uuid in filter(None, (gpu.uuid, *gpu.slices)):
+                self.gpus[bare_uuid(uuid)] = gpu
+
+
+class Hardware:
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeView] = {}
+        self._node_of_exporter: dict[str, NodeView] = {}
+        self._node_of_gpu: dict[str, NodeView] = {}
+
+    def take(self, exporter: str, life: str, name: str, devices: Devices, seen_at: float) -> None:
+        uuids = [bare_uuid(uuid) for gpu in devices.gpus for uuid in (gpu.uuid, *gpu.slices) if uuid]
+        node = self.nodes.get(name)
+        if not devices.is_site and not (node and node.has_site_exporter):
+            # A `run` inside a pod knows only the pod's name. Its GPUs tell which node that is.
+            homes = (home for uuid in uuids if (home := self._node_of_gpu.get(uuid)) and home.has_site_exporter)
+            node = next(homes, node)
+        node = node or self.nodes.setdefault(name, NodeView(name))
+        earlier = self._node_of_exporter.get(exporter, node)
+        if earlier is not node and exporter in earlier.reports:
+            earlier.reports[exporter].evidence = []
+            earlier.lose(exporter)
+        self._node_of_exporter[exporter] = node
+        node.take(exporter, life, devices, seen_at)
+        for uuid in uuids:
+            if devices.is_site or not (uuid in self._node_of_gpu and self._node_of_gpu[uuid].has_site_exporter):
+                self._node_of_gpu[uuid] = node
+
+    def lose(self, exporter: str) -> None:
+        node = self._node_of_exporter.pop(exporter, None)
+        if node and exporter in node.reports:
+            node.lose(exporter)
+
+    def forget_old(self, now: float) -> None:
+        for node in [node for node in self.nodes.values() if node.evidence or not node.reports]:
+            node.forget_old(now)
+            if not node.reports and not node.evidence:
+                del self.nodes[node.name]
+                for uuid in node.gpus:
+                    if self._node_of_gpu.get(uuid) is node:
+                        del self._node_of_gpu[uuid]
+
+    def of_exporter(self, exporter: str) -> NodeView | None:
+        return self._node_of_exporter.get(exporter)
+
+    def place(self, view: RankView) -> tuple[NodeView | None, GpuStatus | None]:
+        """A rank's node and GPU. It meets its GPU by UUID, since CUDA and NVML number them differently."""
+        uuid, named = bare_uuid(view.report.identity.gpu_uuid or ""), self.nodes.get(view.node)
+        is_there = named and uuid in named.gpus and named.reports
+        node = named if is_there else self._node_of_gpu.get(uuid, named)
+        return node, node.gpus.get(uuid) if node else None

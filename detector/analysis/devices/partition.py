@@ -1,0 +1,52 @@
+"""Nodes that reach the detector and not each other."""
+
+from dataclasses import replace
+
+from stallwatch import wording
+
+from ..finding import Finding
+from ..job import JobState, shortened
+from .scene import Scene
+
+
+def find_partition(finding: Finding, job: JobState, scene: Scene) -> Finding | None:
+    networks = {
+        view.node: view.report.network
+        for view in job.ranks.values()
+        if view.report.network and not job.is_silent(view, scene.now, scene.limits.silent_seconds)
+    }
+    owners = {address: node for node, network in networks.items() for address in network.addresses}
+
+    def pairs(are_cut: bool) -> set[frozenset[str]]:
+        return {
+            frozenset((node, owners[address]))
+            for node, network in networks.items()
+            for address in (network.unreachable if are_cut else network.reachable)
+            if owners.get(address, node) != node
+        }
+
+    cut = pairs(are_cut=True)
+    if not cut:
+        return None
+    side_of = {node: {node} for node in networks}
+    for first, second in pairs(are_cut=False) - cut:
+        if side_of[first] is not side_of[second]:
+            small, large = sorted((side_of[first], side_of[second]), key=len)
+            large |= small
+            side_of |= dict.fromkeys(small, large)
+    sides = sorted({id(side): sorted(side) for pair in cut for side in map(side_of.__getitem__, pair)}.values())
+    if len(sides) > 1:
+        headline = "the network is split between " + " and ".join(f"[{wording.names(side, 3)}]" for side in sides[:3])
+        told = shortened(f"Side {number}: {wording.names(side, 32)}." for number, side in enumerate(sides, 1))
+    else:  # each still reaches the other's neighbours
+        paths = sorted(" and ".join(sorted(pair)) for pair in cut)
+        headline, told = f"{paths[0]} cannot reach each other", shortened(f"No path between {path}." for path in paths)
+    return replace(
+        finding,
+        cause="partition",
+        owner="infrastructure",
+        headline=headline,
+        culprits=[],
+        evidence=[*told, "These nodes all report to the detector, and do not answer each other.", *finding.evidence],
+        next_steps=["Check the switches, routes and firewall rules between them. No node is at fault."],
+    )

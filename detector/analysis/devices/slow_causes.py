@@ -1,0 +1,105 @@
+"""The device behind slowness. A software cause vetoes it: a starved GPU clocks down as well."""
+
+import statistics
+from dataclasses import replace
+
+from stallwatch import wording
+from stallwatch.devices.status import Grade
+
+from ..finding import Finding
+from ..job import JobState
+from . import links, telling
+from .hardware import Evidence
+from .scene import Scene
+
+# On CPUs the sampled line of a slow rank is named, and that shows only where the time goes.
+_UNEXPLAINED = ("unknown", "user_code")
+_THROTTLES = ("thermal", "power_brake")
+_GPU_LINKS = ("pcie", "nvlink")
+_ONSET_SLACK_SECONDS = 15.0
+_ONSET_SLACK_STEPS = 3
+
+
+def explain_slowness(finding: Finding, job: JobState, scene: Scene, onset: float) -> Finding:
+    if finding.kind == "imbalance" or finding.cause not in _UNEXPLAINED:
+        return finding
+    explained = None
+    if finding.severity != "info":
+        step_seconds = max((view.last_step.seconds for view in job.ranks.values() if view.last_step), default=0.0)
+        latest = onset + max(_ONSET_SLACK_SECONDS, _ONSET_SLACK_STEPS * step_seconds)
+        # What began only later did not start it.
+        evidence = [e for e in scene.evidence if scene.is_settled(e) and (e.from_start or e.began_at <= latest)]
+        explain = {"straggler": _straggler, "slowdown": _slowdown}.get(finding.kind, _slow_network)
+        explained = explain(finding, job, scene, evidence, onset)
+    return explained or (telling.with_coverage(finding, job, scene) if finding.cause == "unknown" else finding)
+
+
+def _on_gpus(
+    job: JobState, scene: Scene, evidence: list[Evidence], causes: tuple[str, ...]
+) -> list[tuple[Evidence, set[int]]]:
+    found = telling.ordered(item for item in evidence if item.cause in causes and item.grade == Grade.IMPAIRED)
+    return [(item, ranks) for item in found if (ranks := {view.rank for view in scene.ranks_on_gpu(job, item)})]
+
+
+def _straggler(finding: Finding, job: JobState, scene: Scene, evidence: list[Evidence], onset: float) -> Finding | None:
+    others = job.ranks.keys() - finding.ranks
+    for causes in (_THROTTLES, _GPU_LINKS):
+        faults = _on_gpus(job, scene, evidence, causes)
+        found = [item for item, ranks in faults if ranks & finding.ranks]
+        likewise = {rank for item, ranks in faults if found and item.cause == found[0].cause for rank in ranks & others}
+        if found and 2 * len(likewise) <= len(others):  # else most ranks keep up with the same handicap
+            culprits = telling.culprits(found, scene, job, finding.culprits)
+            ranks = {culprit.rank for culprit in culprits if culprit.rank in finding.ranks}
+            rest = [f"No fault is seen under {wording.ranks(finding.ranks - ranks)}."] if finding.ranks - ranks else []
+            lines = [*_beside_peers(finding.ranks & ranks, job, scene), *finding.evidence, *rest]
+            subject = f"{wording.ranks_do(finding.ranks & ranks, 'is', 'are')} slow: "
+            finding = replace(finding, culprits=[c for c in culprits if c.rank in ranks], evidence=lines)
+            return telling.blame(finding, found, scene, "checkpoint_and_evict", onset, subject)
+    return _low_clock(finding, job, scene)
+
+
+def _beside_peers(ranks: frozenset[int], job: JobState, scene: Scene) -> list[str]:
+    gpus = {rank: gpu for rank, view in job.ranks.items() if (gpu := scene.hardware.place(view)[1])}
+    own, peers = (
+        telling.vitals([gpu for rank, gpu in gpus.items() if (rank in ranks) == side]) for side in (True, False)
+    )
+    return [f"Its GPU: {own}." + (f" Its peers': {peers}." if peers else "")] if own else []
+
+
+def _low_clock(finding: Finding, job: JobState, scene: Scene) -> Finding | None:
+    gpus = {rank: gpu for rank, view in job.ranks.items() if (gpu := scene.hardware.place(view)[1])}
+    clocks = {rank: gpu.sm_hertz for rank, gpu in gpus.items() if gpu.sm_hertz and not gpu.is_idle}
+    peers = [hertz for rank, hertz in clocks.items() if rank not in finding.ranks]
+    limit = statistics.median(peers) * (1 - scene.limits.low_clock_ratio) if peers else 0.0
+    is_throttled = any(ranks & finding.ranks for _, ranks in _on_gpus(job, scene, scene.evidence, _THROTTLES))
+    if is_throttled or not all(clocks.get(rank, limit) < limit for rank in finding.ranks):
+        return None
+    note = "The GPU asserts no fault, and one that is starved of work clocks down too."
+    return replace(
+        finding,
+        cause="low_clock",
+        owner="unknown",
+        headline=f"{wording.ranks_do(finding.ranks, 'is', 'are')} slow: its GPU runs at a low clock",
+        evidence=[*_beside_peers(finding.ranks, job, scene), note, *finding.evidence],
+        next_steps=["Compare its power limit and clock settings with its peers': nvidia-smi -q -d CLOCK,POWER"],
+    )
+
+
+def _slowdown(finding: Finding, job: JobState, scene: Scene, evidence: list[Evidence], onset: float) -> Finding | None:
+    faults = _on_gpus(job, scene, evidence, _THROTTLES)
+    if 2 * len({rank for _, ranks in faults for rank in ranks}) <= job.world_size:
+        return None
+    found = [item for item, _ in faults]
+    finding = replace(finding, culprits=telling.culprits(found, scene, job))
+    return telling.blame(finding, found, scene, "none", onset, "every rank is slow: ")
+
+
+def _slow_network(
+    finding: Finding, job: JobState, scene: Scene, evidence: list[Evidence], onset: float
+) -> Finding | None:
+    ports = links.suspects(finding, job, scene, evidence, onset)
+    found = [item for item, ranks in _on_gpus(job, scene, evidence, _GPU_LINKS) if ranks & finding.involved]
+    if found and not (ports and ports[0].grade > Grade.NOTE):
+        finding = replace(finding, culprits=telling.culprits(found, scene, job))
+        return telling.blame(finding, found, scene, "checkpoint_and_evict", onset, "transfers are slow: ")
+    return links.blame(finding, ports, job, scene, "checkpoint_and_evict", onset) if ports else None

@@ -1,0 +1,199 @@
+"""Jobs that do not use the RDMA ports or the NVLinks that they have."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+from stallwatch import wording
+from stallwatch.devices import nccl_settings
+from stallwatch.devices.nccl_settings import Conflict
+from stallwatch.incident import Severity
+from stallwatch.ring import WORLD_TITLE
+
+from ..finding import Finding
+from ..job import JobState, RankView, shortened
+from . import telling
+from .hardware import NodeView
+from .scene import Scene
+
+_TENSOR_PARALLEL = re.compile(r"(?<![a-z])(tp|tensor[_ -]?(model[_ -]?)?parallel)(?![a-z])", re.IGNORECASE)
+_OTHER_AXES = re.compile(
+    r"(?<![a-z])(dp|cp|pp|ep|data|context|pipeline|expert|shard|replicate)(?![a-z])", re.IGNORECASE
+)
+_ALIKE_PER_STEP = 4
+_BYTES_PER_ELEMENT = 2  # at least, for what is trained on
+_LEAST_BYTES = 4e6
+_LEAST_SECONDS = 5.0
+_IDLE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class _Totals:
+    time: float
+    payload: float
+    ip: float
+    ipoib: float
+    rdma: float
+
+
+class TransportJudge:
+    """Traffic is summed from the job's first steps, so a step of any length is seen whole."""
+
+    def __init__(self, job: JobState) -> None:
+        self._job = job
+        self._first: dict[int, _Totals] = {}
+
+    def judge(self, scene: Scene) -> list[Finding]:
+        job = self._job
+        members: defaultdict[str, list[RankView]] = defaultdict(list)
+        for view in job.ranks.values():
+            for channel in {item.channel for item in view.last_step.transfers} if view.last_step else ():
+                members[channel].append(view)
+        found = [self._socket_fallback(scene, members), self._nvlink_unused(scene, members), self._interfaces()]
+        return [finding for finding in (*found, None if found[0] else self._no_gpudirect()) if finding]
+
+    def _spans_nodes(self) -> bool:
+        logs = [view.report.nccl_log for view in self._job.ranks.values() if view.report.nccl_log]
+        has_logged_it = any(log.nodes > 1 or log.socket_channels or log.rdma_channels for log in logs)
+        return has_logged_it or len({view.node for view in self._job.ranks.values()}) > 1
+
+    def _socket_fallback(self, scene: Scene, members: dict[str, list[RankView]]) -> Finding | None:
+        if not self._spans_nodes():
+            return None
+        crossing = {channel for channel, views in members.items() if len({view.node for view in views}) > 1}
+        told: dict[str, Conflict] = {}
+        has_ports, stand_in = False, False
+        for view in self._job.ranks.values():
+            node, log, settings = scene.hardware.place(view)[0], view.report.nccl_log, view.report.nccl_settings
+            ports = [port for port in node.ports if port.is_active] if node else []
+            conflict = nccl_settings.rdma_conflict(settings, ports)
+            if log and log.network == "Socket" and (ports or not nccl_settings.turns_rdma_off(settings)):
+                text = "NCCL logged that it uses sockets" + ("" if ports else ", and no active RDMA port is seen")
+                conflict = Conflict(
+                    "", f"{text}; {conflict.text}" if conflict else text, conflict.fix if conflict else ""
+                )
+            elif log and log.network:
+                continue
+            if node and ports and (measured := self._over_tcp(view, node, crossing)):
+                conflict = Conflict(
+                    "", f"{conflict.text}; {measured}" if conflict else measured, conflict.fix if conflict else ""
+                )
+            if conflict:
+                told.setdefault(node.name if node else view.node, conflict)
+                has_ports |= bool(ports)
+                stand_in |= bool(node and node.devices.is_stand_in)
+        if not told:
+            return None
+        usual = "Give the job the RDMA devices (/dev/infiniband) and the verbs library, and use the nccl backend."
+        finding = self._finding(
+            "socket_fallback",
+            "ticket" if has_ports else "info",
+            "the job uses TCP between nodes, not RDMA" + (" (stand-in)" if stand_in else ""),
+            [
+                *shortened(f"On {name}, {conflict.text}." for name, conflict in told.items()),
+                *[telling.STAND_IN] * stand_in,
+            ],
+            list(dict.fromkeys(conflict.fix for conflict in told.values() if conflict.fix)) or [usual],
+        )
+        return replace(finding, next_steps=[*finding.next_steps, "Run `stallwatch doctor` where the job runs."])
+
+    def _over_tcp(self, view: RankView, node: NodeView, crossing: set[str]) -> str | None:
+        network, active = view.report.network, [port for port in node.ports if port.is_active]
+        if network is None or not crossing or any(port.moved is None for port in active):
+            return None
+        payload: float = _BYTES_PER_ELEMENT * sum(view.elements[channel] for channel in crossing)
+        rdma = sum(port.moved or 0.0 for port in node.ports)
+        now = _Totals(min(view.seen_at, node.seen_at), payload, network.ip_bytes, network.ipoib_bytes, rdma)
+        first = self._first.setdefault(view.rank, now)
+        if now.rdma < first.rdma or now.ip < first.ip:  # an exporter has restarted
+            first = self._first[view.rank] = now
+        payload, ip, ipoib = now.payload - first.payload, now.ip - first.ip, now.ipoib - first.ipoib
+        rdma = max(0.0, now.rdma - first.rdma - 1.1 * ipoib)  # a port also counts the IP that it carries, with headers
+        if now.time - first.time < _LEAST_SECONDS or payload < _LEAST_BYTES or rdma > _IDLE_SHARE * payload:
+            return None
+        # With too little IP traffic its bytes take a third way, such as NVLink between nodes.
+        if ip < payload / 2 or (2 * ipoib > ip and not self._job.has_gpus):
+            return None
+        ports = wording.count(len(active), "active RDMA port")
+        return f"{ip / 1e6:,.0f} MB went over IP and {rdma / 1e6:,.0f} MB over {ports}"
+
+    def _no_gpudirect(self) -> Finding | None:
+        logs = {view.node: view.report.nccl_log for view in self._job.ranks.values() if view.report.nccl_log}
+        nodes = sorted(node for node, log in logs.items() if log.has_gpudirect is False)
+        if not nodes:
+            return None
+        evidence = [f"NCCL on {wording.names(nodes)} logged network channels, and none with GDRDMA."]
+        step = "Load nvidia-peermem or enable DMA-BUF, and give each GPU an adapter on its own PCIe switch."
+        return self._finding("no_gpudirect", "info", "RDMA goes through host memory", evidence, [step])
+
+    def _interfaces(self) -> Finding | None:
+        for view in self._job.ranks.values():
+            interfaces = view.report.network.interfaces if view.report.network else ()
+            if conflict := nccl_settings.interface_conflict(view.report.nccl_settings, interfaces):
+                severity: Severity = "ticket" if view.report.identity.gpu_model else "info"  # gloo ignores it
+                evidence = [f"On {view.node}, {conflict.text}."]
+                return self._finding(conflict.cause, severity, "NCCL has no interface to use", evidence, [conflict.fix])
+        return None
+
+    def _nvlink_unused(self, scene: Scene, members: dict[str, list[RankView]]) -> Finding | None:
+        job = self._job
+        domains: dict[int, tuple[str, str]] = {}
+        gpus: defaultdict[tuple[str, str], set[str | None]] = defaultdict(set)
+        for view in job.ranks.values():
+            node, gpu = scene.hardware.place(view)
+            if node and gpu and gpu.nvlink_domain:
+                domains[view.rank] = (node.name if gpu.nvlink_domain.startswith("@") else "", gpu.nvlink_domain)
+                gpus[domains[view.rank]].add(gpu.uuid)
+        for rank, domain in domains.items():
+            if len(gpus[domain]) > 1 and (
+                conflict := nccl_settings.nvlink_conflict(job.ranks[rank].report.nccl_settings)
+            ):
+                evidence = [f"On {job.ranks[rank].node}, {conflict.text}."]
+                return self._finding(conflict.cause, "ticket", "the job does not use NVLink", evidence, [conflict.fix])
+        spread = {
+            channel: len({domains[view.rank] for view in views})
+            for channel, views in members.items()
+            if all(view.rank in domains for view in views) and channel.endswith("/all")
+        }
+        room = max(map(len, gpus.values()), default=0)
+        leaving = [
+            self._leaves(channel, members[channel], spread, room) for channel, count in spread.items() if count > 1
+        ]
+        return max(filter(None, leaving), key=lambda finding: finding.urgency, default=None)
+
+    def _leaves(self, channel: str, views: list[RankView], spread: dict[str, int], room: int) -> Finding | None:
+        """A group is tensor-parallel by its name, or probably so by many equal collectives in each step."""
+        view = views[0]
+        assert view.last_step
+        title = view.group_titles.get(channel.rpartition("/")[0], WORLD_TITLE)
+        if _OTHER_AXES.search(title):
+            return None
+        counts: Counter[str] = Counter()
+        for item in view.last_step.transfers:
+            counts[item.channel] = max(counts[item.channel], item.count)
+        inside = max((count for other, count in counts.items() if spread.get(other) == 1), default=0)
+        is_named = bool(_TENSOR_PARALLEL.search(title))
+        could_fit = title != WORLD_TITLE and len(views) <= room
+        if not is_named and not (could_fit and counts[channel] >= max(_ALIKE_PER_STEP, 2 * inside)):
+            return None
+        ranks, nodes = wording.ranks([view.rank for view in views]), wording.names(sorted({v.node for v in views}))
+        evidence = [wording.sentence(f"{ranks} form {title}, on {nodes}, across {spread[channel]} NVLink domains")]
+        if not is_named:
+            evidence.append(f"It looks tensor-parallel: it makes {counts[channel]} equal collectives in a step.")
+        step = "Make tensor parallelism the innermost dimension, and no wider than one NVLink domain."
+        headline = f"a {'tensor-parallel' if is_named else 'busy'} group leaves its NVLink domain"
+        return self._finding("nvlink_unused", "ticket" if is_named else "info", headline, evidence, [step])
+
+    def _finding(self, cause: str, severity: Severity, headline: str, evidence: list[str], steps: list[str]) -> Finding:
+        return Finding(
+            kind="misconfiguration",
+            cause=cause,
+            owner="job",
+            severity=severity,
+            headline=headline,
+            impact=f"a job of {wording.count(self._job.world_size, 'rank')}",
+            lasted_seconds=0.0,
+            evidence=evidence,
+            next_steps=steps,
+            lost_share=0.0,  # the job has no better past to compare with
+        )

@@ -1,0 +1,59 @@
+"""All the findings about one attempt: the ranks' own, then the devices behind them."""
+
+from .devices import telling
+from .devices.scene import Scene
+from .devices.slow_causes import explain_slowness
+from .devices.stop_causes import explain_stop, fatal_evidence
+from .devices.transport import TransportJudge
+from .finding import Finding
+from .job import JobState
+from .slowness import find_slowness
+from .stops import find_stop
+
+_TRANSPORT_SECONDS = 1.0
+_SAME_SLOWNESS_SECONDS = 30.0
+
+
+class Investigation:
+    def __init__(self, job: JobState) -> None:
+        self._job = job
+        self._version = 0
+        self._slowness: list[Finding] = []
+        self._onsets: dict[object, tuple[float, float]] = {}  # when each slowness began, and was last found
+        self._transport = TransportJudge(job)
+        self._misconfigurations: list[Finding] = []
+        self._transport_at = float("-inf")
+
+    def stop(self, scene: Scene) -> Finding | None:
+        job, limits = self._job, scene.limits
+        finding = find_stop(job, scene.now, limits)
+        if finding is None and fatal_evidence(job, scene):
+            # A broken device is proof, so the stall need not last as long as one without any.
+            early = find_stop(job, scene.now, limits.model_copy(update={"stall_seconds": limits.stuck_seconds}))
+            explained = early and explain_stop(early, job, scene)
+            return explained if explained and explained.owner in ("node", "infrastructure") else None
+        return finding and telling.with_addresses(explain_stop(finding, job, scene), job, scene)
+
+    def others(self, scene: Scene) -> list[Finding]:
+        """Slowness and misconfigurations."""
+        job = self._job
+        if job.history.version != self._version:  # only new steps can change it
+            self._version, self._slowness = job.history.version, find_slowness(job, scene.limits)
+            self._note_onsets()
+        if scene.now - self._transport_at >= _TRANSPORT_SECONDS or job.is_closed:
+            self._transport_at, self._misconfigurations = scene.now, self._transport.judge(scene)
+        slow = [explain_slowness(found, job, scene, self._onsets[_subject(found)][0]) for found in self._slowness]
+        return [*(telling.with_addresses(finding, job, scene) for finding in slow), *self._misconfigurations]
+
+    def _note_onsets(self) -> None:
+        """The history is a window, so a finding alone would begin later and later."""
+        now = self._job.history.updated_at
+        kept = {key: times for key, times in self._onsets.items() if now - times[1] <= _SAME_SLOWNESS_SECONDS}
+        for finding in self._slowness:
+            earlier = self._onsets.get(_subject(finding))
+            kept[_subject(finding)] = (earlier[0] if earlier else now - finding.lasted_seconds, now)
+        self._onsets = kept
+
+
+def _subject(finding: Finding) -> object:
+    return finding.kind, finding.ranks
