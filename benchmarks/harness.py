@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from tests.stand_ins import StandInNode, build_nvml
 
 JOBS = Path(__file__).parent.parent / "tests" / "jobs"
 STALLWATCH = [sys.executable, "-m", "stallwatch"]
@@ -28,13 +30,19 @@ def clean_environment() -> dict[str, str]:
 
 
 class WatchedJob:
-    def __init__(self, folder: Path, script: str, scenario: str, flags: Sequence[str]) -> None:
+    def __init__(
+        self, folder: Path, script: str, scenario: str, flags: Sequence[str], variables: Mapping[str, str]
+    ) -> None:
         self.folder = folder
         watch = ["run", "--state-dir", str(folder), "--report", str(folder / "report.json")]
         job = [sys.executable, str(JOBS / script), scenario, str(folder), *flags]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [*STALLWATCH, *watch, "--", *job], cwd=folder, env=clean_environment(), stdout=log, stderr=log
+                [*STALLWATCH, *watch, "--", *job],
+                cwd=folder,
+                env={**clean_environment(), **variables},
+                stdout=log,
+                stderr=log,
             )
 
     def incidents(self) -> list[Incident]:
@@ -60,15 +68,22 @@ class WatchedJob:
 
 
 @contextmanager
-def watched(script: str, scenario: str, **settings: object) -> Iterator[WatchedJob]:
+def watched(script: str, scenario: str, node: StandInNode | None = None, /, **settings: object) -> Iterator[WatchedJob]:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     with tempfile.TemporaryDirectory() as folder:
-        job = WatchedJob(Path(folder), script, scenario, flags)
+        job = WatchedJob(Path(folder), script, scenario, flags, node.environment if node else {})
         try:
             yield job
         finally:
             job.process.terminate()
             job.process.wait()
+
+
+@contextmanager
+def stand_in_node(gpus: int, ports: int) -> Iterator[StandInNode]:
+    """Needs a C compiler. Its files are in memory, as sysfs's are."""
+    with tempfile.TemporaryDirectory() as library, tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield StandInNode(Path(folder), "stand-in", build_nvml("cc", Path(library)), gpus, ports)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,16 @@ A wrong verdict therefore counts as no verdict.
 """
 
 import argparse
+import random
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from .harness import Figure, WatchedJob, publish, watched
+from tests.stand_ins import LOST, THERMAL, UNCORRECTED, StandInNode
+
+from .harness import Figure, WatchedJob, publish, stand_in_node, watched
 
 ENDLESS = 100_000
 PAUSE_SECONDS = 70  # longer than the limit for a quiet culprit
@@ -85,6 +89,44 @@ def stragglers(runs: int) -> Iterator[Figure]:
         yield Figure(f"  the same, counted from its {steps}th slow step", "s", overruns, 2)
 
 
+def devices(runs: int) -> Iterator[Figure]:
+    harms: dict[str, tuple[str, Callable[[StandInNode, int], None]]] = {
+        "Uncorrectable ECC error": ("ecc", lambda node, gpu: node.set_gpu(gpu, {UNCORRECTED: 1})),
+        "Lost GPU": ("gpu_lost", lambda node, gpu: node.set_gpu(gpu, {"*": LOST})),
+        "Fatal Xid in the kernel log": ("xid", lambda node, gpu: node.xid(gpu, 119)),
+    }
+    for name, (cause, harm) in harms.items():
+        delays = [device_delay(run, "healthy.py", "steady", "device_fault", cause, harm) for run in range(runs)]
+        yield Figure(f"{name} to its page (stand-in)", "s", delays, 3)
+
+    def overheat(node: StandInNode, gpu: int) -> None:
+        node.set_gpu(gpu, {"reasons": THERMAL})
+
+    delays = [device_delay(run, "slow.py", "straggler", "straggler", "thermal", overheat) for run in range(runs)]
+    yield Figure("Throttled rank, 30% slower, to its page (stand-in)", "s", delays, None)
+    delays = [
+        device_delay(run, "hangs.py", "lock", "hang", "ecc", harms["Uncorrectable ECC error"][1]) for run in range(runs)
+    ]
+    yield Figure("Hang over an ECC error to the joined page (stand-in)", "s", delays, 5)
+
+
+def device_delay(
+    run: int, script: str, scenario: str, kind: str, cause: str, harm: Callable[[StandInNode, int], None]
+) -> float:
+    ranks, culprit = placement(run)
+    with stand_in_node(gpus=8, ports=9) as node:
+        settings = {"ranks": ranks, "culprit": culprit, "gpus": ",".join(node.uuids), "steps": ENDLESS}
+        with watched(script, scenario, node, fault_step=80 + random.randrange(20), **settings) as job:
+            if script == "healthy.py":
+                job.when(lambda: job.has_said("watching"), 60)
+                time.sleep(2 + random.random())  # anywhere between two samples
+            else:
+                job.mark()
+            harm(node, culprit)
+            began = time.monotonic()
+            return verdict_time(job, kind, cause, culprit, ("page",)) - began
+
+
 def false_alarms(scenario: str) -> float:
     settings = {"seconds": PAUSE_SECONDS} if scenario in LONG_PAUSES else {"steps": 200, "seconds": 5}
     with watched("healthy.py", scenario, ranks=4, culprit=0, **settings) as job:
@@ -115,11 +157,11 @@ def healthy() -> Iterator[Figure]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="of each fault, with 4, 3 and 2 ranks in turn")
-    parser.add_argument("--only", choices=["stops", "quiet", "stragglers", "healthy"], action="append")
+    parser.add_argument("--only", choices=["stops", "quiet", "stragglers", "devices", "healthy"], action="append")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     parts = {"stops": stops(options.runs), "quiet": quiet_culprits(), "stragglers": stragglers(options.runs)}
-    parts["healthy"] = healthy()
+    parts |= {"devices": devices(options.runs), "healthy": healthy()}
     publish((figure for name in options.only or parts for figure in parts[name]), options.json)
 
 

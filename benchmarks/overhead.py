@@ -1,4 +1,4 @@
-"""What being watched costs: per collective, at the job's start, and in the exporter."""
+"""What being watched costs: per collective, and at the job's start."""
 
 import argparse
 import json
@@ -9,11 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
-from .harness import JOBS, STALLWATCH, Figure, clean_environment, publish, watched
-
-_WATCH_SECONDS = 15
+from .harness import JOBS, STALLWATCH, Figure, clean_environment, publish
 
 
 def per_collective(runs: int) -> Iterator[Figure]:
@@ -47,37 +43,17 @@ def start(runs: int) -> Iterator[Figure]:
     yield Figure("  added by `stallwatch run`", "s", [both - bare for bare, both in pairs], 2, judged_by_median=True)
 
 
-def exporter(collectives_per_step: int, target: float | None) -> Iterator[Figure]:
-    with watched("healthy.py", "many_collectives", ranks=8, steps=100_000, collectives=collectives_per_step) as job:
-        job.mark()
-        job.when(lambda: job.has_said("watching 8 ranks"), 60)
-        (process,) = [
-            child for child in psutil.Process(job.process.pid).children() if child.cmdline()[-1] == "exporter"
-        ]
-        steps = job.folder / "steps"
-        before = (time.monotonic(), sum(process.cpu_times()[:2]), float(steps.read_text()))
-        time.sleep(_WATCH_SECONDS)
-        after = (time.monotonic(), sum(process.cpu_times()[:2]), float(steps.read_text()))
-        seconds, cpu, stepped = (end - begin for begin, end in zip(before, after, strict=True))
-        rate = 8 * collectives_per_step * stepped / seconds
-        yield Figure(
-            f"Exporter, 8 ranks, {rate:.0f} collectives/s in all", "% of a core", [100 * cpu / seconds], target
-        )
-        yield Figure("  its memory", "MB", [process.memory_info().rss / 1e6], 100)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", choices=["collective", "start", "exporter"], action="append")
+    parser.add_argument("--only", choices=["collective", "start"], action="append")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     parts = {
-        "collective": [per_collective(options.runs)],
-        "start": [start(options.runs)],
-        "exporter": [exporter(4, target=2), exporter(32, target=None)],
+        "collective": per_collective(options.runs),
+        "start": start(options.runs),
     }
-    publish((figure for name in options.only or parts for part in parts[name] for figure in part), options.json)
+    publish((figure for name in options.only or parts for figure in parts[name]), options.json)
 
 
 if __name__ == "__main__":

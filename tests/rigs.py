@@ -32,6 +32,12 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def corpus(path):
+    """Public captures, which are not part of the project."""
+    found = Path(os.environ.get("STALLWATCH_CORPUS") or ROOT.parent / "shared" / "corpus") / path
+    return found if found.exists() else pytest.skip(f"set STALLWATCH_CORPUS to the folder that holds {path}")
+
+
 def need(program):
     path = shutil.which(program, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
     return path or unavailable(f"{program} is not installed")
@@ -93,6 +99,11 @@ def line_of(script, marker):
     lines = (JOBS / script).read_text().splitlines()
     (number,) = [number for number, line in enumerate(lines, 1) if line.endswith(f"# at: {marker}")]
     return f"{script}:{number}"
+
+
+def served(detector, route="incidents"):
+    answer = httpx.get(f"{detector.url}/api/v1/{route}", trust_env=False, timeout=30).json()
+    return answer.get(route, answer)
 
 
 def blamed(incident):
@@ -192,11 +203,15 @@ class Bench:
         self.rings = folder / "rings"
         self.state = folder / "state"
         self.rings.mkdir()
+        (folder / "kmsg").touch()  # the machine's own kernel log is not this test's
         self.processes = []
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("STALLWATCH_", "SLURM"))}
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(("STALLWATCH_", "SLURM", "NCCL_"))
+        }
         self.environment = inherited | {
             "STALLWATCH_RING_DIR": str(self.rings),
             "XDG_STATE_HOME": str(folder / "home"),
+            "STALLWATCH_KMSG": str(folder / "kmsg"),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
         }
@@ -226,6 +241,11 @@ class Bench:
     def detector(self, listen="127.0.0.1:0", prefix=(), env=SHORT_LIMITS):
         process = self.start(*prefix, STALLWATCH, "detector", "--listen", listen, "--state-dir", self.state, env=env)
         process.url = process.find(r"detector at (http\S+),")
+        return process
+
+    def exporter(self, *flags, prefix=(), env=None):
+        process = self.start(*prefix, STALLWATCH, "exporter", "--listen", "127.0.0.1:0", *flags, env=env)
+        process.url = process.find(r"at (http\S+/metrics)")
         return process
 
     def wait_for_mark(self, name="fault"):

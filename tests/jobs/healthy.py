@@ -1,6 +1,7 @@
 """Healthy jobs that look like faults."""
 
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from rig import main
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 
 def _for(seconds):
@@ -30,6 +32,14 @@ def computes_on_the_cpu(me):
     me.model(nn.Linear(32, 512), nn.Linear(512, 512), nn.Linear(512, 32))
     for _ in range(me.steps):
         me.train_step(torch.randn(512, 16), factor=0)
+
+
+def reduces_along_a_mesh(me):
+    me.join()
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=tuple(os.environ["MESH"].split(",")))
+    for _ in me.reductions():
+        for name in ("tp", "dp"):
+            dist.all_reduce(torch.ones(8), group=mesh.get_group(name))
 
 
 def many_collectives(me):

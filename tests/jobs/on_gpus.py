@@ -25,6 +25,8 @@ else:
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 total, graph = torch.ones(8, device="cuda"), None
 for step in range(STEPS):
+    if FAULT == "raise" and step == 30:
+        torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()  # a device-side assert
     factor = {"slow": 2, "hang": 100_000}.get(FAULT, 1) if is_culprit and step >= 30 else 1
     torch.cuda._sleep(CYCLES * factor)
     loss = model(torch.randn(32, 256, device="cuda")).square().mean()

@@ -30,6 +30,8 @@ class Rank:
         self.dice = random.Random(rank)
 
     def join(self, timeout=None):
+        if self.options.gpus:
+            os.environ["STALLWATCH_GPU_UUID"] = self.options.gpus.split(",")[self.rank]
         options = {"timeout": datetime.timedelta(seconds=timeout)} if timeout else {}
         if "RANK" not in os.environ:
             options |= {
@@ -129,6 +131,7 @@ def main(scenarios):
     parser.add_argument("--patient", type=int, default=0, help="like srun, end no rank when another fails")
     parser.add_argument("--fault", default="none", help="for parallel.py")
     parser.add_argument("--collectives", type=int, default=4, help="per step, for many_collectives")
+    parser.add_argument("--gpus", default="", help="the UUID of each rank's stand-in GPU")
     options = parser.parse_args()
     scenario = scenarios[options.scenario]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -1,4 +1,8 @@
-"""The CUDA path on real GPUs with NCCL: `make test-gpu`. docs/limits.md says where these have run."""
+"""The CUDA path and NVML on real GPUs: `make test-gpu`. docs/limits.md says where these have run."""
+
+import json
+import shutil
+import subprocess
 
 import pytest
 
@@ -40,3 +44,50 @@ def test_slow_or_hung_gpu_is_named_with_its_uuid(bench, kind, fault):
     incident = bench.run(*command, env={}).incident(severity="ticket" if fault == "slow" else "page")
     assert blamed(incident) == [int(command[len(TORCHRUN) + 1].partition("=")[2]) - 1]
     assert incident["culprits"][0]["gpu_uuid"].startswith("GPU-")
+
+
+def smi(*fields):
+    """By UUID, what nvidia-smi says; None where it has no number."""
+    if shutil.which("nvidia-smi") is None:
+        pytest.skip("needs an NVIDIA driver")
+    query = [f"--query-gpu={','.join(('uuid', *fields))}", "--format=csv,noheader,nounits"]
+    rows = (line.split(", ") for line in subprocess.check_output(["nvidia-smi", *query], text=True).splitlines())
+    return {uuid: [float(text) if text[:1].isdigit() else None for text in rest] for uuid, *rest in rows}
+
+
+@pytest.mark.parametrize(
+    ("field", "metric", "unit", "tolerance"),
+    [
+        ("temperature.gpu", "temperature_celsius", 1, 8),
+        ("clocks.max.sm", "sm_max_clock_hertz", 1e6, 0),
+        ("enforced.power.limit", "power_limit_watts", 1, 0.01),
+        ("memory.total", "memory_total_bytes", 2**20, 1),
+        ("pcie.link.width.max", "pcie_link_max_width", 1, 0),
+        ("ecc.errors.uncorrected.aggregate.total", "ecc_lifetime_errors_total", 1, 0),
+    ],
+)
+def test_exporter_agrees_with_nvidia_smi(bench, field, metric, unit, tolerance):
+    expected = {uuid: value for uuid, (value,) in smi(field).items() if value is not None}
+    found = [s for s in samples(bench.stallwatch("exporter", "--once").out) if s.name == f"stallwatch_gpu_{metric}"]
+    ours = {s.labels["gpu_uuid"]: s.value / unit for s in found if s.labels.get("type") != "corrected"}
+    assert ours == pytest.approx(expected, abs=tolerance)
+
+
+def test_doctor_finds_every_gpu_answering_and_no_fault(bench):
+    gpus = smi()
+    doctor = bench.stallwatch("doctor", "--json", "--kmsg", "/dev/kmsg")
+    checks = json.loads(doctor.out)["checks"]
+    assert [check for check in checks if check["status"] == "fault"] == []
+    answering = [check["message"] for check in checks if (check["area"], check["status"]) == ("gpus", "ok")]
+    assert sum(int(message.split()[0]) for message in answering) == len(gpus)
+
+
+def test_rank_meets_its_gpu_by_uuid_when_cuda_numbers_them_otherwise(bench):
+    last = list(smi())[-1]
+    command = job("ddp", "raise", 100)
+    command[len(TORCHRUN) + 1] = "--nproc-per-node=1"
+    run = bench.run(*command, env={"CUDA_VISIBLE_DEVICES": last, "STALLWATCH_KMSG": "/dev/kmsg"})
+    assert run.wait() != 0
+    incident = run.only_incident()
+    assert (incident["cause"], incident["action"]) == ("exception", "none"), "an application's fault evicts nothing"
+    assert (incident["culprits"][0]["gpu_uuid"], bool(incident["culprits"][0]["pci_bus_id"])) == (last, True)

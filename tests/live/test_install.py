@@ -55,7 +55,7 @@ def test_demo_runs(bench, repository, wheel, source):
     assert {path.name.split("-")[0] for path in packages.iterdir()} == {"stallwatch", "borrowed.pth"}
     demo = bench.start(programs / "stallwatch", "demo")
     assert demo.wait() == 0, demo.err
-    assert "HANG demo | rank 2 is stopped at train.py:" in demo.out
+    assert "SLOW demo | rank 2 is slow: GPU 0 of node-b is overheating (stand-in)" in demo.out
     origin = bench.start(programs / "python", "-c", "import stallwatch.detector as d; print(d.__file__)")
     assert (origin.wait(), origin.out.startswith(str(packages))) == (0, True)
 

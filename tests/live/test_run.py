@@ -44,7 +44,7 @@ def test_output_input_arguments_and_status_pass_through(bench):
         (["detector", "--listen", "8747x"], 2, "give HOST:PORT"),
         (["incidents", "--state-dir", "missing"], 2, "is not a directory"),
         (["incidents"], 0, "no job has been watched"),
-        (["demo", "nonsense"], 2, "choose from stopped"),
+        (["demo", "nonsense"], 2, "choose from thermal"),
     ],
 )
 def test_bad_invocation_gets_one_clear_line(bench, arguments, status, said):

@@ -1,7 +1,10 @@
 """Two network namespaces as two nodes, joined by a veth pair."""
 
+import contextlib
+import itertools
 import os
 import subprocess
+import threading
 
 import pytest
 
@@ -31,16 +34,52 @@ def nodes():
             subprocess.run([ip, "netns", "delete", name], capture_output=True)
 
 
-def launch(bench, nodes, script, scenario, per_node, flags=(), **settings):
+def launch(bench, nodes, script, scenario, per_node, flags=(), devices=(), **settings):
     shared = SHORT_LIMITS | {"STALLWATCH_TOKEN": "sesame", "GLOO_SOCKET_IFNAME": "eth0"}
     detector = bench.detector(f"{ADDRESSES[0]}:8747", nodes[0], shared)
     runs = []
     for index, node in enumerate(nodes):
         options = f"--nnodes=2 --node-rank={index} --nproc-per-node={per_node} --master-addr={ADDRESSES[0]}"
         job = bench.job(script, scenario, [*TORCHRUN, *options.split()], **settings)
-        variables = shared | {"STALLWATCH_NODE": f"node-{index}"}
+        variables = shared | {"STALLWATCH_NODE": f"node-{index}"} | (devices[index].environment if devices else {})
         runs.append(bench.run(*job, flags=("--detector", detector.url, *flags), prefix=node, env=variables))
     return runs
+
+
+def slow_down(node):
+    shaping = "qdisc add dev eth0 root tbf rate 80mbit burst 64kb latency 50ms"
+    subprocess.run([*node, need("tc"), *shaping.split()], check=True)
+
+
+def cut(node, hook):
+    """Drops all that passes between the nodes, except what is for the detector."""
+    rules = ("iif lo accept", "oif lo accept", "tcp sport 8747 accept", "tcp dport 8747 accept", "drop")
+    script = ["add table inet cut", f"add chain inet cut between {{ type filter hook {hook} priority 0; }}"]
+    script += [f"add rule inet cut between {rule}" for rule in rules]
+    subprocess.run([*node, need("nft"), "-f", "-"], input="\n".join([*script, ""]), text=True, check=True)
+
+
+@pytest.fixture
+def devices(make_node):
+    return [make_node(f"node-{index}", gpus=2, ports=2) for index in range(2)]
+
+
+@contextlib.contextmanager
+def rdma_traffic(devices):
+    """The stand-in ports count as if the job's bytes crossed them."""
+
+    def count():
+        for words in itertools.count(10**8, 10**8):
+            for node in devices:
+                node.set_port("mlx5_1", port_xmit_data=words, port_rcv_data=words)
+            if done.wait(0.2):
+                return
+
+    done = threading.Event()
+    (thread := threading.Thread(target=count)).start()
+    yield
+    done.set()
+    thread.join()
 
 
 def test_hang_on_the_second_node_is_one_incident_on_both(nodes, bench):
@@ -63,8 +102,51 @@ def test_link_that_becomes_slow_is_a_slow_network_and_was_nothing_before(nodes, 
     run, _ = launch(bench, nodes, "slow.py", "large_reductions", 1, steps=5000, fault_step=100)
     wait_for((bench.folder / "fault").exists, "a hundred healthy steps")
     assert alarms(run.incidents()) == []
-    shaping = "qdisc add dev eth0 root tbf rate 80mbit burst 64kb latency 50ms"
-    subprocess.run([*nodes[1], need("tc"), *shaping.split()], check=True)
+    slow_down(nodes[1])
     incident = run.incident(severity="ticket")
     assert (incident["kind"], incident["action"]) == ("slow_network", "none")
     assert [culprit["rank"] for culprit in incident["culprits"]] == []
+
+
+@pytest.mark.alone
+def test_slow_link_on_a_port_whose_rate_fell_names_the_port(nodes, bench, devices):
+    with rdma_traffic(devices):
+        run, _ = launch(bench, nodes, "slow.py", "large_reductions", 1, devices=devices, steps=5000, fault_step=130)
+        bench.wait_for_mark()
+        assert alarms(run.incidents()) == [], "its bytes seem to cross the RDMA ports, so this is no fall-back"
+        slow_down(nodes[1])
+        devices[1].set_port("mlx5_1", rate="100 Gb/sec (1X NDR)")
+        run.incident(kind="slow_network", cause="link_degraded", action="checkpoint_and_evict")
+    assert [(culprit["node"], culprit["port"]) for culprit in run.only_incident()["culprits"]] == [
+        ("node-1", "mlx5_1:1")
+    ]
+
+
+@pytest.mark.parametrize(("side", "hook", "per_node"), [(0, "input", 1), (1, "output", 2)])
+def test_nodes_that_reach_the_detector_and_not_each_other_are_a_partition(nodes, bench, side, hook, per_node):
+    run, _ = launch(bench, nodes, "slow.py", "large_reductions", per_node, steps=5000, fault_step=60)
+    bench.wait_for_mark()
+    cut(nodes[side], hook)
+    run.incident(cause="partition")
+    incident = run.only_incident()
+    assert (gist(incident), incident["owner"]) == (("hang", "partition", "page", []), "infrastructure")
+    assert "between [node-0] and [node-1]" in incident["summary"]
+
+
+def test_cut_that_a_dead_port_explains_names_the_port(nodes, bench, devices):
+    with rdma_traffic(devices):
+        run, _ = launch(bench, nodes, "slow.py", "large_reductions", 1, devices=devices, steps=5000, fault_step=60)
+        bench.wait_for_mark()
+    cut(nodes[1], "input")
+    devices[1].pull_cable("mlx5_1", link_downed=1)
+    devices[0].set_port("mlx5_1", local_ack_timeout_err=700)
+    run.incident(kind="hang", cause="link_down", action="evict")
+    assert [(culprit["node"], culprit["port"]) for culprit in run.only_incident()["culprits"]] == [
+        ("node-1", "mlx5_1:1")
+    ]
+
+
+def test_job_on_tcp_beside_idle_rdma_ports_is_a_socket_fallback(nodes, bench, devices):
+    run, _ = launch(bench, nodes, "slow.py", "large_reductions", 1, devices=devices, steps=5000)
+    incident = run.incident(kind="misconfiguration")
+    assert (gist(incident), incident["action"]) == (("misconfiguration", "socket_fallback", "ticket", []), "none")

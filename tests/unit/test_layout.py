@@ -38,16 +38,18 @@ def test_components_never_import_each_other(folder):
 
 def test_hooks_need_only_the_standard_library_and_torch():
     def is_allowed(name):
-        own = name.startswith(("stallwatch.ring", "stallwatch.trainer_hooks"))
+        own = name.startswith(("stallwatch.ring", "stallwatch.nccl_environment", "stallwatch.trainer_hooks"))
         return own or name.partition(".")[0] in {*sys.stdlib_module_names, "torch"}
 
-    paths = [*(ROOT / "trainer_hooks").rglob("*.py"), ROOT / "stallwatch/ring.py", ROOT / "stallwatch/__init__.py"]
+    shared = (ROOT / "stallwatch" / name for name in ("ring.py", "nccl_environment.py", "__init__.py"))
+    paths = [*(ROOT / "trainer_hooks").rglob("*.py"), *shared]
     assert offences(paths, is_allowed) == []
 
 
 def test_analysis_reads_no_clock_and_does_no_io():
     impure = {"time", "datetime", "os", "pathlib", "socket", "httpx", "sqlalchemy", "random"}
-    assert offences((ROOT / "detector/analysis").glob("*.py"), lambda name: name.partition(".")[0] not in impure) == []
+    paths = [*(ROOT / "detector/analysis").rglob("*.py"), *(ROOT / "stallwatch/devices").rglob("*.py")]
+    assert offences(paths, lambda name: name.partition(".")[0] not in impure) == []
 
 
 def test_docs_name_every_metric_setting_and_threshold():

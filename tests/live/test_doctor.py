@@ -1,0 +1,98 @@
+"""`stallwatch doctor` on stand-in nodes."""
+
+import json
+import re
+
+import pytest
+
+from tests.rigs import corpus
+from tests.stand_ins import HANG, IDLE, LIFETIME_UNCORRECTED, LOST, POWER_CAP, THERMAL, UNCORRECTED, put
+
+
+def examine(bench, node, **env):
+    doctor = bench.stallwatch(
+        "doctor", "--json", env=node.environment | {"STALLWATCH_NVML_DEADLINE_SECONDS": "1"} | env
+    )
+    answer = json.loads(doctor.out)
+    assert (doctor.popen.returncode, doctor.err) == (0 if answer["ok"] else 1, "")
+    assert all(check["fix"] for check in answer["checks"] if check["status"] in ("fault", "warning", "blind"))
+    return answer["checks"]
+
+
+def faults(checks):
+    return sorted((c["cause"] or "", c["gpu_uuid"] or c["port"] or "") for c in checks if c["status"] == "fault")
+
+
+def test_look_alikes_of_faults_pass(bench, make_node):
+    node = make_node(ports=3)
+    node.set_all({"reasons": IDLE | POWER_CAP, "busy": 0, "generation": 1, LIFETIME_UNCORRECTED: 4, "link.17": 0})
+    node.pull_cable("mlx5_2")
+    node.set_port("mlx5_0", symbol_error=300, link_downed=255)
+    node.xid(0, 31)
+    checks = examine(bench, node, NCCL_IB_HCA="=mlx5_0,mlx5_1", NCCL_SOCKET_IFNAME="^docker")
+    assert faults(checks) == []
+    messages = [check["message"] for check in checks]
+    assert {"GPU 3 is nearest to mlx5_1 (PIX)", "NVLink joins GPU 0, 1, 2, 3"} <= set(messages)
+    assert any("stuck at their maximum: link_downed" in message for message in messages)
+
+
+def test_every_fault_of_a_node_is_named_with_its_device(bench, make_node):
+    node = make_node(gpus=8, ports=6)
+    harms = [
+        ("thermal", {"reasons": THERMAL}),
+        ("gpu_lost", {"power": LOST}),
+        ("driver_hung", {"power": HANG}),
+        ("ecc", {UNCORRECTED: 1}),
+        ("row_remap", {"rows.failed": 1}),
+        ("nvlink", {"link.4": 0}),
+        ("pcie", {"width": 8}),
+    ]
+    for index, (_, values) in enumerate(harms):
+        node.set_gpu(index, values)
+    node.xid(7, 119)
+    node.pull_cable("mlx5_0", port_xmit_data=10**12)
+    node.set_port("mlx5_1", state="2: INIT")
+    node.set_port("mlx5_2", rate="100 Gb/sec (1X NDR)")
+    expected = [*zip([*(cause for cause, _ in harms), "xid"], node.uuids, strict=True)]
+    expected += [("link_down", "mlx5_0:1"), ("link_down", "mlx5_1:1"), ("link_degraded", "mlx5_2:1")]
+    assert faults(examine(bench, node)) == sorted(expected)
+
+
+def test_real_h100s_in_power_brake_are_faults(bench, make_node):
+    capture = corpus("nvidia_smi/gpud/nvidia-smi-query.535.161.08.out.0.valid").read_text()
+    node, bits = make_node(gpus=8), {"HW Slowdown": 0x8, "HW Thermal Slowdown": 0x40, "HW Power Brake Slowdown": 0x80}
+    for index, text in enumerate(re.split(r"^GPU 0{8}:", capture, flags=re.MULTILINE)[1:]):
+        reasons = sum(bit for name, bit in bits.items() if re.search(rf"{name} +: Active", text))
+        node.set_gpu(index, {"reasons": reasons, "clock.1": re.search(r" SM +: (\d+)", text)[1], "busy": 0})
+    assert faults(examine(bench, node)) == [("power_brake", uuid) for uuid in node.uuids]
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "ports", "expected"),
+    [
+        ({"NCCL_IB_DISABLE": "1", "NCCL_P2P_DISABLE": "1"}, 2, 1, ["nvlink_unused", "socket_fallback"]),
+        ({"NCCL_IB_DISABLE": "1", "NCCL_P2P_DISABLE": "1"}, 1, 0, []),
+        ({"NCCL_IB_HCA": "mlx5_9", "NCCL_SOCKET_IFNAME": "nosuch0"}, 0, 1, ["nccl_setting", "socket_fallback"]),
+    ],
+)
+def test_nccl_settings_are_checked_against_the_hardware(bench, make_node, settings, gpus, ports, expected):
+    assert [cause for cause, _ in faults(examine(bench, make_node(gpus=gpus, ports=ports), **settings))] == expected
+
+
+def test_what_cannot_be_seen_or_reached_is_said(bench, make_node):
+    node = make_node(gpus=6, ports=1)
+    put(node.sysfs / "class/infiniband_verbs/uverbs977/ibdev", "mlx5_0")
+    hidden = {"STALLWATCH_KMSG": str(bench.folder / "none"), "STALLWATCH_RING_DIR": str(bench.folder / "none")}
+    checks = examine(bench, node, **hidden)
+    assert faults(checks) == [("socket_fallback", "")]
+    assert {"kernel_log", "permissions"} <= {check["area"] for check in checks if check["status"] == "blind"}
+    distances = [re.search(r"\((\w+)\)", c["message"])[1] for c in checks if c["cause"] == "no_gpudirect"]
+    assert distances == ["NODE", "NODE", "SYS", "SYS"]
+    without_library = bench.stallwatch("doctor", "--sysfs", node.sysfs).out
+    assert re.search(r"blind +gpus +6 GPUs on the bus, and no libnvidia-ml.so.1\n +Fix: ", without_library)
+
+
+def test_driver_that_does_not_load_on_a_node_with_gpus_is_a_fault(bench, make_node):
+    node = make_node()
+    node.set_gpu(-1, {"init": "!18"})
+    assert [check["area"] for check in examine(bench, node) if check["status"] == "fault"] == ["gpus"]
