@@ -52,7 +52,7 @@ def incidents(
         problem = f"matches {len(found)} incidents; give more of it" if found else "matches no incident"
         raise StallwatchError(f"{id!r} {problem} in {source}")
     if json:
-        sys.stdout.write(report_json(found).decode())
+        sys.stdout.buffer.write(report_json(found))
     elif id:
         print(wording.verdict(found[0], shutil.get_terminal_size((120, 0)).columns, wants_colour(sys.stdout.fileno())))
     else:

@@ -1,5 +1,6 @@
 """The table of commands. A component is imported only when its command runs."""
 
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ COMMANDS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a verdict must also print in an ASCII locale
     app = App(name="stallwatch", help="Names the rank that stalls a distributed PyTorch job.", version=__version__)
     for name, (target, summary) in COMMANDS.items():
         app.command(target, name=name, help=summary)

@@ -17,6 +17,7 @@ class Tail:
         self._offset = offset
         self._most_bytes = most_bytes
         self._partial = b""
+        self._given = b""  # the unfinished line that was last handed out
         self._seam = b""  # the last bytes read: if they have changed, the file was written anew
 
     def size(self) -> int:
@@ -34,17 +35,23 @@ class Tail:
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """Each with the offset of its end."""
-        position, data = self._offset - len(self._partial), self._read()
+        position, data, is_first = self._offset - len(self._partial), self._read(), not self._seam
         if data is None:
-            self._offset, self._partial, self._seam = 0, b"", b""
+            self._offset, self._partial, self._given, self._seam = 0, b"", b"", b""
             position, data = 0, self._read() or b""
         self._offset += len(data)
         self._seam = (self._seam + data)[-_SEAM_BYTES:]
-        *whole, partial = (self._partial + data).split(b"\n")
+        *whole, partial = (self._partial + data.replace(b"\r", b"\n")).split(b"\n")
         self._partial = partial[-_MAX_LINE_BYTES:]
         for line in whole:
             position += len(line) + 1
-            yield position, line[-_MAX_LINE_BYTES:]
+            given, self._given = self._given, b""
+            if line != given:
+                yield position, line[-_MAX_LINE_BYTES:]
+        # A last line may never get its end. One that stops in a digit may be half a number.
+        if (is_first or not data) and self._partial != self._given and not self._partial[-1:].isdigit():
+            self._given = self._partial
+            yield self._offset, self._partial
 
     def close(self) -> None:
         os.close(self._descriptor)

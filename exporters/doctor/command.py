@@ -52,7 +52,7 @@ def doctor(
     has_fault = any(check.status == "fault" for check in checks)
     if json:
         answer = {"version": _VERSION, "node": settings.node, "ok": not has_fault, "checks": _as_text(checks)}
-        print(msgspec.json.format(msgspec.json.encode(answer)).decode())
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(answer)) + b"\n")
     else:
         print(_table(checks, settings.node))
     sys.exit(int(has_fault))

@@ -56,7 +56,7 @@ class KernelLines:
             if int(record[1]) >> 3:
                 return None  # a process wrote it, not the kernel
             line, uptime = record[4], int(record[3]) / 1e6
-        line = line.strip()
+        line = " ".join(line.split())
         if found := _XID.search(line):
             pid = _PID.match(found[3])
             meaning = xids.meaning_of_xid(int(found[2]), found[3])

@@ -96,3 +96,10 @@ def test_driver_that_does_not_load_on_a_node_with_gpus_is_a_fault(bench, make_no
     node = make_node()
     node.set_gpu(-1, {"init": "!18"})
     assert [check["area"] for check in examine(bench, node) if check["status"] == "fault"] == ["gpus"]
+
+
+def test_answer_is_whole_in_an_ascii_locale(bench, make_node):
+    node, locale = make_node(), {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    node.xid(0, 79, "pid=1, name=zo\u00eb, gone")
+    assert any("zo\u00eb" in check["message"] for check in examine(bench, node, **locale))
+    assert r"zo\xeb" in bench.stallwatch("doctor", env=node.environment | locale).out

@@ -114,6 +114,16 @@ def test_log_is_followed_through_half_lines_junk_rewrites_and_rotation(tmp_path)
     assert follower.codes() == [13, 31, 43, 45, 48, 79]
 
 
+def test_last_line_counts_without_its_newline_and_only_once(tmp_path):
+    path = tmp_path / "kmsg"
+    append(path, f"{XID}62, ends with a carriage return\r{XID}79, old and unfinished")
+    follower = Follower(path)
+    assert (follower.codes(), [event.code for event in follower.log.history]) == ([], [62, 79])
+    append(path, f"\n{XID}48, new and unfinished")
+    follower.codes()
+    assert follower.codes() == [48]
+
+
 def test_pipe_is_followed(tmp_path):
     os.mkfifo(tmp_path / "kmsg")
     follower = Follower(tmp_path / "kmsg")
