@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from stallwatch.trainer_hooks import attach  # type: ignore[import-not-found]  # mypy knows it by its folder
+from stallwatch.trainer_hooks import attach
 
 CALLS = 300
 ROUNDS = 200

@@ -15,10 +15,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from stallwatch.audit import Command
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import REPORT_VERSION, Report
 from stallwatch.messages import BATCH_LIMIT_BYTES, BATCH_VERSION, DELAY_HEADER, Batch
 
+from .remediation.operators import Refused
 from .scrape import DetectorCollector
 from .service import Service
 
@@ -53,8 +55,33 @@ def make_app(service: Service, token: str | None) -> Starlette:
 
     async def get_incidents(request: Request) -> Response:
         authorise(request)
-        query = request.query_params
-        return _json(Report(REPORT_VERSION, await service.incidents(query.get("exporter"), query.get("id", ""))))
+        return _json(Report(REPORT_VERSION, await service.incidents(request.query_params.get("id", ""))))
+
+    async def get_news(request: Request) -> Response:
+        authorise(request)
+        return _json(service.news(request.query_params.get("exporter", "")))
+
+    async def post_command(request: Request) -> Response:
+        authorise(request)
+        # A page in a browser cannot send this type to another site, and always names its origin.
+        if (
+            request.headers.get("Content-Type", "").partition(";")[0] != "application/json"
+            or "Origin" in request.headers
+        ):
+            raise HTTPException(415, "a command is application/json, and does not come from a browser")
+        try:
+            return _json(await service.command(msgspec.json.decode(await _body(request), type=Command)))
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            raise HTTPException(400, f"malformed command: {error}"[:500]) from None
+        except Refused as error:
+            raise HTTPException(409, str(error)) from None
+
+    async def get_audit(request: Request) -> Response:
+        authorise(request)
+        after = request.query_params.get("after", "0")
+        if not (after.isascii() and after.isdecimal() and len(after) < 18):
+            raise HTTPException(400, "`after` must be the number of an entry")
+        return _json(await service.audit(int(after)))
 
     async def get_status(request: Request) -> Response:
         authorise(request)
@@ -69,7 +96,8 @@ def make_app(service: Service, token: str | None) -> Starlette:
 
     @contextlib.asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(loop) for loop in (service.judge_forever(), service.save_forever())]
+        loops = (service.judge_forever(), service.save_forever(), service.act_forever())
+        tasks = [asyncio.create_task(loop) for loop in loops]
         yield
         for task in tasks:
             task.cancel()
@@ -79,6 +107,9 @@ def make_app(service: Service, token: str | None) -> Starlette:
         Route("/api/v1/batches", post_batch, methods=["POST"]),
         Route("/api/v1/incidents", get_incidents),
         Route("/api/v1/status", get_status),
+        Route("/api/v1/news", get_news),
+        Route("/api/v1/commands", post_command, methods=["POST"]),
+        Route("/api/v1/audit", get_audit),
         Route("/metrics", get_metrics),
         Route("/healthz", get_health),
     ]

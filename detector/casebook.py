@@ -31,6 +31,7 @@ class Casebook:
     def adopt(self, incident: Incident, launch: str, exporters: Iterable[str], now: float) -> None:
         """An incident that was open when the detector last stopped."""
         case = Case(incident, (incident.job or "", launch), set(exporters), now + _ADOPTION_SECONDS, seeks_attempt=True)
+        case.remembered_until = case.found_at
         case.gpu_hours = incident.cost.gpu_hours if incident.cost else 0.0
         case.lasted_seconds = max(0.0, (self._wall_clock() - incident.opened_at).total_seconds())
         self.cases[incident.id] = case
@@ -103,7 +104,8 @@ class Casebook:
         for case in reversed(earlier):
             # A stall that has just begun must not inherit a page.
             is_milder = finding.kind == "hang" and finding.urgency < SEVERITIES.index(case.incident.severity)
-            if case.exporters & attempt.exporters and not is_milder and not (case.is_open and case.attempt):
+            is_same = finding.repeats or (case.exporters & attempt.exporters and not is_milder)
+            if is_same and not (case.is_open and case.attempt):
                 case.occurrences += 1
                 case.lasted_seconds = None
                 return case
@@ -198,6 +200,8 @@ def _is_alike(case: Case, finding: Finding) -> bool:
 
 def _knows_better(incident: Incident, finding: Finding) -> bool:
     """A hang that was seen live outranks what its deaths suggest, and a ticket outranks a passing doubt."""
+    if finding.repeats and finding.severity == "page" and incident.cause == finding.cause:
+        return False
     if finding.cause in FAMILIES or (incident.cause in FAMILIES and finding.urgency and not finding.while_ending):
         return False  # a device is named, or is no longer to blame
     if finding.while_ending:

@@ -2,17 +2,30 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from msgspec.structs import replace as replace_fields
 
 from stallwatch import wording
 from stallwatch.incident import Incident, JobStatus, Status
 from stallwatch.messages import Batch, Reply, StackRequest
 from stallwatch.settings import Settings
 
-from .analysis import Investigation, Scene, find_device_faults, is_settling, stacks_wanted, unwatched_gpus
+from .analysis import (
+    Finding,
+    Investigation,
+    Scene,
+    find_device_faults,
+    is_settling,
+    policy,
+    stacks_wanted,
+    unwatched_gpus,
+)
 from .casebook import Casebook
 from .device_cases import review_devices
 from .fleet import Attempt, Fleet
+from .restarts import RestartLog
+from .survey import Survey
 
 _GIVE_UP_SECONDS = 3600.0
 _ASK_AGAIN_SECONDS = 1.0
@@ -34,11 +47,17 @@ class Engine:
         self.casebook = Casebook(settings.gpu_hour_price)
         self.errors: Counter[str] = Counter()
         self.limits = settings.thresholds
+        self.survey = Survey(self.fleet, self.limits)
+        self.stopping: set[str] = set()  # the rings of jobs that remediation is ending
+        self._settings = settings
+        self._restarts = RestartLog(settings.remediation.same_step_failures)
         self._memos: dict[Attempt, _Memo] = {}
         self._device_failure: str | None = None
         self._requests: dict[Attempt, dict[str, StackRequest]] = {}
 
     def take(self, batch: Batch, delay_seconds: float, now: float) -> Reply:
+        if batch.devices and self._settings.xids:
+            batch = replace_fields(batch, devices=policy.regraded(batch.devices, self._settings))
         self.fleet.take(batch, now - delay_seconds, now)
         if batch.last:
             self.judge(now)  # `run` asks for the verdict as soon as this batch is answered
@@ -64,6 +83,8 @@ class Engine:
                         log.exception("the analysis of %r failed", job.name)
                     memo.failure = f"its analysis failed: {type(error).__name__}: {error}"
             if job.is_closed or now - max(view.seen_at for view in views) > _GIVE_UP_SECONDS:
+                self.survey.remember(attempt, list(self.casebook.cases.values()), now)
+                self._restarts.forget(attempt)
                 self.casebook.close(attempt, now)
                 self.fleet.retire(attempt)
                 del self._memos[attempt]
@@ -77,7 +98,11 @@ class Engine:
 
     def _judge_devices(self, scene: Scene) -> None:
         try:
-            review_devices(self.casebook, find_device_faults(scene), self.fleet.attempts, scene)
+            found = [
+                replace(item, finding=policy.apply(item.finding, None, self._settings))
+                for item in find_device_faults(scene)
+            ]
+            review_devices(self.casebook, found, self.fleet.attempts, scene)
             self._device_failure = None
         except Exception as error:
             self.errors["analysis"] += 1
@@ -93,15 +118,38 @@ class Engine:
 
     def _judge(self, attempt: Attempt, memo: _Memo, scene: Scene) -> None:
         job, limits, now = attempt.job, self.limits, scene.now
-        stop = memo.investigation.stop(scene)
+        stop = self._stop(attempt, memo, scene)
         is_silent = any(job.is_silent(view, now, limits.silent_seconds) for view in job.ranks.values())
         # A job that is ending has not recovered: its incidents are resolved when it is over.
         is_ending = is_settling(job, now, limits) or any(v.ending and v.ending.cancelled for v in job.ranks.values())
-        findings = [*([stop] if stop else []), *([] if is_silent else memo.investigation.others(scene))]
+        others = [] if is_silent else memo.investigation.others(scene)
+        findings = [*([stop] if stop else []), *(policy.apply(found, job, self._settings) for found in others)]
+        if stop and (stop.while_ending or (stop.severity != "info" and stop.action != "none")):
+            attempt.trouble = "failed" if stop.kind == "crash" else "hung"
+        elif not (is_silent or is_ending or attempt.is_over):
+            attempt.trouble = None
         blind_spots = job.blind_spots(now, limits.silent_seconds)
         self.casebook.review(attempt, findings, blind_spots, not is_silent and not is_ending, now)
         if now - memo.asked_at >= _ASK_AGAIN_SECONDS and (wanted := stacks_wanted(job, now, limits, stop)):
             self._requests[attempt], memo.asked_at = {request.ring: request for request in wanted}, now
+
+    def _stop(self, attempt: Attempt, memo: _Memo, scene: Scene) -> Finding | None:
+        stop, job = memo.investigation.stop(scene), attempt.job
+        if stop is None or (
+            stop.while_ending and any(view.report.ring in self.stopping for view in job.ranks.values())
+        ):
+            return None
+        return self._restarts.review(attempt, policy.apply(stop, job, self._settings), scene.now)
+
+    def stops(self, exporter: str, now: float) -> tuple[list[str], bool]:
+        """The incidents that hold up this exporter's jobs now, and whether one of those jobs is in a restart loop."""
+        cases = [
+            (case, case.attempt)
+            for case in self.casebook.cases.values()
+            if case.is_open and case.attempt and case.topic == "stop" and exporter in case.attempt.exporters
+        ]
+        stopped = [case.incident.id for case, attempt in cases if not attempt.is_over]
+        return stopped, any(attempt.is_looping for _, attempt in cases)
 
     def incidents(self, exporter: str | None = None) -> list[Incident]:
         """Those that are open or were resolved within the hour."""

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Literal
 
 from stallwatch import wording
 from stallwatch.messages import Batch, RankReport
@@ -21,6 +22,8 @@ class Attempt:
     job: JobState
     began_at: float
     exporters: set[str] = field(default_factory=set)
+    trouble: Literal["hung", "failed"] | None = None  # it will not go on by itself
+    is_looping: bool = False
 
     @property
     def is_over(self) -> bool:
@@ -58,6 +61,7 @@ class Fleet:
                 attempt = self._attempt_of(report, taken_at)
                 attempt.exporters.add(batch.exporter)
                 attempt.job.update(report, taken_at)
+                attempt.job.ranks[report.identity.rank].exporter = batch.exporter
         if batch.last:
             del self.exporters[batch.exporter]
             for attempt in self.attempts:

@@ -2,26 +2,35 @@
 
 import shutil
 import sys
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from cyclopts import Parameter
 
 from stallwatch import wording
-from stallwatch.client import DetectorClient
+from stallwatch.audit import AuditEntry
+from stallwatch.durations import parse_duration
 from stallwatch.errors import StallwatchError
-from stallwatch.incident import Incident, report_json
-from stallwatch.settings import Settings, load_settings
+from stallwatch.incident import REPORT_VERSION, Incident
 from stallwatch.terminal import printable, say, wants_colour
 
-from .store import FILE_NAME, IncidentStore
+from . import summary as summaries
+from .source import StateDirectory, open_source
+from .store import FILE_NAME
+
+Switch = Annotated[bool, Parameter(negative=())]
 
 
 def incidents(
     id: str = "",
     /,
     *,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
+    since: str | None = None,
+    summary: Switch = False,
+    audit: Switch = False,
     state_dir: Path | None = None,
     detector: str | None = None,
 ) -> None:
@@ -33,48 +42,66 @@ def incidents(
         An incident's id, or the start of one.
     json
         Print JSON.
+    since
+        Only what was open in this time, such as 7d, 12h or 30m.
+    summary
+        Show what was done, or what `auto` would have done.
+    audit
+        Show the audit log: who did what, why, and on what evidence.
     state_dir
         Read this state directory. Default: ~/.local/state/stallwatch.
     detector
         Ask the detector at this URL, which also tells what it cannot see.
     """
-    if state_dir and detector:
-        raise StallwatchError("give --state-dir or --detector, not both")
-    settings = load_settings(state_dir=state_dir, detector=detector)
-    blind_spots = []
-    if settings.detector and not state_dir:
-        client = DetectorClient(settings.detector, settings)
-        found, blind_spots, source = client.find(id), client.status().blind_spots, client.url
-    else:
-        source = str(settings.state_directory)
-        found = _stored(settings, id)
+    if summary and audit:
+        raise StallwatchError("give --summary or --audit, not both")
+    start = datetime.now(timezone.utc) - timedelta(seconds=parse_duration(since, "--since")) if since else None
+    source = open_source(state_dir, detector)
+    found, status = source.find(id), source.status()
+    if isinstance(source, StateDirectory) and source.is_empty:
+        say(f"{source.url} holds no {FILE_NAME}: no job has been watched with this state directory")
     if id and len(found) != 1:
         problem = f"matches {len(found)} incidents; give more of it" if found else "matches no incident"
-        raise StallwatchError(f"{id!r} {problem} in {source}")
-    if json:
-        sys.stdout.buffer.write(report_json(found))
+        raise StallwatchError(f"{id!r} {problem} in {source.url}")
+    found = [item for item in found if id or not (start and item.resolved_at and item.resolved_at < start)]
+    entries = [
+        entry for entry in (source.audit() if summary or audit else ()) if not id or entry.incident == found[0].id
+    ]
+    extra: dict[str, object] = {}
+    if audit:
+        extra["audit"] = entries = [entry for entry in entries if not start or entry.at >= start]
+        text = _audit_log(entries)
+    elif summary:
+        extra["summary"] = outcomes = summaries.outcomes(found, entries)
+        text = summaries.text(found, outcomes, since)
     elif id:
-        print(wording.verdict(found[0], shutil.get_terminal_size((120, 0)).columns, wants_colour(sys.stdout.fileno())))
+        text = wording.verdict(found[0], shutil.get_terminal_size((120, 0)).columns, wants_colour(sys.stdout.fileno()))
     else:
-        print(_table(found) if found else f"No incidents in {printable(source)}.")
+        text = _table(found) if found else f"No incidents in {printable(source.url)}."
+    if json:
+        document = {"version": REPORT_VERSION, "incidents": found, **extra}
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    else:
+        print(text)
     sys.stdout.flush()
-    for spot in blind_spots:
+    for spot in status.blind_spots:
         say(f"blind: {spot}")
-
-
-def _stored(settings: Settings, id_prefix: str) -> list[Incident]:
-    directory = settings.state_directory
-    if (directory / FILE_NAME).exists():
-        return IncidentStore(directory).newest_first(id_prefix)
-    if settings.state_dir and not directory.is_dir():
-        raise StallwatchError(f"{directory} is not a directory")
-    say(f"{directory} holds no {FILE_NAME}: no job has been watched with this state directory")
-    return []
+    if status.paused_by:
+        say(f"{status.paused_by} has paused all actions; `stallwatch resume` ends that")
 
 
 def _table(found: list[Incident]) -> str:
     rows = [("ID", "OPENED", "STATUS", "SEVERITY", "SUMMARY")]
-    for item in found:
-        opened = item.opened_at.astimezone().strftime("%Y-%m-%d %H:%M:%S")
-        rows.append((item.id, opened, item.status, item.severity, printable(item.summary)))
+    rows += [(i.id, wording.local_time(i.opened_at), i.status, i.severity, printable(i.summary)) for i in found]
     return "\n".join("{:<8}  {:<19}  {:<8}  {:<8}  {}".format(*row) for row in rows)
+
+
+def _audit_log(entries: list[AuditEntry]) -> str:
+    lines = []
+    shown: dict[str | None, str] = {}
+    for entry in entries:
+        lines.append(f"{wording.local_time(entry.at)}  {entry.incident or '':<8}  {entry.actor:<10}  {entry.text}")
+        if entry.verdict and shown.get(entry.incident) != entry.verdict:
+            shown[entry.incident] = entry.verdict
+            lines += [f"{'':45}{line}" for line in (entry.verdict, *entry.evidence)]
+    return "\n".join(map(printable, lines)) or "The audit log is empty."

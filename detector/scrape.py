@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from stallwatch import metrics, wording
 from stallwatch.incident import SEVERITIES
 
+from .remediation.records import LIVE
 from .service import Service
 
 
@@ -19,7 +20,7 @@ class DetectorCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         service, engine, now = self._service, self._service.engine, time.monotonic()
-        still_open = Counter((item.kind, item.severity) for item in engine.incidents() if item.status == "open")
+        still_open = Counter((item.kind, item.severity) for item in service.current() if item.status == "open")
         labels = [(kind, severity) for kind in wording.KIND_TAGS for severity in SEVERITIES]
         yield metrics.OPEN_INCIDENTS.family((pair, still_open[pair]) for pair in labels)  # type: ignore[index]
         is_up: dict[str, bool] = {}
@@ -32,4 +33,11 @@ class DetectorCollector(Collector):
                 blind[job.job] += job.world_size - job.watched_ranks
         yield metrics.BLIND_RANKS.family(((job,), count) for job, count in blind.items())
         yield metrics.BATCHES.family(((result,), service.batches[result]) for result in ("accepted", "refused"))
-        yield metrics.DETECTOR_ERRORS.family(((part,), engine.errors[part]) for part in ("analysis", "store"))
+        yield metrics.DETECTOR_ERRORS.family(
+            ((part,), engine.errors[part]) for part in ("analysis", "store", "actions")
+        )
+        ledger = service.remediator.ledger
+        states = Counter(work.state for work in ledger.live)
+        yield metrics.ACTIONS.family(((state,), states[state]) for state in LIVE)
+        yield metrics.NODE_EVICTED.family(((node,), 1) for node in sorted(ledger.nodes_out))
+        yield metrics.ACTIONS_PAUSED.single(ledger.paused_by is not None)

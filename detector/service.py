@@ -1,4 +1,4 @@
-"""Runs the engine on a clock, and keeps the store in step with it."""
+"""Runs the engine on a clock, keeps the store in step with it, and lets remediation act on what it finds."""
 
 import asyncio
 import logging
@@ -6,41 +6,56 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from stallwatch.audit import AuditEntry, Command, Receipt
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident, Status
-from stallwatch.messages import Batch, Reply
+from stallwatch.messages import Batch, Reply, RunNews
 from stallwatch.settings import Settings
 
 from .engine import Engine
-from .store import IncidentStore, StoredIncident
+from .remediation.operators import carry_out
+from .remediation.orders import Orders, orders_of
+from .remediation.presentation import presented
+from .remediation.remediator import Remediator
+from .remediation.situation import Situation
+from .store import Database, IncidentStore, LedgerStore, StoredIncident
 
 _JUDGE_SECONDS = 0.2
+_LAST_STEPS = 10
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    """All methods run on the event loop. Only the store works on other threads, so a slow disk delays no verdict."""
+    """All methods run on the event loop. The store and the scheduler get other threads, so neither delays a verdict."""
 
     def __init__(
         self,
         settings: Settings,
-        store: IncidentStore,
+        database: Database,
         run_id: str | None = None,
         on_news: Callable[[Incident], None] = lambda incident: None,
+        on_step: Callable[[AuditEntry], None] = lambda entry: None,
     ) -> None:
         """With `run_id` this detector serves one `run`, and leaves alone what others keep in the same store."""
         self.engine = Engine(settings)
         self.batches: Counter[str] = Counter()
-        self._store = store
+        self._settings = settings
+        self._store, self._ledgers = IncidentStore(database), LedgerStore(database)
+        self.remediator = Remediator(settings, self._ledgers, run_id or "")
         self._run_id = run_id
-        self._on_news = on_news
+        self._on_news, self._on_step = on_news, on_step
+        self._orders = Orders()
+        self._last_situation: Situation | None = None
+        self._acting = asyncio.Lock()
         self._told: dict[str, tuple[object, ...]] = {}
         self._problems: dict[str, str] = {}
-        for stored in store.still_open():
+        for stored in self._store.still_open():
             if run_id is None or run_id in stored.exporters:
                 self.engine.casebook.adopt(stored.incident, stored.launch, stored.exporters, time.monotonic())
-                self._told[stored.incident.id] = stored.incident.verdict
+        self._told = {incident.id: incident.verdict for incident in self.current()}
 
     async def judge_forever(self) -> None:
         while True:
@@ -53,8 +68,8 @@ class Service:
 
     def _judge(self) -> None:
         self.engine.judge(time.monotonic())
-        incidents = self.engine.incidents()
-        for incident in incidents:
+        incidents = self.current()
+        for incident in reversed(incidents):
             if self._told.get(incident.id) != incident.verdict:
                 self._on_news(incident)
         self._told = {incident.id: incident.verdict for incident in incidents}
@@ -64,6 +79,30 @@ class Service:
         if part not in self._problems:
             log.error("%s", problem)
         self._problems[part] = problem
+
+    async def act_forever(self) -> None:
+        while True:
+            has_changed = await asyncio.shield(self.act())  # a step that has begun is finished and recorded
+            await asyncio.sleep(0.01 if has_changed else _JUDGE_SECONDS * (10 if "actions" in self._problems else 1))
+
+    async def act(self) -> bool:
+        async with self._acting:
+            try:
+                situation = self._situation()
+                changes = await asyncio.to_thread(self.remediator.tick, situation)
+                self._orders = orders_of(self.remediator.ledger, situation, self._settings, time.time())
+            except Exception as error:
+                self._note_problem("actions", f"no action can be taken: {type(error).__name__}: {error}")
+                return False
+        self._problems.pop("actions", None)
+        self.engine.stopping = self._orders.stopping
+        for change in changes:
+            self._on_step(change.entry)
+        return bool(changes)
+
+    def _situation(self) -> Situation:
+        cases, ledger = self.engine.casebook.cases.values(), self.remediator.ledger
+        return self._last_situation or self.engine.survey.situation(cases, ledger, time.monotonic())
 
     async def save_forever(self) -> None:
         while True:
@@ -89,19 +128,49 @@ class Service:
     def take(self, batch: Batch, delay_seconds: float, now: float) -> Reply:
         reply = self.engine.take(batch, delay_seconds, now)
         if batch.last and batch.exporter == self._run_id:
-            self.engine.close_everything(now)
-        return reply
+            self._close(now)
+        orders = [order for report in batch.ranks if report.saver and (order := self._orders.for_rank(report))]
+        return replace(reply, orders=orders)
+
+    def _close(self, now: float) -> None:
+        """Nobody will look at this job again. What ended it is still acted on."""
+        self._last_situation = self._situation()
+        self.engine.close_everything(now)
 
     async def finish(self) -> None:
-        if self._run_id:  # nobody will look at this job again
-            self.engine.close_everything(time.monotonic())
+        if self._run_id:
+            self._close(time.monotonic())
         await self.save()
+        for _ in range(_LAST_STEPS if self._run_id else 0):
+            if not await self.act():
+                break
+        async with self._acting:
+            if self._run_id and self.remediator.ledger.live:
+                await asyncio.to_thread(self.remediator.abandon_proposals)
 
-    async def incidents(self, exporter: str | None, id_prefix: str) -> list[Incident]:
-        found = {} if exporter else {i.id: i for i in await asyncio.to_thread(self._store.newest_first, id_prefix)}
-        found |= {i.id: i for i in self.engine.incidents(exporter) if i.id.startswith(id_prefix)}
-        return sorted(found.values(), key=lambda incident: incident.opened_at, reverse=True)
+    def current(self, exporter: str | None = None) -> list[Incident]:
+        """Those that are open or were resolved within the hour."""
+        ledger, now = self.remediator.ledger, time.time()
+        found = presented(self.engine.incidents(exporter), ledger, now, exporter or self._run_id)
+        return [item for item in found if not item.resolved_at or now - item.resolved_at.timestamp() < 3600]
+
+    async def incidents(self, id_prefix: str) -> list[Incident]:
+        found = {item.id: item for item in await asyncio.to_thread(self._store.newest_first, id_prefix)}
+        ledger = await asyncio.to_thread(self._ledgers.load, self.remediator.ledger)
+        found |= {item.id: item for item in self.engine.incidents() if item.id.startswith(id_prefix)}
+        return presented(found.values(), ledger, time.time(), None, id_prefix)
+
+    def news(self, exporter: str) -> RunNews:
+        stopped, is_looping = self.engine.stops(exporter, time.monotonic())
+        return RunNews(self.current(exporter), stopped, is_looping, self._orders.by_run.get(exporter, []))
+
+    async def command(self, command: Command) -> Receipt:
+        incidents = await self.incidents(command.subject) if command.verb in ("approve", "dismiss") else []
+        return await asyncio.to_thread(carry_out, command, incidents, self._ledgers, self._settings)
+
+    async def audit(self, after: int) -> list[AuditEntry]:
+        return await asyncio.to_thread(self._ledgers.audit, after)
 
     def status(self, exporter: str | None) -> Status:
         status = self.engine.status(time.monotonic(), exporter)
-        return Status(status.jobs, [*status.blind_spots, *self._problems.values()])
+        return Status(status.jobs, [*status.blind_spots, *self._problems.values()], self.remediator.ledger.paused_by)

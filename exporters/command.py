@@ -49,7 +49,7 @@ def exporter(
     """
     settings = load_settings(detector=detector, exporter_listen=listen, sysfs=sysfs, kmsg=kmsg)
     supervisor = Supervisor.of_this_process()
-    ranks = Ranks(settings.ring_dir, settings.node, tidy=not once)
+    ranks = Ranks(settings.ring_dir, settings.node, not once, bool(supervisor and settings.checkpoint_signal))
     sender = None if once else _sender(settings, is_supervised=supervisor is not None)
     node = Node(settings, ranks.local, is_site=not (supervisor or once))
     service = Exporter(supervisor.run_id if supervisor else settings.node, settings.node, node, ranks, sender)

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from stallwatch import ring
-from stallwatch.messages import RankReport, StackRequest
+from stallwatch.messages import RankOrder, RankReport, StackRequest
 
 from .collectors.rank_source import LocalRank
 from .ring_reader import BadRing, RingReader
@@ -26,7 +26,7 @@ _check = msgspec.msgpack.Decoder(RankReport).decode
 
 
 class Ranks:
-    def __init__(self, directory: Path, node: str, tidy: bool = True) -> None:
+    def __init__(self, directory: Path, node: str, tidy: bool = True, save_on_signal: bool = False) -> None:
         """Without `tidy` no file is removed, so another exporter may be reading the same folder."""
         self.watched: dict[str, WatchedRank] = {}
         self.latest: dict[str, RankReport] = {}
@@ -36,6 +36,7 @@ class Ranks:
         self._directory = directory
         self._node = node
         self._tidy = tidy
+        self._save_on_signal = save_on_signal
         self._skipped: dict[str, str] = {}
         self._folder_problem: str | None = None
         self._listed_at: tuple[int, float] = (0, 0.0)
@@ -78,7 +79,7 @@ class Ranks:
 
     def reports(self, now: float) -> list[RankReport]:
         """`now` is from before the rings are read, so that a delay of our own never looks like a rank's."""
-        cancelled_at = self._cancelled_at()
+        cancelled_at, restarted_at = self._cancellation()
         failures = {}
         for name, rank in self.watched.items():
             try:
@@ -87,9 +88,11 @@ class Ranks:
                 failures[name] = error.reason if isinstance(error, BadRing) else "torn"
         reports = {}
         for name in self.watched.keys() - failures.keys():
+            rank = self.watched[name]
+            ended_at = cancelled_at if rank.reader.created_at < restarted_at else None
             try:
                 # The detector would refuse the whole batch for one bad value.
-                reports[name] = _check(msgspec.msgpack.encode(self.watched[name].report(now, cancelled_at)))
+                reports[name] = _check(msgspec.msgpack.encode(rank.report(now, ended_at)))
             except Exception:
                 failures[name] = "torn"
         self.latest = reports
@@ -114,13 +117,18 @@ class Ranks:
         if rank := self.watched.get(f"{ring.PREFIX}{request.ring}{ring.SUFFIX}"):
             rank.request_stacks(request.may_signal, self._stack_workers)
 
+    def relay(self, order: RankOrder) -> None:
+        if rank := self.watched.get(f"{ring.PREFIX}{order.ring}{ring.SUFFIX}"):
+            with contextlib.suppress(OSError):  # to the job this is a rank that did not hear, which it survives
+                rank.reader.give(ring.Order(order.request, order.verb, order.seconds))
+
     def _open(self, name: str, now: float) -> None:
         reader = RingReader(self._directory / name, self.lost_records)
         if reader.holder() is None and abs(now - reader.pulse().time) > ring.STALE_SECONDS:
             reader.close()
             self._remove(name)
             raise BadRing("stale")
-        self.watched[name] = WatchedRank(reader, self._node)
+        self.watched[name] = WatchedRank(reader, self._node, self._save_on_signal)
 
     def _skip(self, name: str, reason: str) -> None:
         self._skipped[name] = reason
@@ -153,10 +161,10 @@ class Ranks:
             with contextlib.suppress(OSError):
                 (self._directory / name).unlink()
 
-    def _cancelled_at(self) -> float | None:
-        if self._directory == Path(ring.DEFAULT_DIRECTORY):
-            return None  # anyone could make the file there
-        try:
-            return float(os.readlink(self._directory / ring.CANCELLED_FILE))
-        except (OSError, ValueError):
-            return None
+    def _cancellation(self) -> tuple[float | None, float]:
+        """When the job was ended on purpose, and when it was then started again."""
+        if self._directory != Path(ring.DEFAULT_DIRECTORY):  # anyone could make the file there
+            with contextlib.suppress(OSError, ValueError):
+                cancelled_at, _, restarted_at = os.readlink(self._directory / ring.CANCELLED_FILE).partition(":")
+                return float(cancelled_at), float(restarted_at or "inf")
+        return None, 0.0

@@ -1,5 +1,6 @@
 """Reads one ring. Its bytes, size and path belong to a user and we may be root, so nothing in it is trusted."""
 
+import contextlib
 import fcntl
 import math
 import os
@@ -15,7 +16,7 @@ import msgspec
 
 from stallwatch import ring
 from stallwatch.messages import Stack
-from stallwatch.notes import Notes
+from stallwatch.notes import Notes, SaverNote
 from stallwatch.ring import Pulse, Record
 
 _SIZE = ring.RECORD.size
@@ -43,6 +44,10 @@ class RingReader:
         self.path = path
         self.notes = Notes()
         self.dump_lines: list[str] = []  # what faulthandler wrote among the notes
+        self.saver: SaverNote | None = None
+        self.progress: int | None = None
+        self.loss: float | None = None
+        self._saver_bytes = b""
         self._lost = lost
         self._next = 1
         self._hole: tuple[int, float] | None = None
@@ -76,6 +81,27 @@ class RingReader:
         if len(data) > ring.PULSE.size and ring.is_sealed(data):
             self._pulse = Pulse(*ring.PULSE.unpack_from(data))
         return self._pulse
+
+    def read_training(self) -> None:
+        """A part that is being written keeps its last value."""
+        data = os.pread(self._descriptor, ring.STACKS_OFFSET, 0)
+        if found := _sealed_value(data, ring.PROGRESS_OFFSET, ring.PROGRESS):
+            self.progress = int(found[0])
+        if found := _sealed_value(data, ring.LOSS_OFFSET, ring.LOSS):
+            self.loss = found[0]
+        if (saver := data[ring.SAVER_OFFSET :]) != self._saver_bytes:
+            self._saver_bytes = saver
+            with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
+                if ring.is_sealed(saver):
+                    self.saver = msgspec.json.decode(saver[: ring.SAVER_ROOM], type=SaverNote)
+
+    def give(self, order: ring.Order) -> None:
+        """Raises OSError. Opened again through the descriptor, so that it is the file whose header was checked."""
+        descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.pwrite(descriptor, ring.seal(ring.ORDER.pack(*order)), ring.ORDER_OFFSET)
+        finally:
+            os.close(descriptor)
 
     def stacks(self, newer_than: float) -> list[Stack]:
         data = os.pread(self._descriptor, ring.RECORDS_OFFSET - ring.STACKS_OFFSET, ring.STACKS_OFFSET)
@@ -190,3 +216,8 @@ class RingReader:
         self._next += skipped
         self._lost[reason] += skipped
         return skipped
+
+
+def _sealed_value(data: bytes, offset: int, layout: struct.Struct) -> tuple[float, ...] | None:
+    part = data[offset : offset + layout.size + ring.CRC.size]
+    return layout.unpack_from(part) if len(part) > layout.size and ring.is_sealed(part) else None

@@ -60,6 +60,10 @@ class RankCollector(Collector):
             for labels, (rank, _) in ranks.items()
             for part, seconds in rank.time_by_part.items()
         )
+        losses = ((labels, rank.reader.loss) for labels, (rank, _) in ranks.items() if labels in up)
+        yield metrics.RANK_LOSS.family((labels, loss) for labels, loss in losses if loss is not None)
+        ages = ((labels, report.saver.saved_age) for labels, report in up.items() if report.saver)
+        yield metrics.CHECKPOINT_AGE.family((labels, age) for labels, age in ages if age is not None)
         histogram = metrics.COLLECTIVE_DURATION.histogram()
         for labels, (rank, _) in ranks.items():
             named = {rank.reader.notes.texts.get(op): durations for op, durations in rank.durations.items()}

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from stallwatch.client import DetectorClient, DetectorError
-from stallwatch.messages import StackRequest
+from stallwatch.messages import RankOrder, StackRequest
 
 BUFFER_BYTES = 16 << 20
 _BAD_BATCH = (400, 413, 422)  # sending it again cannot help
@@ -22,6 +22,7 @@ class Sender:
         buffer_bytes: int = BUFFER_BYTES,
     ) -> None:
         self.stack_requests: deque[StackRequest] = deque(maxlen=1024)
+        self.orders: deque[RankOrder] = deque(maxlen=1024)
         self.dropped = 0
         self.detector_is_up = False
         self._client = client
@@ -71,7 +72,7 @@ class Sender:
     def _deliver(self, batch: bytes, taken_at: float) -> bool:
         now = time.monotonic()
         try:
-            self.stack_requests.extend(self._client.send_batch(batch, now - taken_at).stack_requests)
+            reply = self._client.send_batch(batch, now - taken_at)
         except DetectorError as error:
             self.detector_is_up = False
             self._failing_since = self._failing_since or now
@@ -81,5 +82,7 @@ class Sender:
                 self._has_told = True
                 (self._on_refusal if is_refused else self._on_outage)(str(error))
             return is_refused
+        self.stack_requests.extend(reply.stack_requests)
+        self.orders.extend(reply.orders)
         self.detector_is_up, self._failing_since, self._has_told = True, None, False
         return True

@@ -41,6 +41,8 @@ class Exporter:
                 self._ranks.discover(now)
                 while self._sender and self._sender.stack_requests:
                     self._ranks.request_stacks(self._sender.stack_requests.popleft())
+                while self._sender and self._sender.orders:
+                    self._ranks.relay(self._sender.orders.popleft())
             if self._ranks.watched:
                 due = min(due, reported_at + _BATCH_SECONDS)
             if now >= due or self._node.has_news:

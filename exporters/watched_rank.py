@@ -13,7 +13,7 @@ import psutil
 from msgspec.structs import replace
 
 from stallwatch import ring
-from stallwatch.messages import Activity, Ending, Identity, RankReport, Stack, StepSummary
+from stallwatch.messages import Activity, Ending, Identity, RankReport, Saver, Stack, StepSummary
 from stallwatch.metrics import DURATION_BUCKETS_SECONDS
 from stallwatch.reduction import RankReduction
 from stallwatch.ring import Pulse
@@ -37,7 +37,7 @@ class Durations:
 
 
 class WatchedRank:
-    def __init__(self, reader: RingReader, node: str) -> None:
+    def __init__(self, reader: RingReader, node: str, saves_on_signal: bool = False) -> None:
         self.reader = reader
         self.name = reader.path.name.removeprefix(ring.PREFIX).removesuffix(ring.SUFFIX)
         self.durations: defaultdict[int, Durations] = defaultdict(Durations)
@@ -59,6 +59,8 @@ class WatchedRank:
         self._lost_at: float | None = None
         self._dump: Future[list[Stack]] | None = None
         self._is_read_out = False
+        self._saves_on_signal = saves_on_signal
+        self._was_cancelled = False
         self._titled_at = float("-inf")
 
     def close(self) -> None:
@@ -104,6 +106,7 @@ class WatchedRank:
         self._pulse = self.reader.pulse()
         runs = list(self.reader.read_records(now, final=self._is_read_out))
         self.reader.read_notes()
+        self.reader.read_training()
         for run in runs:
             if isinstance(run, int):
                 self._reduction.lost_records(many=run > 8)
@@ -140,7 +143,16 @@ class WatchedRank:
             recording=notes.recording,
             nccl_settings=notes.nccl.settings,
             group_titles=self._titles(steps, now),
+            saver=self._saver(now),
         )
+
+    def _saver(self, now: float) -> Saver | None:
+        note = self.reader.saver
+        if note is None:
+            return Saver(by_signal=True) if self._saves_on_signal else None
+        age = None if note.saved_at is None else max(0.0, now - note.saved_at)
+        saved = (note.saved_step, age, note.save_seconds, note.problem)
+        return Saver(False, self.reader.progress, *saved, note.request, note.stage, note.reason)
 
     def _titles(self, steps: list[StepSummary], now: float) -> dict[str, str]:
         if not steps or now - self._titled_at < _TITLES_SECONDS:
@@ -211,6 +223,9 @@ class WatchedRank:
         if not times:
             return None
         exit_code = os.WEXITSTATUS(status) if status is not None and os.WIFEXITED(status) else notes.exit_code
+        # The terminal's Ctrl-C reaches the ranks a moment before `run` can say so.
+        self._was_cancelled |= cancelled_at is not None and min(times) > cancelled_at - 0.25
+        was_moved = self.reader.saver is not None and self.reader.saver.stage == ring.Stage.HOLDING
         return Ending(
             age=max(0.0, now - min(times)),
             gone_age=None if self.gone_at is None else max(0.0, now - self.gone_at),
@@ -218,8 +233,7 @@ class WatchedRank:
             signal=os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
             raised=notes.raised if notes.raised and (notes.raised.uncaught or exit_code != 0) else None,
             oom_killed=self._oom_killed,
-            # The terminal's Ctrl-C reaches the ranks a moment before `run` can say so.
-            cancelled=cancelled_at is not None and min(times) > cancelled_at - 0.25,
+            cancelled=self._was_cancelled or was_moved,
         )
 
     def _observe(self, op: int, seconds: float) -> None:

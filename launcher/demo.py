@@ -1,6 +1,7 @@
 """`stallwatch demo`"""
 
 import importlib.util
+import json
 import os
 import shlex
 import shutil
@@ -14,15 +15,18 @@ from cyclopts import Parameter
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
-from stallwatch.settings import STAND_IN_VARIABLE, load_settings
-from stallwatch.terminal import wants_colour
+from stallwatch.settings import STAND_IN_VARIABLE, Settings, load_settings
+from stallwatch.terminal import say, wants_colour
 
-from .demo_job.stand_ins import NODES, StandInNode
+from .demo_job.stand_ins import StandInNode
 from .verdicts import ReportFile
-from .watch import CannotWatch, Watch
+from .watch import CannotWatch, Outcome, Watch
+
+_JOBS = Path(__file__).parent / "demo_job"
 
 WITH_DEVICES = {
     "thermal": "the GPU of rank 2 overheats",
+    "evict": "the GPU of rank 2 overheats while a spare node idles",
     "ecc": "the GPU of rank 1 has an uncorrectable memory error",
     "link-flap": "an all-reduce never finishes because a port flaps",
     "socket-fallback": "two nodes talk over TCP while their RDMA ports idle",
@@ -75,14 +79,13 @@ def demo(
     report_file = ReportFile(report) if report else None
     print(f"Four gloo ranks train on the CPU, and {SCENARIOS[scenario]}. The detector is not told.", flush=True)
     if scenario in WITH_DEVICES:
-        print("The two nodes, their GPUs and their ports are stand-ins, with made-up readings.", flush=True)
+        print("The nodes, their GPUs and their ports are stand-ins, with made-up readings.", flush=True)
     with tempfile.TemporaryDirectory(prefix="stallwatch-demo-") as scratch:
-        settings = load_settings(state_dir=state_dir or Path(scratch)).model_copy(update={"detector": None})
-        command = [sys.executable, str(Path(__file__).parent / "demo_job" / "train.py"), scenario, scratch]
-        environment = os.environ | {"STALLWATCH_JOB": "demo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        # Whatever this shell is set up to do to a real cluster, the demo must not.
+        harmless = {"detector": None, "mode": "dry-run", "backend": "local", "on_hang": "wait"}
+        settings = load_settings(state_dir=state_dir or Path(scratch)).model_copy(update=harmless)
         try:
-            nodes = _stand_in_nodes(Path(scratch)) if scenario in WITH_DEVICES else [{}]
-            outcome = Watch(settings, _is_hang, report=report_file, nodes=nodes).run(command, environment)
+            outcome = _play(scenario, settings, Path(scratch), report_file)
         except CannotWatch as error:
             raise StallwatchError(str(error)) from None
     if outcome.was_cancelled:
@@ -97,10 +100,34 @@ def demo(
         raise StallwatchError(f"the demo's job failed with status {outcome.exit_status}", 1)
     if scenario != "healthy" and not outcome.incidents:
         raise StallwatchError("the detector missed the fault", 1)
+    if scenario == "evict" and not any("has recovered" in line for i in outcome.incidents for line in i.remediation):
+        raise StallwatchError("the job was not brought back to its speed", 1)
 
 
-def _stand_in_nodes(folder: Path) -> list[dict[str, str]]:
-    nodes = [StandInNode(folder, number) for number in range(len(NODES))]
+def _play(scenario: str, settings: Settings, folder: Path, report: ReportFile | None) -> Outcome:
+    environment = os.environ | {"STALLWATCH_JOB": "demo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if scenario != "evict":
+        nodes = _stand_in_nodes(folder, 2) if scenario in WITH_DEVICES else [{}]
+        command = [sys.executable, str(_JOBS / "train.py"), scenario, str(folder)]
+        return Watch(settings, _is_hang, report=report, nodes=nodes).run(command, environment)
+    print("So is the scheduler. The checkpoint, the exit and the resume are real.", flush=True)
+    rules = {
+        "COMMAND": json.dumps([sys.executable, str(_JOBS / "scheduler.py"), str(folder)]),
+        "CAPACITY_FLOOR": "0",
+        "BUDGET_SECONDS": "1",  # the state directory may hold earlier demos
+    }
+    variables = {f"STALLWATCH_REMEDIATION__{name}": value for name, value in rules.items()}
+    settings = settings.model_copy(update={"mode": "auto", "backend": "command"})
+    watch = Watch(settings, _is_hang, _announce, report, _stand_in_nodes(folder, 3), variables)
+    return watch.run([sys.executable, str(_JOBS / "evict.py"), str(folder)], environment)
+
+
+def _announce(incident: Incident) -> None:
+    say(f"{incident.id}: {incident.summary}")
+
+
+def _stand_in_nodes(folder: Path, count: int) -> list[dict[str, str]]:
+    nodes = [StandInNode(folder, number) for number in range(count)]
     for node in nodes:
         node.create()
     return [

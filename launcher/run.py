@@ -6,14 +6,14 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, NoReturn
 
 from cyclopts import Parameter
 
 from stallwatch import ring
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
-from stallwatch.settings import Settings, load_settings
+from stallwatch.settings import Mode, OnHang, Settings, load_settings
 from stallwatch.terminal import say
 
 from .verdicts import ReportFile, show_on_stderr
@@ -24,12 +24,16 @@ def run(
     *command: Annotated[str, Parameter(allow_leading_hyphen=False)],
     state_dir: Path | None = None,
     report: Path | None = None,
-    on_hang: Literal["wait", "stop"] | None = None,
+    on_hang: OnHang | None = None,
+    max_restarts: int | None = None,
+    checkpoint_signal: str | None = None,
     detector: str | None = None,
+    mode: Mode | None = None,
 ) -> None:
     """Watch an unmodified job: stallwatch run [OPTIONS] -- COMMAND...
 
-    The job's output, signals and exit status pass through. The status is 124 if a hung job was stopped.
+    The job's output, signals and exit status pass through. The status is 124 if a hung job was stopped, and 75 if
+    the job was stopped for an eviction and should be started elsewhere.
 
     Parameters
     ----------
@@ -41,12 +45,27 @@ def run(
         Keep this job's incidents in a JSON file.
     on_hang
         What to do when a hang pages. Default: wait. A culprit that is still working is never stopped.
+    max_restarts
+        How often --on-hang restart starts the job again. Default: 3.
+    checkpoint_signal
+        The signal on which every rank saves and exits, such as TERM. It is sent before an eviction.
     detector
         Report to the detector at this URL, and start none.
+    mode
+        Whether its own detector only records evictions, waits for approval, or goes ahead. Default: dry-run.
     """
     if not command:
         raise StallwatchError("no command to run; for example: stallwatch run -- torchrun --nproc-per-node 4 train.py")
-    settings = load_settings(state_dir=state_dir, detector=detector, on_hang=on_hang)
+    settings = load_settings(
+        state_dir=state_dir,
+        detector=detector,
+        on_hang=on_hang,
+        max_restarts=max_restarts,
+        checkpoint_signal=checkpoint_signal,
+        mode=mode,
+    )
+    if mode and settings.detector:
+        raise StallwatchError(f"--mode is for a detector that `run` starts; give it to the one at {settings.detector}")
     report_file = ReportFile(report) if report else None
     if ring.is_disabled():
         _run_unwatched(command, "STALLWATCH_DISABLE is set")
@@ -55,7 +74,7 @@ def run(
 
     def should_stop(incident: Incident) -> bool:
         is_hung = incident.kind == "hang" and incident.severity == "page" and incident.action != "none"
-        return settings.on_hang == "stop" and is_hung
+        return settings.on_hang != "wait" and is_hung
 
     try:
         watch = Watch(settings, should_stop, show_on_stderr, report_file)
@@ -96,8 +115,13 @@ def _sum_up(outcome: Outcome, settings: Settings) -> None:
     if not outcome.has_had_ranks:
         say("nothing was watched: no process of this job joined a torch.distributed group with the hooks on")
         return
-    if outcome.was_stopped:
-        say("stopped the hung job (--on-hang stop)")
+    endings = {
+        "stopped": f"stopped the hung job (--on-hang {settings.on_hang})",
+        "looping": "stopped the job, because it fails at the same step after each restart",
+        "moved": f"stopped the job for an eviction (status {ring.MOVED_STATUS}); start it again on other nodes",
+    }
+    if outcome.end in endings:
+        say(endings[outcome.end])
     where = f" --state-dir {shlex.quote(str(settings.state_directory))}" if settings.state_dir else ""
     where = f" --detector {shlex.quote(settings.detector)}" if settings.detector else where
     for incident in reversed(outcome.incidents):

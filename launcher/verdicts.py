@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stallwatch import wording
 from stallwatch.client import DetectorClient, DetectorError
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident, report_json
+from stallwatch.messages import RunNews
 from stallwatch.terminal import say, show, wants_colour
 
 _POLL_SECONDS = 0.2
@@ -64,6 +67,7 @@ class Verdicts:
         self, client: DetectorClient, run_id: str, report: ReportFile | None, display: Callable[[Incident], None] | None
     ) -> None:
         self.incidents: dict[str, Incident] = {}
+        self.news = RunNews()
         self.is_reachable = True
         self.greeting = ""
         self._client = client
@@ -71,6 +75,7 @@ class Verdicts:
         self._report = report
         self._display = display
         self._shown: dict[str, tuple[object, ...]] = {}
+        self._steps_told: set[tuple[str, str]] = set()
         self._stop = threading.Event()
         self._lock = threading.Lock()
         self._answered_at = self._fully_seen_at = time.monotonic()
@@ -97,7 +102,7 @@ class Verdicts:
             ):
                 time.sleep(_POLL_SECONDS)
             if has_had_ranks:
-                self._take(self._client.incidents(self._run_id), is_last=True)
+                self._take(self._client.news(self._run_id), is_last=True)
         except DetectorError as error:
             self.is_reachable = False
             self.warn_once("detector", f"{error}; there is no verdict on this job")
@@ -105,13 +110,24 @@ class Verdicts:
             with self._lock:
                 self._report.write(self.newest_first())
 
+    def refresh(self) -> None:
+        with contextlib.suppress(DetectorError):
+            self._take(self._client.news(self._run_id))
+
+    def sees_ranks(self) -> bool:
+        """Of this job, on any node."""
+        try:
+            return any(job.state == "running" for job in self._client.status(self._run_id).jobs)
+        except DetectorError:
+            return False
+
     def newest_first(self) -> list[Incident]:
         return sorted(self.incidents.values(), key=lambda incident: incident.opened_at, reverse=True)
 
     def _follow(self) -> None:
         while not self._stop.wait(_POLL_SECONDS):
             try:
-                self._take(self._client.incidents(self._run_id))
+                self._take(self._client.news(self._run_id))
                 if time.monotonic() - self._status_at >= _STATUS_SECONDS:
                     self._check_sight()
                 self._answered_at, self.is_reachable = time.monotonic(), True
@@ -120,9 +136,10 @@ class Verdicts:
                     self.is_reachable = False
                     self.warn_once("detector", f"{error}; the job goes on, unwatched until the detector is back")
 
-    def _take(self, incidents: list[Incident], is_last: bool = False) -> None:
+    def _take(self, news: RunNews, is_last: bool = False) -> None:
         with self._lock:
-            changed = [incident for incident in reversed(incidents) if self.incidents.get(incident.id) != incident]
+            self.news = news
+            changed = [incident for incident in reversed(news.incidents) if self.incidents.get(incident.id) != incident]
             if not changed or (self._stop.is_set() and not is_last):
                 return
             self.incidents = self.incidents | {incident.id: incident for incident in changed}
@@ -137,11 +154,16 @@ class Verdicts:
             incident.cause,
             incident.severity,
             incident.action,
+            incident.has_failed_action,
             tuple(culprit.rank for culprit in incident.culprits),
         )
         if self._display and self._shown.get(incident.id) != gist:
             self._shown[incident.id] = gist
-            self._display(incident)
+            self._display(replace(incident, remediation=[]))
+        for line in incident.remediation if self._display else ():
+            if (incident.id, line) not in self._steps_told:
+                self._steps_told.add((incident.id, line))
+                say(f"{incident.id}: {line.partition(' ')[2]}")
 
     def _check_sight(self) -> None:
         self._status_at = now = time.monotonic()

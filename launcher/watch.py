@@ -2,13 +2,16 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
+import re
 import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import SecretStr
 
@@ -21,6 +24,7 @@ from stallwatch.terminal import say
 
 from .helpers import Helper
 from .job import Job
+from .moves import Moves
 from .ring_folder import RingFolder
 from .verdicts import ReportFile, Verdicts
 
@@ -32,6 +36,10 @@ _EVIDENCE_SECONDS = 1.0  # between a page and the stop, so that the stacks get i
 _IMPATIENCE_SECONDS = 1.0
 _RANKS_FINISH_SECONDS = 30.0  # Lightning's first rank is the launcher, and may exit before the others
 _LEFTOVERS_SECONDS = 2.0
+_SAME_HANG_SECONDS = 3.0  # another node's `run` may stop its ranks first, which makes ours fail
+_OTHER_NODES_SECONDS = 20.0
+
+End = Literal["by itself", "stopped", "looping", "moved"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Outcome:
     incidents: list[Incident]  # newest first
     has_had_ranks: bool
     was_judged: bool
-    was_stopped: bool
+    end: End
     was_cancelled: bool
 
 
@@ -52,9 +60,11 @@ class Watch:
         display: Callable[[Incident], None] | None = None,
         report: ReportFile | None = None,
         nodes: Sequence[Mapping[str, str]] = ({},),
+        detector_variables: Mapping[str, str] | None = None,
     ) -> None:
         """`nodes`: further variables for each exporter. The first reads the ranks; the demo has a second."""
         self._run_id = f"run-{secrets.token_hex(6)}"
+        self._settings = settings
         self._should_stop = should_stop
         self._helpers: list[Helper] = []
         self._detector: Helper | None = None
@@ -64,10 +74,17 @@ class Watch:
         shared = {"STALLWATCH_TOKEN": settings.token.get_secret_value()} if settings.token else {}
         if settings.detector is None:
             variables = shared | {"STALLWATCH_STATE_DIR": str(settings.state_directory)}
+            variables |= {
+                "STALLWATCH_MODE": settings.mode,
+                "STALLWATCH_BACKEND": settings.backend,
+                **(detector_variables or {}),
+            }
             self._detector = Helper("detector", self._run_id, listen_on("127.0.0.1:0"), variables)
         url = self._detector.url if self._detector else str(settings.detector)
         self._rings = _ring_folder(settings.ring_dir)
         variables = shared | {"STALLWATCH_DETECTOR": url, ring.DIRECTORY_VARIABLE: str(self._rings.path)}
+        variables["STALLWATCH_CHECKPOINT_SIGNAL"] = str(settings.checkpoint_signal or "")
+        self._moves = Moves(self._rings, settings.checkpoint_signal)
         self._exporter = Helper("exporter", self._run_id, exporter_listener, {**variables, **nodes[0]})
         self._other_exporters = []
         for number, own in enumerate(nodes[1:]):
@@ -80,56 +97,107 @@ class Watch:
         self._verdicts.greeting = f"; metrics at {self._exporter.url}/metrics"
         self._has_lost_helper = False
         self._stop_at: float | None = None
+        self._hung_at = float("-inf")
         self._cancelled_at: float | None = None
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> Outcome:
         """Raises StallwatchError if the command cannot be started."""
         with _signals_held() as (held, original_mask):
             try:
-                job = Job(command, self._job_environment(environment), original_mask, self._helper_pids)
-                try:
-                    was_stopped = self._supervise(job, held)
-                finally:
-                    self._clear_away(job)
+                for restarts in itertools.count():
+                    job = Job(command, self._job_environment(command, environment), original_mask, self._helper_pids)
+                    try:
+                        end = self._supervise(job, held)
+                    finally:
+                        self._clear_away(job)
+                    if end != "stopped" or not self._may_restart(restarts, held):
+                        break
                 self._collect_verdict(job)
             finally:
                 for helper in list(self._helpers):
-                    self._stop_helper(helper, 5.0 if self._rings.has_had_ranks else 0.0)
+                    self._stop_helper(
+                        helper,
+                        20.0
+                        if self._rings.has_had_ranks and self._verdicts.is_reachable
+                        else 5.0
+                        if self._rings.has_had_ranks
+                        else 0.0,
+                    )
                 self._rings.remove()
+        end = "moved" if self._moves.was_moved and self._cancelled_at is None else end
+        own_status = {"stopped": STOPPED_STATUS, "looping": STOPPED_STATUS, "moved": ring.MOVED_STATUS}
         return Outcome(
-            exit_status=STOPPED_STATUS if was_stopped else 1 if job.exit_status is None else job.exit_status,
+            exit_status=own_status.get(end, 1 if job.exit_status is None else job.exit_status),
             incidents=self._verdicts.newest_first(),
             has_had_ranks=self._rings.has_had_ranks,
             was_judged=self._verdicts.is_reachable,
-            was_stopped=was_stopped,
+            end=end,
             was_cancelled=self._cancelled_at is not None,
         )
 
-    def _job_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
+    def _job_environment(self, command: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
         hooks = importlib.util.find_spec("stallwatch.trainer_hooks")
         assert hooks and hooks.origin
         paths = [str(Path(hooks.origin).parent / "boot"), environment.get("PYTHONPATH", "")]
         own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), ring.DIRECTORY_VARIABLE: str(self._rings.path)}
-        return {**environment, **own}
+        # With the agent's store, which keeps an earlier attempt's keys, two or more survivors never meet again.
+        restarts = any(re.search(r"--max[-_]restarts", word) for word in command) or "PET_MAX_RESTARTS" in environment
+        return {**({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}), **environment, **own}
 
     def _helper_pids(self) -> list[int | None]:
         return [helper.pid for helper in self._helpers]
 
-    def _supervise(self, job: Job, held: set[int]) -> bool:
-        """Returns whether the job had to be stopped for an incident."""
-        for helper in filter(None, (self._exporter, *self._other_exporters, self._detector)):
-            self._helpers.append(helper)
-            self._start(helper)
-        self._verdicts.start()
+    def _supervise(self, job: Job, held: set[int]) -> End:
+        if not self._helpers:
+            for helper in filter(None, (self._exporter, *self._other_exporters, self._detector)):
+                self._helpers.append(helper)
+                self._start(helper)
+            self._verdicts.start()
         while job.exit_status is None:
             received = signal.sigtimedwait(held, 0.1)
             if received and received.si_signo != signal.SIGCHLD and self._pass_on(job, received):
-                return False
+                return "by itself"
             self._reap(job, restart_helpers=True)
             if not self._rings.has_had_ranks:
                 self._rings.rank_pids()
+            if end := self._directed_end(job):
+                return end
             if job.exit_status is None and self._is_time_to_stop():
-                return self._cancelled_at is None
+                return "stopped" if self._cancelled_at is None else "by itself"
+        if job.exit_status and self._rings.has_had_ranks and self._verdicts.is_reachable:
+            self._verdicts.refresh()
+            self._moves.follow(self._verdicts.news.directives, job)
+        was_hung = time.monotonic() - self._hung_at < _SAME_HANG_SECONDS and self._settings.on_hang == "restart"
+        return "stopped" if job.exit_status and was_hung and self._cancelled_at is None else "by itself"
+
+    def _directed_end(self, job: Job) -> End | None:
+        news = self._verdicts.news
+        self._moves.follow(news.directives, job)
+        if self._moves.has_left:
+            return "moved"
+        is_looping = self._moves.was_halted or (news.is_looping and self._settings.on_hang != "wait")
+        return "looping" if is_looping and job.exit_status is None and self._cancelled_at is None else None
+
+    def _may_restart(self, restarts: int, held: set[int]) -> bool:
+        if self._settings.on_hang != "restart":
+            return False
+        # Another node's ranks may still hold the rendezvous that the new ones will look for.
+        deadline = time.monotonic() + _OTHER_NODES_SECONDS
+        while self._verdicts.sees_ranks() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        self._verdicts.refresh()
+        broken = [
+            item for item in self._verdicts.incidents.values() if item.status == "open" and item.action == "evict"
+        ]
+        if any(culprit.node == self._settings.node for item in broken for culprit in item.culprits):
+            say("the job is not started again, because this node has a faulty device")
+        elif restarts >= self._settings.max_restarts:
+            say(f"the job is not started again: --max-restarts is {self._settings.max_restarts}")
+        elif not (signal.sigpending() & held & set(_ENDING_SIGNALS) or self._verdicts.news.directives):
+            say(f"starting the hung job again ({restarts + 1} of {self._settings.max_restarts})")
+            self._rings.mark_restarted()
+            self._stop_at, self._hung_at = None, float("-inf")
+            return True
         return False
 
     def _start(self, helper: Helper) -> None:
@@ -155,12 +223,14 @@ class Watch:
 
     def _is_time_to_stop(self) -> bool:
         now = time.monotonic()
-        still_open = [incident for incident in self._verdicts.incidents.values() if incident.status == "open"]
+        news = self._verdicts.news
+        still_open = [item for item in news.incidents if item.status == "open" and item.id in news.stopped]
         if self._cancelled_at is not None:
             # A rank that is blocked in a collective never runs its handler.
             is_due = any(incident.kind == "hang" and incident.action != "none" for incident in still_open)
         else:
             is_due = self._verdicts.is_reachable and any(map(self._should_stop, still_open))
+        self._hung_at = now if is_due else self._hung_at
         self._stop_at = (self._stop_at or now + _EVIDENCE_SECONDS) if is_due else None
         return self._stop_at is not None and now >= self._stop_at
 
@@ -201,6 +271,7 @@ class Watch:
         patience = 0.0 if not has_had_ranks else 20.0 if self._verdicts.is_reachable else 2.0
         self._stop_helper(self._exporter, patience)
         self._verdicts.finish(has_had_ranks, job_failed=job.exit_status != 0)
+        self._moves.follow([item for item in self._verdicts.news.directives if item.verb != "signal"], job)
         self._verdicts.is_reachable &= not self._has_lost_helper
 
     def _stop_helper(self, helper: Helper, patience_seconds: float) -> None:

@@ -11,10 +11,17 @@ from stallwatch import __version__
 from stallwatch.errors import StallwatchError
 from stallwatch.terminal import say
 
+_ACTIONS = "stallwatch.detector.action_commands"
 COMMANDS = {
     "demo": ("stallwatch.launcher.demo:demo", "Run real ranks with an injected fault and show the verdict."),
     "run": ("stallwatch.launcher.run:run", "Watch an unmodified job: stallwatch run -- torchrun train.py"),
     "incidents": ("stallwatch.detector.incidents_command:incidents", "List incidents, or show one."),
+    "approve": (f"{_ACTIONS}:approve", "Let a proposed action go ahead."),
+    "dismiss": (f"{_ACTIONS}:dismiss", "Withdraw a wrong verdict, with its action and its strike."),
+    "evict": (f"{_ACTIONS}:evict", "Take a node out and move its jobs."),
+    "release": (f"{_ACTIONS}:release", "Put an evicted node back in service."),
+    "pause": (f"{_ACTIONS}:pause", "Hold all actions."),
+    "resume": (f"{_ACTIONS}:resume", "End a pause."),
     "doctor": ("stallwatch.exporters.doctor.command:doctor", "Check this node before a job."),
     "exporter": ("stallwatch.exporters.command:exporter", "Read this node's devices and ranks, and report them."),
     "detector": ("stallwatch.detector.command:detector", "Judge the jobs that exporters report."),

@@ -1,14 +1,16 @@
 """The detector's HTTP API, for the components that call it."""
 
+import contextlib
 import ssl
 from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
+from stallwatch.audit import AuditEntry, Command, Receipt
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident, Report, Status
-from stallwatch.messages import DELAY_HEADER, Reply
+from stallwatch.messages import DELAY_HEADER, Reply, RunNews
 from stallwatch.settings import Settings
 from stallwatch.sockets import is_loopback
 
@@ -40,9 +42,15 @@ class DetectorClient:
         headers = {"Content-Type": "application/msgpack", DELAY_HEADER: f"{delay_seconds:.4f}"}
         return self._call("POST", "batches", Reply, content=batch, headers=headers)
 
-    def incidents(self, exporter: str | None = None) -> list[Incident]:
-        """Newest first; with `exporter`, only those of the jobs that it reported."""
-        return self._call("GET", "incidents", Report, params={"exporter": exporter} if exporter else {}).incidents
+    def news(self, run_id: str) -> RunNews:
+        return self._call("GET", "news", RunNews, params={"exporter": run_id})
+
+    def command(self, command: Command) -> Receipt:
+        headers = {"Content-Type": "application/json"}
+        return self._call("POST", "commands", Receipt, content=msgspec.json.encode(command), headers=headers)
+
+    def audit(self, after: int = 0) -> list[AuditEntry]:
+        return self._call("GET", "audit", list[AuditEntry], params={"after": after})
 
     def find(self, id_prefix: str) -> list[Incident]:
         return self._call("GET", "incidents", Report, params={"id": id_prefix}).incidents
@@ -55,6 +63,9 @@ class DetectorClient:
             response = self._http.request(method, f"/api/v1/{path}", **options)
         except httpx.HTTPError as error:
             raise DetectorError(f"no answer from the detector at {self.url}: {error}") from error
+        if response.status_code == 409:  # a command that it refuses, with the reason
+            with contextlib.suppress(msgspec.MsgspecError, KeyError):
+                raise DetectorError(msgspec.json.decode(response.content, type=dict[str, str])["error"], 409)
         if not response.is_success:
             reason = f"{response.status_code} {response.text[:300].strip()}"
             raise DetectorError(f"the detector at {self.url} answered {reason}", response.status_code)

@@ -17,12 +17,22 @@ Action = Literal["none", "restart", "evict", "checkpoint_and_evict"]
 
 SEVERITIES: Final[tuple[Severity, ...]] = ("info", "ticket", "page")
 
+EVICTIONS: Final = ("evict", "checkpoint_and_evict")
+FAILED_TAGS: Final = ("eviction failed", "stop failed")
+
 FAMILIES: Final = {
     **dict.fromkeys(("ecc", "row_remap", "xid", "gpu_lost", "driver_hung", "nvlink", "pcie"), "gpu"),
     **dict.fromkeys(("thermal", "power_brake"), "throttle"),
     **dict.fromkeys(("link_down", "link_flap", "link_errors", "link_degraded", "congestion"), "link"),
 }
 """The causes that a device asserts. On one node, those of one family are one incident."""
+
+CAUSES: Final = (
+    *("data_loader", "gc", "user_code", "gil_held", "exception", "out_of_memory", "process_stopped", "process_died"),
+    *("exited_early", "never_started", "collective_mismatch", "deadlock", "pipeline_stage", "uneven_work"),
+    *(*FAMILIES, "low_clock", "partition", "socket_fallback", "nvlink_unused", "no_gpudirect", "nccl_setting"),
+    *("checkpoint_failed", "unknown"),
+)
 
 
 class Culprit(Struct, frozen=True):
@@ -65,10 +75,23 @@ class Incident(Struct, frozen=True, kw_only=True):
     remediation: list[str] = []
 
     @property
+    def has_failed_action(self) -> bool:
+        return any(part in FAILED_TAGS for part in self.summary.split(" | "))
+
+    @property
     def verdict(self) -> tuple[object, ...]:
         """What a person would want to be told again if it changed; not the running durations."""
         blamed = tuple((culprit.rank, culprit.node) for culprit in self.culprits)
-        return (self.status, self.kind, self.cause, self.owner, self.severity, self.action, blamed)
+        return (
+            self.status,
+            self.kind,
+            self.cause,
+            self.owner,
+            self.severity,
+            self.action,
+            blamed,
+            self.has_failed_action,
+        )
 
 
 class Report(Struct, frozen=True):
@@ -93,3 +116,4 @@ class Status(Struct, frozen=True):
 
     jobs: list[JobStatus]
     blind_spots: list[str]
+    paused_by: str | None = None

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 from stallwatch.devices.nccl_log import NcclFacts
 from stallwatch.devices.status import Devices
 from stallwatch.fields import MAX_RANKS, Count, Name, Rank, Seconds, Size, Text
+from stallwatch.incident import Incident
 from stallwatch.ring import Lane
 
 BATCH_VERSION: Final = 1
@@ -24,6 +25,15 @@ Names = Annotated[list[Name], Meta(max_length=MAX_PEERS)]
 NcclSettings = Annotated[dict[Name, Text], Meta(max_length=16)]
 
 
+class Seat(Struct, frozen=True, omit_defaults=True):
+    """What a scheduler calls a rank's job. The rank says so itself, so a back end checks it before it acts."""
+
+    slurm_job: Text = ""
+    slurm_restarts: Count = 0
+    host: Text = ""  # in a pod, the pod's host name
+    namespace: Text = ""
+
+
 class Identity(Struct, frozen=True, omit_defaults=True):
     job: Name
     rank: Rank
@@ -35,6 +45,7 @@ class Identity(Struct, frozen=True, omit_defaults=True):
     gpu_model: Name | None = None
     torch_version: Text = ""
     labels: dict[Name, Text] = {}
+    seat: Seat | None = None
 
     def __post_init__(self) -> None:
         if self.rank >= self.world_size:
@@ -206,6 +217,20 @@ class Network(Struct, frozen=True, omit_defaults=True):
     interfaces: Names = []  # only if NCCL_SOCKET_IFNAME is set
 
 
+class Saver(Struct, frozen=True, omit_defaults=True):
+    """The checkpoints of a rank that can be asked for one."""
+
+    by_signal: bool = False  # `run --checkpoint-signal`; then nothing more is known
+    step: Count | None = None
+    saved_step: Count | None = None
+    saved_age: Seconds | None = None
+    save_seconds: Seconds | None = None
+    problem: Text = ""  # of the last save, if that failed
+    request: Count = 0
+    stage: Text = ""  # a `ring.Stage` of that request
+    reason: Text = ""  # why it was abandoned or failed
+
+
 class RankReport(Struct, frozen=True, omit_defaults=True):
     ring: Name  # one process's life as a rank
     identity: Identity
@@ -224,6 +249,7 @@ class RankReport(Struct, frozen=True, omit_defaults=True):
     nccl_log: NcclFacts | None = None
     network: Network | None = None  # only on the job's first rank of each node
     group_titles: dict[Name, Text] = {}  # of the groups in its steps; sent now and then
+    saver: Saver | None = None
 
 
 class Batch(Struct, frozen=True):
@@ -243,5 +269,33 @@ class StackRequest(Struct, frozen=True):
     may_signal: bool = False  # a signal can disturb a healthy rank, so this is set only for one judged hung
 
 
+class RankOrder(Struct, frozen=True):
+    ring: Name
+    request: Count
+    verb: Annotated[int, Meta(ge=1, le=255)]  # a `ring.Verb`
+    seconds: Seconds
+
+
 class Reply(Struct, frozen=True):
     stack_requests: list[StackRequest] = []
+    orders: list[RankOrder] = []
+
+
+class Directive(Struct, frozen=True):
+    """What the detector asks of a `run`. Each is carried out once.
+
+    signal: send the ranks their checkpoint signal. moved: if the job ends now, it is because of an eviction.
+    end_ranks: end these ranks, and leave their launcher to start others. leave: this node is out. halt: stop for good.
+    """
+
+    id: Name
+    verb: Literal["signal", "moved", "end_ranks", "leave", "halt"]
+    rings: list[Name] = []
+    is_saved: bool = False  # the ranks have been told to exit by themselves
+
+
+class RunNews(Struct, frozen=True):
+    incidents: list[Incident] = []
+    stopped: list[str] = []  # those that hold up the job's present attempt; a device's may be open for longer
+    is_looping: bool = False
+    directives: list[Directive] = []

@@ -51,6 +51,10 @@ RANK_TIME = Metric(
     "Time of measured steps, by part: blocked, loader, gc or compute.",
     (*_RANK, "part"),
 )
+RANK_LOSS = Metric("stallwatch_rank_loss", "gauge", "The loss that the rank last gave to `record`.", _RANK)
+CHECKPOINT_AGE = Metric(
+    "stallwatch_checkpoint_age_seconds", "gauge", "Training time since the last checkpoint was taken or loaded.", _RANK
+)
 RINGS_SKIPPED = Metric(
     "stallwatch_rings_skipped_total",
     "counter",
@@ -184,6 +188,8 @@ EXPORTER_METRICS: Final = (
     RANK_STEPS,
     RANK_IDLE,
     RANK_TIME,
+    RANK_LOSS,
+    CHECKPOINT_AGE,
     RINGS_SKIPPED,
     RECORDS_LOST,
     BATCHES_BUFFERED,
@@ -196,7 +202,14 @@ EXPORTER_UP = Metric("stallwatch_exporter_up", "gauge", "0 while an exporter of 
 BLIND_RANKS = Metric("stallwatch_blind_ranks", "gauge", "Ranks of a running job that are not seen.", ("training_job",))
 BATCHES = Metric("stallwatch_detector_batches_total", "counter", "Batches received: accepted or refused.", ("result",))
 DETECTOR_ERRORS = Metric(
-    "stallwatch_detector_errors_total", "counter", "The detector's own failures: analysis or store.", ("part",)
+    "stallwatch_detector_errors_total", "counter", "The detector's own failures: analysis, store or actions.", ("part",)
 )
 
-DETECTOR_METRICS: Final = (OPEN_INCIDENTS, EXPORTER_UP, BLIND_RANKS, BATCHES, DETECTOR_ERRORS)
+ACTIONS = Metric("stallwatch_actions", "gauge", "Actions that are under way, by their step.", ("state",))
+NODE_EVICTED = Metric("stallwatch_node_evicted", "gauge", "1 from a node's cordon until its release.", ("node",))
+ACTIONS_PAUSED = Metric("stallwatch_actions_paused", "gauge", "1 between `pause` and `resume`.")
+
+DETECTOR_METRICS: Final = (
+    *(OPEN_INCIDENTS, EXPORTER_UP, BLIND_RANKS, BATCHES, DETECTOR_ERRORS),
+    *(ACTIONS, NODE_EVICTED, ACTIONS_PAUSED),
+)

@@ -26,6 +26,18 @@ class NcclNote(msgspec.Struct, frozen=True):
     began_at: Seconds = 0.0  # by the wall clock, as a file's time is
 
 
+class SaverNote(msgspec.Struct, frozen=True):
+    """Not among the notes, since it changes with every save: it has a place of its own in the ring."""
+
+    saved_step: Count | None = None
+    saved_at: Seconds | None = None
+    save_seconds: Seconds | None = None
+    problem: Text = ""
+    request: Count = 0
+    stage: Text = ""
+    reason: Text = ""
+
+
 class _Note(msgspec.Struct):
     nccl: NcclNote | None = None
     identity: Identity | None = None

@@ -1,8 +1,9 @@
 """The layout of a ring: the shared-memory file in which one rank records what it does.
 
-    header | pulse | stacks | records (circular) | notes (JSON lines, appended)
+    header | order | pulse | progress | loss | saver | stacks | records (circular) | notes (JSON lines, appended)
 
 Every part but the notes ends in a CRC, so a reader needs no lock and no memory ordering.
+The order is the one part that the exporter writes.
 This module runs inside training processes: standard library only, Python 3.10.
 """
 
@@ -20,20 +21,34 @@ DIRECTORY_VARIABLE: Final = "STALLWATCH_RING_DIR"
 PREFIX: Final = "stallwatch-"
 SUFFIX: Final = ".ring"
 CANCELLED_FILE: Final = "cancelled"
-"""A link that `run` makes beside the rings when the job is ended on purpose. Its target is the time."""
+"""A link that `run` makes beside the rings when the job is ended on purpose. Its target is the time.
+
+If the job is started again, a colon and that time follow: the link does not concern younger rings.
+"""
+
+MOVED_STATUS: Final = 75
+"""EX_TEMPFAIL: the job was stopped so that it can go on elsewhere."""
 
 STALE_SECONDS: Final = 60.0
 """A dead rank's ring that nobody read for this long is litter."""
 
 CRC: Final = struct.Struct("<I")
 HEADER: Final = struct.Struct("<8sIId")  # magic, version, capacity in records, time of creation
+ORDER: Final = struct.Struct("<QId")
 PULSE: Final = struct.Struct("<ddII")
+PROGRESS: Final = struct.Struct("<Q")  # steps done, as the job's checkpoints count them
+LOSS: Final = struct.Struct("<d")
 STACKS_HEAD: Final = struct.Struct("<dI")  # time, length of the JSON that follows
 RECORD_BODY: Final = struct.Struct("<QddQQIHHIIBB2x")
 RECORD: Final = struct.Struct(RECORD_BODY.format + "4x")
 
+ORDER_OFFSET: Final = 32
 PULSE_OFFSET: Final = 64
-STACKS_OFFSET: Final = 128
+PROGRESS_OFFSET: Final = 96
+LOSS_OFFSET: Final = 112
+SAVER_OFFSET: Final = 128
+STACKS_OFFSET: Final = 4096
+SAVER_ROOM: Final = STACKS_OFFSET - SAVER_OFFSET - CRC.size  # JSON, padded with spaces
 RECORDS_OFFSET: Final = 65536
 STACKS_ROOM: Final = RECORDS_OFFSET - STACKS_OFFSET - STACKS_HEAD.size - CRC.size
 CAPACITY: Final = 32768
@@ -102,6 +117,23 @@ class Lane:
     ANY_SOURCE: Final = "any"
 
 
+class Verb:
+    SAVE: Final = 1
+    LEAVE: Final = 2  # this and the next end the hold that follows a save
+    GO_ON: Final = 3
+
+
+class Stage:
+    """How far a rank has come with the latest request to save."""
+
+    AGREEING: Final = "agreeing"
+    ABANDONED: Final = "abandoned"
+    SAVING: Final = "saving"
+    FAILED: Final = "failed"
+    HOLDING: Final = "holding"
+    WENT_ON: Final = "went on"
+
+
 RENDEZVOUS: Final = "the rendezvous"
 MAKE_WORLD: Final = "init_process_group"
 MAKE_GROUP: Final = "new_group"
@@ -132,6 +164,12 @@ class Pulse(NamedTuple):
     moved_at: float  # when the training thread's stack last changed
     site: int
     waits_for_child: int
+
+
+class Order(NamedTuple):
+    request: int
+    verb: int
+    seconds: float  # that the save may take
 
 
 def is_disabled() -> bool:

@@ -1,8 +1,12 @@
 """Settings: flags, then `STALLWATCH_*` variables, then stallwatch.toml."""
 
+import json
 import os
+import shlex
+import signal
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -14,6 +18,7 @@ from pydantic_settings import PydanticBaseSettingsSource as Source
 
 from stallwatch import ring
 from stallwatch.errors import StallwatchError
+from stallwatch.incident import CAUSES, Action, Severity
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -75,6 +80,71 @@ class Thresholds(BaseModel):
     """How long GPU processes without hooks may rest before that is a ticket. Saves and evaluations take minutes."""
 
 
+Mode = Literal["dry-run", "approve", "auto"]
+BackendName = Literal["local", "slurm", "kubernetes", "command"]
+OnHang = Literal["wait", "stop", "restart"]
+
+
+class Override(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    severity: Severity | None = None
+    action: Action | None = None
+
+
+class Remediation(BaseModel):
+    """The guards and time limits of actions. docs/eviction.md explains them."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    budget: int = Field(default=3, ge=0)
+    """The most nodes that are evicted without approval in `budget_seconds`."""
+    budget_seconds: PositiveFloat = 3600.0
+    """Also the memory of the two breakers."""
+    capacity_floor: float = Field(default=0.75, ge=0, le=1)
+    """The share of the known nodes that must stay in. One node may always go, unless this is 1."""
+    protected_nodes: Annotated[list[str], NoDecode] = []
+    """Shell patterns of nodes that are never evicted."""
+    strikes: int = Field(default=2, ge=2)
+    """So many strikes on one GPU, under different ranks or users, propose an eviction."""
+    strike_seconds: PositiveFloat = 30 * 86400.0
+    """How long a strike counts."""
+    same_step_failures: int = Field(default=3, ge=2)
+    """So many attempts in a row that fail at one step are a loop."""
+    restart_seconds: float = Field(default=120.0, ge=0)
+    """What the scheduler needs to start a job again. Slurm's default is two minutes and more."""
+    horizon_seconds: PositiveFloat = 3600.0
+    """An eviction must pay within this time, or within the job's age if that is more."""
+    save_seconds: PositiveFloat = 1800.0
+    """The time that a job gets to come to its next step and save."""
+    relaunch_seconds: PositiveFloat = 1800.0
+    """A job that has not run again after this long pages."""
+    expire_seconds: PositiveFloat = 900.0
+    """The life of an approval, and the time limit of every other step."""
+    retry_seconds: PositiveFloat = 3.0
+    """The pause before a step's second try. The third and last comes after twice that."""
+    command: Annotated[list[str], NoDecode] = []
+    """The program of the command back end, with its arguments."""
+    command_seconds: PositiveFloat = 60.0
+    """The time that one call of it gets."""
+
+    @validates("protected_nodes", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        return _listed(value, lambda text: [part.strip() for part in text.split(",")])
+
+    @validates("command", mode="before")
+    @classmethod
+    def _split_words(cls, value: object) -> object:
+        return _listed(value, shlex.split)
+
+
+def _listed(value: object, split: Callable[[str], list[str]]) -> object:
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.startswith('["') else split(value)
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="STALLWATCH_",
@@ -92,8 +162,16 @@ class Settings(BaseSettings):
     """The token that clients send, and that a detector given one requires."""
     node: str = Field(default_factory=socket.gethostname, min_length=1, max_length=128)
     """This node's name. Default: Slurm's name for it, or the host name."""
-    on_hang: Literal["wait", "stop"] = "wait"
+    on_hang: OnHang = "wait"
     """What `run` does when a hang pages."""
+    max_restarts: int = Field(default=3, ge=0)
+    """How often `--on-hang restart` starts the job again."""
+    checkpoint_signal: int | None = None
+    """The signal on which the ranks of `run`'s job save and exit."""
+    mode: Mode = "dry-run"
+    """Whether evictions are only recorded, wait for a person, or go ahead."""
+    backend: BackendName = "local"
+    """What carries them out."""
     detector_listen: str = "127.0.0.1:8747"
     """The address of `stallwatch detector`."""
     exporter_listen: str | None = None
@@ -113,11 +191,30 @@ class Settings(BaseSettings):
     probe_peers: bool = True
     """Whether an exporter may check that the nodes which connect to its ranks still answer."""
     thresholds: Thresholds = Thresholds()
+    remediation: Remediation = Remediation()
+    causes: dict[str, Override] = {}
+    xids: dict[int, Override] = {}
+
+    @validates("causes")
+    @classmethod
+    def _are_causes(cls, causes: dict[str, Override]) -> dict[str, Override]:
+        if unknown := sorted(causes.keys() - set(CAUSES)):
+            raise ValueError(f"{unknown[0]!r} is not a cause; choose from {', '.join(CAUSES)}")
+        return causes
+
+    @validates("checkpoint_signal", mode="before")
+    @classmethod
+    def _is_signal(cls, value: object) -> int | None:
+        name = str(value).upper().removeprefix("SIG")
+        found = next((item for item in signal.Signals if name in (item.name[3:], str(item.value))), None)
+        if value is not None and found in (None, signal.SIGKILL, signal.SIGSTOP):
+            raise ValueError("give a signal that a process can handle, such as TERM or USR1")
+        return found and found.value
 
     @validates("excluded_adapters", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
-        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+        return _listed(value, lambda text: [part.strip() for part in text.split(",")])
 
     @validates("detector")
     @classmethod

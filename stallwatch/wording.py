@@ -3,6 +3,7 @@
 import signal
 import textwrap
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Final
 
 from stallwatch.incident import Cost, Culprit, Incident
@@ -35,6 +36,10 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def local_time(moment: datetime) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
 def ranks(numbers: Collection[int]) -> str:
@@ -103,6 +108,7 @@ def verdict(incident: Incident, width: int = 120, colour: bool = False) -> str:
         "Why": incident.evidence,
         "Blind": incident.blind_spots,
         "Cost": [cost_line(incident.cost, incident.status == "open")] if incident.cost else [],
+        "Done": incident.remediation,
         "Next": incident.next_steps,
         "Incident": [f"{incident.id}: {incident.severity}, {incident.status}, cause {incident.cause}"],
     }

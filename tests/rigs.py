@@ -238,8 +238,9 @@ class Bench:
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         return [*launcher, JOBS / script, scenario, self.folder, *flags]
 
-    def detector(self, listen="127.0.0.1:0", prefix=(), env=SHORT_LIMITS):
-        process = self.start(*prefix, STALLWATCH, "detector", "--listen", listen, "--state-dir", self.state, env=env)
+    def detector(self, listen="127.0.0.1:0", prefix=(), env=SHORT_LIMITS, flags=()):
+        arguments = ["detector", "--listen", listen, "--state-dir", self.state, *flags]
+        process = self.start(*prefix, STALLWATCH, *arguments, env=env)
         process.url = process.find(r"detector at (http\S+),")
         return process
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
+    from stallwatch.ring import Order
+
     from .recorder import Recorder
     from .ring_writer import RingWriter
 
@@ -22,6 +24,7 @@ class _State:
         self.warned = False
         self.recorder: Recorder | None = None
         self.ring: RingWriter | None = None  # outlives the recorder, so that an exit is still noted
+        self.on_order: Callable[[Order], None] | None = None
         self.swap_compiler: Callable[[Any], Any] | None = None  # where torch cannot hide a whole call tree
 
 

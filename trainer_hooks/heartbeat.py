@@ -60,6 +60,8 @@ class Heartbeat:
             self._do_chores(recorder, now)
         if recorder.ring.written - self._counts_written_at > recorder.ring.capacity // 4:
             self._repeat_counts(recorder)
+        if state.on_order and (order := recorder.ring.order()):
+            state.on_order(order)
         stack = frames.thread_stacks(only=recorder.training_thread).get(recorder.training_thread, [])
         site = recorder.locator.site_in(stack)
         waits_for_child = now > self._idle_since and self._watch_stack(stack, now)

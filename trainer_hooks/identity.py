@@ -1,6 +1,9 @@
 """Which job, node and GPU this rank belongs to."""
 
+import contextlib
 import os
+import socket
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -8,6 +11,7 @@ import torch
 
 _LABELS = {"cluster": "SLURM_CLUSTER_NAME", "account": "SLURM_JOB_ACCOUNT"}
 _MAX_NAME = 120
+_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 def identify(rank: int, world_size: int, init_method: str | None) -> dict[str, Any]:
@@ -15,6 +19,8 @@ def identify(rank: int, world_size: int, init_method: str | None) -> dict[str, A
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     given = _variable("STALLWATCH_JOB") or _variable("SLURM_JOB_ID") or (run_id if run_id != "none" else None)
     address = f"{host}:{port}" if port else host
+    seat = _seat()
+    labels = {label: _variable(name) for label, name in _LABELS.items()} | {"namespace": seat["namespace"]}
     return {
         "job": (given or address)[-_MAX_NAME:],
         "job_is_local": not given and (host in ("localhost", "::1", "local") or host.startswith("127.")),
@@ -23,13 +29,26 @@ def identify(rank: int, world_size: int, init_method: str | None) -> dict[str, A
         "world_size": world_size,
         "node": _variable("STALLWATCH_NODE"),
         "torch_version": str(torch.__version__)[:_MAX_NAME],
-        "labels": {label: value for label, name in _LABELS.items() if (value := _variable(name))},
+        "labels": {label: value for label, value in labels.items() if value},
+        "seat": seat,
         **_gpu(),
     }
 
 
 def _variable(name: str) -> str | None:
     return os.environ.get(name, "")[:_MAX_NAME] or None
+
+
+def _seat() -> dict[str, Any]:
+    namespace, restarts = _variable("POD_NAMESPACE"), _variable("SLURM_RESTART_COUNT") or ""
+    with contextlib.suppress(OSError, ValueError):
+        namespace = namespace or _NAMESPACE_FILE.read_text().strip()[:_MAX_NAME]
+    return {
+        "slurm_job": _variable("SLURM_JOB_ID") or "",
+        "slurm_restarts": int(restarts[:9]) if restarts.isdecimal() else 0,
+        "host": _variable("POD_NAME") or socket.gethostname(),
+        "namespace": namespace or "",
+    }
 
 
 def _meeting_point(init_method: str | None) -> tuple[str, str]:

@@ -171,7 +171,7 @@ def _end_ring() -> None:
 def _forget() -> None:
     if state.recorder:
         _inherited.append(state.recorder)  # freeing its Works here would touch the parent's threads and sockets
-    state.recorder = state.ring = _Process.heartbeat = _Process.place = None
+    state.recorder = state.ring = state.on_order = _Process.heartbeat = _Process.place = None
 
 
 _inherited: list[Recorder] = []

@@ -17,6 +17,7 @@ from stallwatch.ring import Span
 from .guard import tell
 from .patching import hide_from_compiler, is_being_traced, wrap
 from .recorder import Recorder
+from .swallowed import raise_again_from
 
 _OLDEST_GENERATION = 2
 _NOTABLE_GC_SECONDS = 0.0005
@@ -85,6 +86,7 @@ def install_gc() -> None:
         elif began and ((seconds := now() - began) > _NOTABLE_GC_SECONDS or is_full):
             tell(Recorder.end_span, Span.GC, seconds)
 
+    raise_again_from(collecting)
     gc.callbacks.append(hide_from_compiler(collecting))
 
 

@@ -86,6 +86,22 @@ class RingWriter:
     def pulse(self, pulse: ring.Pulse) -> None:
         self._put(ring.PULSE_OFFSET, ring.PULSE.pack(*pulse))
 
+    def progress(self, done: int) -> None:
+        self._put(ring.PROGRESS_OFFSET, ring.PROGRESS.pack(done))
+
+    def loss(self, value: float) -> None:
+        self._put(ring.LOSS_OFFSET, ring.LOSS.pack(value))
+
+    def saver(self, facts: dict[str, Any]) -> None:
+        """One thread at a time."""
+        body = json.dumps(facts, ensure_ascii=False).encode(errors="replace")
+        self._put(ring.SAVER_OFFSET, body[: ring.SAVER_ROOM].ljust(ring.SAVER_ROOM))
+
+    def order(self) -> ring.Order | None:
+        """The exporter's latest."""
+        data = self._memory[ring.ORDER_OFFSET : ring.ORDER_OFFSET + ring.ORDER.size + ring.CRC.size]
+        return ring.Order(*ring.ORDER.unpack_from(data)) if ring.is_sealed(data) else None
+
     def stacks(self, stacks: list[dict[str, Any]]) -> None:
         """Threads are dropped from the end until the rest fit."""
         while len(body := json.dumps(stacks).encode()) > ring.STACKS_ROOM:

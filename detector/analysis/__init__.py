@@ -5,7 +5,8 @@ from .devices.hardware import Hardware
 from .devices.scene import Scene
 from .finding import Finding
 from .investigation import Investigation
-from .job import JobState
+from .job import JobState, RankView
+from .saves import lost_work, step_of
 from .slowness import find_slowness
 from .stops import find_stop, is_settling, stacks_wanted
 
@@ -15,11 +16,14 @@ __all__ = [
     "Investigation",
     "JobState",
     "NodeFinding",
+    "RankView",
     "Scene",
     "find_device_faults",
     "find_slowness",
     "find_stop",
     "is_settling",
+    "lost_work",
     "stacks_wanted",
+    "step_of",
     "unwatched_gpus",
 ]

@@ -111,7 +111,7 @@ def _crash(job: JobState, culprits: list[RankView], victims: list[RankView], lim
     if held:
         evidence.append(wording.sentence(f"{wording.ranks(held)} went on waiting for it"))
     ran = wording.duration(lead.view.report.age - lead.view.ending.age)
-    evidence.append(f"The job had run for {ran}. What it did since its last checkpoint is lost.")
+    evidence.append(f"The job had run for {ran}.")
     is_all = len(ranks) == job.world_size > 1 and lead.cause == "process_died"
     is_unexplained = lead.view.ending.signal is None and lead.view.ending.exit_code is None and not (victims or held)
     lasted = max(

@@ -23,6 +23,8 @@ class Finding:
     lost_share: float = 1.0  # of the job's GPU time
     involved: frozenset[int] = frozenset()  # the ranks of the groups that are slow or stuck
     while_ending: bool = False  # found after ranks began to die or were asked to stop
+    xid: int | None = None  # of the fault that leads
+    repeats: int = 0  # earlier attempts in a row that failed at this step
 
     @property
     def urgency(self) -> int:

@@ -15,7 +15,7 @@ from .job import JobState, shortened
 from .mismatch import find_mismatch
 from .wait_graph import Meeting, WaitGraph
 
-RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang stop` ends such a hang by itself."
+RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang restart` does that by itself."
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from .devices.stop_causes import explain_stop, fatal_evidence
 from .devices.transport import TransportJudge
 from .finding import Finding
 from .job import JobState
+from .saves import find_failed_save
 from .slowness import find_slowness
 from .stops import find_stop
 
@@ -35,7 +36,7 @@ class Investigation:
         return finding and telling.with_addresses(explain_stop(finding, job, scene), job, scene)
 
     def others(self, scene: Scene) -> list[Finding]:
-        """Slowness and misconfigurations."""
+        """Slowness, misconfigurations and failed saves."""
         job = self._job
         if job.history.version != self._version:  # only new steps can change it
             self._version, self._slowness = job.history.version, find_slowness(job, scene.limits)
@@ -43,7 +44,11 @@ class Investigation:
         if scene.now - self._transport_at >= _TRANSPORT_SECONDS or job.is_closed:
             self._transport_at, self._misconfigurations = scene.now, self._transport.judge(scene)
         slow = [explain_slowness(found, job, scene, self._onsets[_subject(found)][0]) for found in self._slowness]
-        return [*(telling.with_addresses(finding, job, scene) for finding in slow), *self._misconfigurations]
+        return [
+            *(telling.with_addresses(finding, job, scene) for finding in slow),
+            *self._misconfigurations,
+            *filter(None, [find_failed_save(job)]),
+        ]
 
     def _note_onsets(self) -> None:
         """The history is a window, so a finding alone would begin later and later."""

@@ -14,6 +14,7 @@ _NOTABLE_PAUSE_SECONDS = 2.0
 _MAX_SURVIVED = 1024
 _MAX_CHANNELS = 1024
 _MAX_LISTED = 4
+_TIMED_STEPS = 15
 
 
 class RankView:
@@ -21,6 +22,7 @@ class RankView:
         self.report = report
         self.seen_at = seen_at
         self.activity = report.activity  # as it last was before the rank ended
+        self.exporter = ""
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
         self.samples: deque[tuple[float, dict[str, int]]] = deque(maxlen=_SAMPLE_REPORTS)
@@ -72,6 +74,8 @@ class JobState:
         self.history = StepHistory(world_size)
         self.survived: dict[str | None, float] = {}  # by location: the longest quiet pause that ended by itself
         self.resumed_at = float("-inf")
+        self.step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)  # of one rank, since all share them
+        self.start_up_seconds = 0.0
         self.is_closed = False  # no more reports will come
 
     def update(self, report: RankReport, seen_at: float) -> None:
@@ -87,6 +91,10 @@ class JobState:
             view.stacks = []
         if report.samples:
             view.samples.append((seen_at, report.samples))
+        if activity.starting_up:
+            self.start_up_seconds = max(self.start_up_seconds, report.age)
+        if view.rank == next(iter(self.ranks)):
+            self.step_seconds.extend(step.seconds for step in report.steps)
         for step in report.steps:
             self.history.add(view.rank, step, seen_at)
             view.last_step = step

@@ -1,5 +1,7 @@
-"""Incidents in SQLite."""
+"""Incidents, actions and the audit log, in SQLite."""
 
-from .incidents import FILE_NAME, IncidentStore, StoredIncident
+from .database import FILE_NAME, Database
+from .incidents import IncidentStore, StoredIncident
+from .ledger import LedgerStore
 
-__all__ = ["FILE_NAME", "IncidentStore", "StoredIncident"]
+__all__ = ["FILE_NAME", "Database", "IncidentStore", "LedgerStore", "StoredIncident"]

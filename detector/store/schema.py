@@ -15,3 +15,20 @@ incidents = sa.Table(
     sa.Column("launch", sa.Text, nullable=False),  # these two let a restarted detector find the job again
     sa.Column("exporters", sa.JSON, nullable=False),
 )
+
+remediation = sa.Table(
+    "remediation",
+    metadata,
+    sa.Column("kind", sa.String(16), primary_key=True),
+    sa.Column("id", sa.String(320), primary_key=True),
+    sa.Column("revision", sa.BigInteger, nullable=False, index=True),  # the audit entry of its last change
+    sa.Column("body", sa.JSON, nullable=False),
+)
+
+audit = sa.Table(
+    "audit",
+    metadata,
+    sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("body", sa.JSON, nullable=False),
+)

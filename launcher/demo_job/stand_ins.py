@@ -1,9 +1,9 @@
-"""Two made-up nodes with two GPUs and one port each: files that the demo's exporters read and its job changes."""
+"""Made-up nodes with two GPUs and one port each: files that the demo's exporters read and its job changes."""
 
 import json
 from pathlib import Path
 
-NODES = ("node-a", "node-b")
+NODES = ("node-a", "node-b", "spare")
 GPUS_PER_NODE = 2
 
 _HEALTHY = {

@@ -83,7 +83,7 @@ class NodeHealth:
         detail = event.line and f'"{event.line}"'
         symptom = Symptom(cause, grade, f"reported {text}", detail, pid=event.pid)
         if event.source == "xid":
-            symptom = replace(symptom, phrase=f"reported Xid {event.code}, {text}")
+            symptom = replace(symptom, phrase=f"reported Xid {event.code}, {text}", xid=event.code)
             return self._on_gpu(replace(symptom, gpu_uuid=event.gpu_uuid, pci_bus_id=event.pci_bus_id))
         if event.source == "sxid":
             return replace(symptom, phrase=f"has an NVSwitch that reported SXid {event.code}, {text}")

@@ -29,6 +29,7 @@ class Symptom(Struct, frozen=True, omit_defaults=True):
     pci_bus_id: PciBusId | None = None
     port: Name | None = None
     pid: Count | None = None
+    xid: Count | None = None
 
     @property
     def device(self) -> str:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stallwatch import wording
 from stallwatch.detector.engine import Engine
 from stallwatch.detector.service import Service
-from stallwatch.detector.store import IncidentStore, StoredIncident
+from stallwatch.detector.store import Database, IncidentStore, StoredIncident
 from stallwatch.detector.store.schema import metadata
 from stallwatch.errors import StallwatchError
 from stallwatch.messages import Ending
@@ -95,8 +95,8 @@ def test_killing_a_victim_of_a_known_hang_does_not_move_the_blame(engine):
 
 def test_restarted_detector_carries_on_with_the_same_incident(engine, tmp_path):
     tell(engine, 10, hung(10))
-    IncidentStore(tmp_path).save([StoredIncident(engine.incidents()[0], "", ["exporter"])])
-    (stored,) = IncidentStore(tmp_path).still_open()
+    IncidentStore(Database(tmp_path)).save([StoredIncident(engine.incidents()[0], "", ["exporter"])])
+    (stored,) = IncidentStore(Database(tmp_path)).still_open()
     assert stored.incident == engine.incidents()[0]
     successor = Engine(Settings())
     successor.casebook.adopt(stored.incident, stored.launch, stored.exporters, 0.0)
@@ -105,22 +105,22 @@ def test_restarted_detector_carries_on_with_the_same_incident(engine, tmp_path):
 
 
 def test_failure_of_the_analysis_is_a_blind_spot_and_not_silence(engine, monkeypatch):
-    monkeypatch.setattr("stallwatch.detector.engine.find_stop", lambda *_: 1 / 0)
+    monkeypatch.setattr("stallwatch.detector.analysis.investigation.find_stop", lambda *_: 1 / 0)
     tell(engine, 10, hung(10))
     assert engine.status(10).blind_spots == ["job: its analysis failed: ZeroDivisionError: division by zero"]
 
 
 def test_incident_that_cannot_be_stored_is_kept_and_stored_later(tmp_path):
-    store = IncidentStore(tmp_path)
-    service = Service(Settings(), store)
+    database = Database(tmp_path)
+    service = Service(Settings(), database)
     tell(service.engine, 10, hung(10))
-    whole = store.path.read_bytes()
-    store.path.write_bytes(b"the disk has failed" * 100)
+    whole = database.path.read_bytes()
+    database.path.write_bytes(b"the disk has failed" * 100)
     asyncio.run(service.save())
     assert "kept in memory" in service.status(None).blind_spots[-1]
-    store.path.write_bytes(whole)
+    database.path.write_bytes(whole)
     asyncio.run(service.save())
-    assert store.newest_first() == service.engine.incidents() != []
+    assert IncidentStore(database).newest_first() == service.engine.incidents() != []
 
 
 def test_users_text_cannot_drive_the_terminal(engine):
@@ -132,18 +132,18 @@ def test_users_text_cannot_drive_the_terminal(engine):
 
 
 def test_migrations_build_the_declared_schema(tmp_path):
-    store = IncidentStore(tmp_path)
-    with sa.create_engine(f"sqlite:///{store.path}").connect() as connection:
+    database = Database(tmp_path)
+    with sa.create_engine(f"sqlite:///{database.path}").connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
 def test_newer_or_damaged_database_is_refused_and_left_as_it_is(tmp_path):
-    path = IncidentStore(tmp_path).path
+    path = Database(tmp_path).path
     with sqlite3.connect(path) as connection:
         connection.execute("update alembic_version set version_num = '9999'")
     for said in ("newer Stallwatch", "not a database"):
         before = path.read_bytes()
         with pytest.raises(StallwatchError, match=said):
-            IncidentStore(tmp_path)
+            Database(tmp_path)
         assert path.read_bytes() == before
         path.write_bytes(b"something else entirely" * 100)

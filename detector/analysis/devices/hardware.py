@@ -172,6 +172,10 @@ class Hardware:
                     if self._node_of_gpu.get(uuid) is node:
                         del self._node_of_gpu[uuid]
 
+    def home_of(self, gpu_uuid: str) -> str | None:
+        node = self._node_of_gpu.get(bare_uuid(gpu_uuid))
+        return node.name if node and node.reports else None
+
     def of_exporter(self, exporter: str) -> NodeView | None:
         return self._node_of_exporter.get(exporter)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace as replace_fields
 from stallwatch import wording
 from stallwatch.devices.remedies import remedy
 from stallwatch.devices.status import GpuStatus, Grade
-from stallwatch.incident import Action, Culprit
+from stallwatch.incident import EVICTIONS, Action, Culprit
 
 from ..finding import Finding
 from ..job import JobState, shortened
@@ -96,7 +96,7 @@ def blame(
     """Makes `finding` one about devices. `action` holds unless many nodes show the same; then none is evicted."""
     lead = evidence[0]
     many = scene.outbreak_of(lead)
-    evicts = action in ("evict", "checkpoint_and_evict")
+    evicts = action in EVICTIONS
     nodes = list(dict.fromkeys(item.node for item in evidence))
     steps = [remedy(lead.symptom)]
     if many:
@@ -113,6 +113,7 @@ def blame(
     return replace(
         finding,
         cause=lead.cause,
+        xid=lead.symptom.xid,
         owner="infrastructure" if many else "node",
         action=action,
         severity="page" if evicts and not many and finding.kind != "device_fault" else finding.severity,

@@ -1,0 +1,86 @@
+"""The site's say in a verdict: its overrides, and whether an eviction pays."""
+
+from dataclasses import replace
+
+from msgspec.structs import replace as replace_fields
+
+from stallwatch import wording
+from stallwatch.devices import xids
+from stallwatch.devices.status import Devices, Fault, Grade
+from stallwatch.incident import EVICTIONS, Action, Severity
+from stallwatch.settings import Override, Settings
+
+from . import saves
+from .finding import Finding
+from .job import JobState
+
+_GRADES: dict[Action, Grade] = {"evict": Grade.FATAL, "checkpoint_and_evict": Grade.FATAL}
+
+
+def regraded(devices: Devices, settings: Settings) -> Devices:
+    """An Xid's override must come before the analysis, which passes over mild faults and lets the worst one lead."""
+
+    def regrade(fault: Fault) -> Fault:
+        symptom = fault.symptom
+        override = None if symptom.xid is None else settings.xids.get(symptom.xid)
+        if override is None:
+            return fault
+        grade = _GRADES.get(override.action, min(symptom.grade, Grade.SERIOUS)) if override.action else symptom.grade
+        grade = max(grade, Grade.WARNING) if override.severity else grade
+        cause = "xid" if grade and symptom.cause == xids.APPLICATION else symptom.cause
+        return replace_fields(fault, symptom=replace_fields(symptom, grade=grade, cause=cause))
+
+    return replace_fields(devices, faults=list(map(regrade, devices.faults))) if settings.xids else devices
+
+
+def apply(finding: Finding, job: JobState | None, settings: Settings) -> Finding:
+    by_xid = None if finding.xid is None else settings.xids.get(finding.xid)
+    for subject, override in ((finding.cause, settings.causes.get(finding.cause)), (f"Xid {finding.xid}", by_xid)):
+        finding = _overridden(finding, subject, override) if override else finding
+    if job is None:
+        return finding
+    if finding.action in EVICTIONS and finding.slowdown:
+        return _weighed(finding, job, settings, by_xid or settings.causes.get(finding.cause))
+    if finding.kind in ("hang", "crash") and finding.severity != "info":
+        return replace(finding, evidence=[*finding.evidence, saves.lost_work(job)])
+    return finding
+
+
+def _overridden(finding: Finding, subject: str, override: Override) -> Finding:
+    is_early = finding.severity == "info" and finding.kind != "device_fault"  # it may well be nothing
+    action = override.action or finding.action
+    can_evict = finding.owner != "infrastructure" and any(culprit.node for culprit in finding.culprits)
+    if (is_early and action != "none") or (action in EVICTIONS and not can_evict):
+        action = finding.action
+    severity: Severity = (
+        finding.severity if is_early and finding.kind == "hang" else override.severity or finding.severity
+    )
+    if (action, severity) == (finding.action, finding.severity):
+        return finding
+    finding = _without_eviction(finding) if finding.action in EVICTIONS and action not in EVICTIONS else finding
+    note = f"This site's settings for {subject} make it a {severity} with action {action}."
+    return replace(finding, action=action, severity=severity, evidence=[*finding.evidence, note])
+
+
+def _weighed(finding: Finding, job: JobState, settings: Settings, override: Override | None) -> Finding:
+    rules, views = settings.remediation, job.ranks.values()
+    # Nobody says how long a job has to go. One that has run for long is likely to go on for long.
+    horizon = max(rules.horizon_seconds, *(view.report.age for view in views))
+    loss = finding.lost_share * horizon
+    saving = max((view.report.saver.save_seconds or 0.0 for view in views if view.report.saver), default=0.0)
+    restart = rules.restart_seconds + saving + job.start_up_seconds
+    line = (
+        f"Going on loses {wording.duration(loss)} of the next {wording.duration(horizon)}; "
+        f"a restart costs about {wording.duration(restart)}."
+    )
+    if loss > restart:
+        lost = [] if saves.can_save(job) else [f"It cannot be asked for a checkpoint. {saves.lost_work(job)}"]
+        return replace(finding, evidence=[*finding.evidence, line, *lost])
+    severity = override.severity if override and override.severity else "ticket"
+    evidence = [*finding.evidence, f"{line} An eviction would not pay."]
+    return replace(_without_eviction(finding), severity=severity, evidence=evidence)
+
+
+def _without_eviction(finding: Finding) -> Finding:
+    steps = [step for step in finding.next_steps if " out of service" not in step]
+    return replace(finding, action="none", next_steps=steps)

@@ -1,0 +1,1 @@
+"""Acts on verdicts: cordon, save, verify, stop, relaunch, confirm. docs/eviction.md explains it."""

@@ -1,0 +1,76 @@
+"""A site's own program. It gets the step as its last argument and the incident as JSON on standard input."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from stallwatch import wording
+from stallwatch.errors import StallwatchError
+from stallwatch.settings import Settings
+
+from ..records import Intervention
+from .base import BackendError, Cordon, Stop
+
+_ONCE = str(Path(__file__).with_name("once.py"))
+
+
+class SiteCommand:
+    def __init__(self, settings: Settings) -> None:
+        self._command = settings.remediation.command
+        self._seconds = settings.remediation.command_seconds
+        self._receipts = settings.state_directory / "receipts"
+        if not self._command:
+            raise StallwatchError(
+                'the command back end needs a program: set command = ["/path/to/it"] under [remediation]'
+            )
+        if not shutil.which(self._command[0]):
+            raise StallwatchError(f"remediation.command: {self._command[0]} is not a program that can be run")
+
+    def cordon(self, work: Intervention) -> Cordon:
+        for node in work.nodes:
+            self._call("cordon", work, node)
+        return Cordon(f"The site's command has cordoned {wording.names(work.nodes)}.")
+
+    def locate(self, work: Intervention) -> list[str]:
+        return [work.job or ""]
+
+    def restart(self, work: Intervention) -> Stop:
+        self._call("restart", work, work.nodes[0])
+        return Stop("The site's command has taken the job for a restart.")
+
+    def halt(self, work: Intervention) -> str:
+        self._call("halt", work, "")
+        return "The site's command has stopped the job."
+
+    def release(self, work: Intervention, node: str) -> str:
+        self._call("release", work, node)
+        return f"The site's command has released {node}."
+
+    def _call(self, step: str, work: Intervention, node: str) -> None:
+        told = {"ID": work.id, "NODE": node, "JOB": work.job or "", "SAVED": str(int(work.is_saved))}
+        variables = {name: value for name, value in os.environ.items() if name != "STALLWATCH_TOKEN"}
+        variables |= {f"STALLWATCH_ACTION_{name}": value for name, value in told.items()}
+        key = f"{work.id}-{int(work.began_at or 0)}-{step}-{work.nodes.index(node) if node else 0}"
+        try:
+            self._receipts.mkdir(mode=0o700, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self._receipts) as incident:  # a pipe would be cut if we were killed
+                incident.write(msgspec.json.encode(work.incident) + b"\n")
+                incident.seek(0)
+                once = [sys.executable, "-I", _ONCE, str(self._receipts / key), str(self._seconds)]
+                done = subprocess.run(
+                    [*once, *self._command, step],
+                    stdin=incident,
+                    capture_output=True,
+                    env=variables,
+                    start_new_session=True,
+                    errors="replace",
+                )
+        except (OSError, ValueError) as error:
+            raise BackendError(f"{self._command[0]} cannot be run: {error}") from error
+        if done.returncode:
+            raise BackendError(f"`{self._command[0]} {step}` {' '.join(done.stdout.split())}")

@@ -1,0 +1,30 @@
+"""No scheduler: each node's `stallwatch run` does the work, on the directives of `orders.py`."""
+
+from stallwatch import wording
+from stallwatch.settings import Settings
+
+from ..records import Intervention
+from .base import BackendError, Cordon, Stop
+
+
+class Local:
+    def __init__(self, settings: Settings) -> None:
+        pass
+
+    def cordon(self, work: Intervention) -> Cordon:
+        return Cordon(f"Marked {wording.names(work.nodes)} as out. No scheduler keeps other jobs off it.")
+
+    def locate(self, work: Intervention) -> list[str]:
+        runs = [name for name in work.exporters if name.startswith("run-")]
+        if not runs and not work.is_saved:
+            raise BackendError("the job is not under `stallwatch run`, so the local back end cannot end it")
+        return runs
+
+    def restart(self, work: Intervention) -> Stop:
+        return Stop(f"Told the job to leave {wording.names(work.nodes)}.")
+
+    def halt(self, work: Intervention) -> str:
+        return "Told the job to stop."
+
+    def release(self, work: Intervention, node: str) -> str:
+        return f"Released {node}."

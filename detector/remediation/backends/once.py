@@ -1,0 +1,43 @@
+"""Runs a program unless it has already succeeded. Usage: once.py RECEIPT SECONDS PROGRAM...
+
+This process outlives a detector that is killed, and leaves the receipt for the next one.
+"""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+
+def problem_with(command: list[str], seconds: float) -> str | None:
+    with tempfile.TemporaryFile() as output:
+        try:
+            process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        except OSError as error:
+            return f"cannot be run: {error}"
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return f"did not end within {seconds:g} s"
+        output.seek(max(output.seek(0, os.SEEK_END) - 300, 0))
+        said = output.read().decode(errors="replace").strip()
+    return f"ended with status {status}{f': {said}' if said else ''}" if status else None
+
+
+def main(path: str, seconds: str, *command: str) -> int:
+    with open(path, "a+") as receipt:
+        fcntl.flock(receipt, fcntl.LOCK_EX)
+        if os.fstat(receipt.fileno()).st_size:
+            return 0
+        if problem := problem_with(list(command), float(seconds)):
+            print(problem)
+            return 1
+        receipt.write("done\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,114 @@
+"""All the records at one revision, and the changes that lead to the next."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from stallwatch.audit import AuditEntry
+from stallwatch.incident import Incident
+
+from .records import STALLWATCH, Dismissal, Intervention, Pause, Record, Strike
+
+_MAX_HISTORY = 60
+
+
+@dataclass(frozen=True)
+class Change:
+    """No record changes without its line in the audit log."""
+
+    record: Record
+    entry: AuditEntry
+
+
+@dataclass(frozen=True)
+class Ledger:
+    revision: int = 0
+    interventions: list[Intervention] = field(default_factory=list)  # oldest first
+    strikes: list[Strike] = field(default_factory=list)
+    dismissals: dict[str, Dismissal] = field(default_factory=dict)
+    paused_by: str | None = None
+
+    def updated(self, revision: int, records: Iterable[Record]) -> "Ledger":
+        old: tuple[Record, ...] = (
+            *self.interventions,
+            *self.strikes,
+            *self.dismissals.values(),
+            Pause(by=self.paused_by),
+        )
+        listed = list({(type(record), record.id): record for record in (*old, *records)}.values())
+        return Ledger(
+            revision,
+            sorted((r for r in listed if isinstance(r, Intervention)), key=lambda work: work.proposed_at),
+            [record for record in listed if isinstance(record, Strike)],
+            {record.id: record for record in listed if isinstance(record, Dismissal)},
+            next((record.by for record in listed if isinstance(record, Pause)), None),
+        )
+
+    @cached_property
+    def live(self) -> list[Intervention]:
+        return [work for work in self.interventions if work.is_live]
+
+    @cached_property
+    def holding(self) -> list[Intervention]:
+        return [work for work in self.interventions if work.held]
+
+    @property
+    def nodes_out(self) -> set[str]:
+        return {node for work in self.holding for node in work.held}
+
+    def about(self, incident_id: str) -> list[Intervention]:
+        return self._by_incident.get(incident_id, [])
+
+    def strikes_in(self, incident_id: str) -> list[Strike]:
+        return self._strikes_by_incident.get(incident_id, [])
+
+    def dismissal_of(self, incident: Incident) -> Dismissal | None:
+        found = self.dismissals.get(incident.id)
+        return found if found and (found.kind, found.cause) == (incident.kind, incident.cause) else None
+
+    @cached_property
+    def _by_incident(self) -> dict[str, list[Intervention]]:
+        found: dict[str, list[Intervention]] = {}
+        for work in self.interventions:
+            found.setdefault(work.incident.id, []).append(work)
+        return found
+
+    @cached_property
+    def _strikes_by_incident(self) -> dict[str, list[Strike]]:
+        found: dict[str, list[Strike]] = {}
+        for strike in self.strikes:
+            found.setdefault(strike.incident, []).append(strike)
+        return found
+
+
+def new_id() -> str:
+    return secrets.token_hex(4)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, timezone.utc)
+
+
+def logged(record: Record, now: float, actor: str, event: str, text: str, incident: Incident | None = None) -> Change:
+    about = (incident.id, incident.summary, incident.evidence) if incident else (None, None, [])
+    return Change(record, AuditEntry(moment(now), actor, event, text, None, [], *about))
+
+
+def changed(work: Intervention, now: float, event: str, text: str, actor: str = STALLWATCH, **fields: Any) -> Change:
+    line = text if actor == STALLWATCH else f"{actor}: {text}"
+    if fields.get("state", work.state) != work.state:
+        fields = {"tries": 0, "not_before": 0.0, "waits_for": "", "deadline": None} | fields
+    work = replace(work, changed_at=now, history=[*work.history[-_MAX_HISTORY:], (now, line)], **fields)
+    entry = logged(work, now, actor, event, text, work.incident).entry
+    return Change(work, replace(entry, action=work.id, nodes=work.nodes))
+
+
+def ended(work: Intervention, now: float, state: str, text: str, actor: str = STALLWATCH, **fields: Any) -> Change:
+    """Unless it is done or has failed, its cordons are undone."""
+    undo = {"releasing": work.held} if state in ("expired", "withdrawn") else {}
+    return changed(work, now, state, text, actor, **({"state": state, "outcome": text} | undo | fields))

@@ -1,0 +1,170 @@
+"""What a person can ask for. Each is a change of the ledger, which a detector then acts on."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from stallwatch import wording
+from stallwatch.audit import Command, Receipt
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import Incident
+from stallwatch.settings import Settings
+
+from ..store import LedgerStore
+from . import guards
+from .ledger import Change, Ledger, changed, ended, logged, new_id
+from .proposals import own_incident
+from .records import BEFORE_THE_STOP, Dismissal, Intervention, Pause
+
+_MAX_CONFLICTS = 50
+
+
+class Refused(StallwatchError):
+    pass
+
+
+def carry_out(command: Command, incidents: list[Incident], store: LedgerStore, settings: Settings) -> Receipt:
+    """`incidents` are those whose id starts with the command's subject. Raises Refused."""
+    for _ in range(_MAX_CONFLICTS):
+        ledger = store.load()
+        changes = Desk(command, incidents, ledger, settings, time.time()).changes()
+        if store.commit(ledger.revision, changes):
+            works = [change.record for change in changes if isinstance(change.record, Intervention)]
+            awaited = [work.id for work in works if work.releasing or command.verb in ("approve", "evict")]
+            return Receipt(ledger.revision, len(changes), awaited)
+    raise StallwatchError("the database is too busy; try again")
+
+
+class Desk:
+    def __init__(
+        self, command: Command, incidents: list[Incident], ledger: Ledger, settings: Settings, now: float
+    ) -> None:
+        self._command = command
+        self._incidents = incidents
+        self._ledger = ledger
+        self._settings = settings
+        self._now = now
+        self._actor = command.actor
+        self._why = f" Reason: {command.reason}" if command.reason else ""
+
+    def changes(self) -> list[Change]:
+        if self._command.verb not in ("pause", "resume") and not self._command.subject.strip():
+            raise Refused(f"{self._command.verb} needs a name or an id")
+        handle: Callable[[], list[Change]] = getattr(self, f"_{self._command.verb}")
+        return handle()
+
+    def _approve(self) -> list[Change]:
+        incident = self._incident()
+        works = self._ledger.about(incident.id)
+        if works and works[-1].is_dry:
+            raise Refused("the detector is in dry-run, which changes nothing; start it with --mode approve")
+        waiting = [work for work in works if work.state == "proposed" or (work.state == "save" and work.waits_for)]
+        waiting = [work for work in waiting if not work.approved_by]
+        failed = [work for work in works[-1:] if work.state == "failed" and not work.was_stopped]
+        if not (waiting or failed):
+            latest = f": {works[-1].history[-1][1]}" if works else ""
+            raise Refused(f"nothing in incident {incident.id} waits for approval{latest}")
+        self._check_unprotected([node for work in waiting or failed for node in work.nodes])
+        fields = {"approved_by": self._actor, "deadline": self._now + self._settings.remediation.expire_seconds}
+        if not waiting:
+            fields |= {
+                "state": "proposed",
+                "request": 0,
+                "is_saved": False,
+                "targets": None,
+                "alarm": "",
+                "outcome": "",
+            }
+        text = f"{'Approved' if waiting else 'Approved another try'}.{self._why}"
+        return [
+            changed(work, self._now, "approved", text, self._actor, waits_for="", **fields)
+            for work in waiting or failed
+        ]
+
+    def _dismiss(self) -> list[Change]:
+        incident, reason = self._incident(), self._command.reason
+        if not reason.strip():
+            raise Refused("dismiss needs a reason")
+        if earlier := self._ledger.dismissal_of(incident):
+            raise Refused(f"{earlier.actor} has already dismissed incident {incident.id}")
+        dismissal = Dismissal(incident.id, incident.kind, incident.cause, self._actor, reason, self._now)
+        changes = [logged(dismissal, self._now, self._actor, "dismissed", f"Dismissed: {reason}", incident)]
+        for strike in self._ledger.strikes_in(incident.id):
+            if not strike.is_withdrawn:
+                text = f"Withdrew the strike of {strike.gpu_uuid}."
+                changes.append(
+                    logged(replace(strike, is_withdrawn=True), self._now, self._actor, "strike", text, incident)
+                )
+        works = [work for work in self._ledger.about(incident.id) if work.is_live or work.held]
+        return [*changes, *(self._undo(work, work.held, "Withdrawn with its verdict.") for work in works)]
+
+    def _evict(self) -> list[Change]:
+        node = self._command.subject
+        self._check_unprotected([node])
+        waiting = [work for work in self._ledger.live if node in work.nodes and work.state in BEFORE_THE_STOP]
+        waiting = [work for work in waiting if not work.is_dry]
+        text, deadline = f"Asked to evict {node}.{self._why}", self._now + self._settings.remediation.expire_seconds
+        if not waiting:
+            incident = own_incident(node, f"{self._actor} asked to evict it", [text], self._now)
+            work = Intervention(
+                id=new_id(), origin="operator", incident=incident, proposed_at=self._now, changed_at=self._now
+            )
+            waiting = [replace(work, has_own_incident=True, nodes=[node])]
+        return [
+            changed(
+                work,
+                self._now,
+                "approved",
+                text,
+                self._actor,
+                approved_by=self._actor,
+                deadline=work.deadline or deadline,
+                waits_for="",
+            )
+            for work in waiting
+        ]
+
+    def _release(self) -> list[Change]:
+        node = self._command.subject
+        works = [w for w in self._ledger.interventions if node in w.held or (node in w.nodes and w.state == "proposed")]
+        if not works:
+            out = sorted(self._ledger.nodes_out)
+            raise Refused(
+                f"Stallwatch has not taken {node} out, and undoes only its own cordons"
+                + (f"; it holds {wording.names(out)}" if out else "")
+            )
+        text = f"Asked to release {node}.{self._why}"
+        changes = [self._undo(work, [node] if node in work.held else [], text) for work in works]
+        for strike in self._ledger.strikes:  # it has been looked at, so it starts afresh
+            if not strike.is_withdrawn and any(strike.gpu_uuid in work.gpus for work in works):
+                text = f"Withdrew the strike of {strike.gpu_uuid}."
+                changes.append(logged(replace(strike, is_withdrawn=True), self._now, self._actor, "strike", text))
+        return changes
+
+    def _pause(self) -> list[Change]:
+        return [logged(Pause(by=self._actor), self._now, self._actor, "paused", f"Paused all actions.{self._why}")]
+
+    def _resume(self) -> list[Change]:
+        text = "Resumed actions." if self._ledger.paused_by else "Actions were not paused."
+        return [logged(Pause(), self._now, self._actor, "resumed", text + self._why)]
+
+    def _undo(self, work: Intervention, nodes: list[str], text: str) -> Change:
+        fields = {"releasing": sorted({*work.releasing, *nodes}), "alarm": "", "release_at": 0.0, "is_overruled": True}
+        if work.state in BEFORE_THE_STOP:
+            return ended(work, self._now, "withdrawn", text, self._actor, **fields)
+        return changed(work, self._now, "release", text, self._actor, **fields)
+
+    def _incident(self) -> Incident:
+        if len(self._incidents) != 1:
+            problem = (
+                f"matches {len(self._incidents)} incidents; give more of it"
+                if self._incidents
+                else "matches no incident"
+            )
+            raise Refused(f"{self._command.subject!r} {problem}")
+        return self._incidents[0]
+
+    def _check_unprotected(self, nodes: list[str]) -> None:
+        if barred := guards.protected(nodes, self._settings):
+            raise Refused(f"{wording.names(barred)} is protected: take it out of remediation.protected_nodes first")

@@ -1,0 +1,99 @@
+"""Incidents as people see them: the verdict, with what was done about it."""
+
+import shlex
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from stallwatch import wording
+from stallwatch.incident import EVICTIONS, FAILED_TAGS, Incident
+
+from .ledger import Ledger, moment
+from .proposals import nodes_of, rests_on_timing
+from .records import Intervention
+
+_ALARM_SECONDS = 3600.0
+
+
+def presented(
+    incidents: Iterable[Incident], ledger: Ledger, now: float, exporter: str | None = None, id_prefix: str = ""
+) -> list[Incident]:
+    """Newest first. `exporter` and `id_prefix` choose among the incidents that only an action has."""
+    found = {incident.id: incident for incident in incidents}
+    for work in ledger.interventions:
+        if work.has_own_incident and exporter in (None, *work.exporters) and work.incident.id.startswith(id_prefix):
+            is_open = any(other.is_live for other in ledger.about(work.incident.id))
+            ending = {} if is_open else {"status": "resolved", "resolved_at": moment(work.changed_at)}
+            found[work.incident.id] = replace(work.incident, job=work.job, **ending)
+    shown = (_with_remediation(incident, ledger, now) for incident in found.values())
+    return sorted(shown, key=lambda incident: incident.opened_at, reverse=True)
+
+
+def _with_remediation(incident: Incident, ledger: Ledger, now: float) -> Incident:
+    works, dismissal = ledger.about(incident.id), ledger.dismissal_of(incident)
+    history = [entry for work in works for entry in work.history]
+    history += [
+        (strike.at, f"Gave {strike.gpu_uuid} a strike{', since withdrawn' if strike.is_withdrawn else ''}.")
+        for strike in ledger.strikes_in(incident.id)
+    ]
+    history += [(dismissal.at, f"{dismissal.actor}: Dismissed: {dismissal.reason}")] if dismissal else []
+    lines = [f"{moment(at):%Y-%m-%dT%H:%M:%SZ} {text}" for at, text in sorted(history, key=lambda entry: entry[0])]
+    incident = replace(incident, remediation=lines)
+    if dismissal:
+        ending = {"status": "resolved", "resolved_at": moment(dismissal.at), "action": "none", "next_steps": []}
+        return replace(incident, summary=_tagged(incident, "dismissed"), **ending)
+    if not works and rests_on_timing(incident):
+        by_hand = f"To evict it all the same: {_command('evict', nodes_of(incident)[0])}"
+        return replace(incident, next_steps=[*incident.next_steps, by_hand])
+    if not works:
+        return incident
+    work = next((work for work in reversed(works) if work.alarm), works[-1])
+    if work.origin == "strikes" and work.is_live and incident.action not in EVICTIONS:
+        incident = replace(incident, action="evict" if incident.kind == "hang" else "checkpoint_and_evict")
+    if work.alarm:
+        is_fresh = now - work.changed_at < _ALARM_SECONDS
+        reopened = {"status": "open", "resolved_at": None} if is_fresh else {}
+        incident = replace(
+            incident, severity="page", evidence=[wording.sentence(work.alarm), *incident.evidence], **reopened
+        )
+    tag = _tag(work)
+    return replace(
+        incident, summary=_tagged(incident, tag) if tag else incident.summary, next_steps=_steps(incident, work)
+    )
+
+
+def _tag(work: Intervention) -> str | None:
+    noun, doing, done = ("evict", "evicting", "evicted") if work.nodes else ("stop", "stopping", "stopped")
+    if work.is_dry or work.state == "expired":
+        return None
+    if work.alarm:
+        return FAILED_TAGS[not work.nodes]
+    if work.is_overruled and not work.held:
+        return "released"
+    return (
+        f"{noun} proposed"
+        if work.state == "proposed"
+        else doing
+        if work.state in ("cordon", "save", "verify", "stop")
+        else done
+    )
+
+
+def _tagged(incident: Incident, tag: str) -> str:
+    parts = [part for part in incident.summary.split(" | ") if part not in wording.ACTION_TAGS.values()]
+    return " | ".join([*parts[:2], tag, *parts[2:]])
+
+
+def _steps(incident: Incident, work: Intervention) -> list[str]:
+    if work.is_dry or work.state == "expired":
+        return incident.next_steps
+    steps = [step for step in incident.next_steps if " out of service" not in step]
+    if work.waits_for and not work.approved_by:
+        steps.insert(0, f"stallwatch approve {incident.id}")
+    elif work.state == "failed" and not work.was_stopped:
+        steps.insert(0, f"Mend that, then try again: stallwatch approve {incident.id}")
+    return [*steps, *(f"To put it back in service: {_command('release', node)}" for node in work.held)]
+
+
+def _command(verb: str, node: str) -> str:
+    return shlex.join(["stallwatch", verb, *(["--"] if node.startswith("-") else []), node])

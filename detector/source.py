@@ -1,0 +1,68 @@
+"""Where a command reads and writes: a detector's API, or a state directory."""
+
+import time
+from pathlib import Path
+
+from stallwatch.audit import AuditEntry, Command, Receipt
+from stallwatch.client import DetectorClient
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import Incident, Status
+from stallwatch.settings import Settings, load_settings
+
+from .remediation.operators import carry_out
+from .remediation.presentation import presented
+from .remediation.remediator import Remediator
+from .store import FILE_NAME, Database, IncidentStore, LedgerStore, presence
+
+
+class StateDirectory:
+    """Answers as `DetectorClient` does. A detector that runs on the directory reads the commands from the database."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.url = str(settings.state_directory)
+        self._settings = settings
+        if settings.state_dir and not settings.state_directory.is_dir():
+            raise StallwatchError(f"{self.url} is not a directory")
+        self._database = Database(settings.state_directory) if (settings.state_directory / FILE_NAME).exists() else None
+
+    @property
+    def is_empty(self) -> bool:
+        return self._database is None
+
+    def find(self, id_prefix: str) -> list[Incident]:
+        if self._database is None:
+            return []
+        stored = IncidentStore(self._database).newest_first(id_prefix)
+        return presented(stored, LedgerStore(self._database).load(), time.time(), None, id_prefix)
+
+    def status(self) -> Status:
+        return Status([], [], LedgerStore(self._database).load().paused_by if self._database else None)
+
+    def audit(self, after: int = 0) -> list[AuditEntry]:
+        return LedgerStore(self._database).audit(after) if self._database else []
+
+    def command(self, command: Command) -> Receipt:
+        if command.verb in ("approve", "evict") and not presence.has_detector(self._settings.state_directory):
+            raise StallwatchError(f"no detector is running on {self.url}; start one, or give --detector URL")
+        self._database = self._database or Database(self._settings.state_directory)
+        incidents = self.find(command.subject) if command.verb in ("approve", "dismiss") else []
+        return carry_out(command, incidents, LedgerStore(self._database), self._settings)
+
+    def stand_in_for_detector(self) -> None:
+        """A node can be released after the detector that took it out has gone, as one of `run` does."""
+        if self._database and not presence.has_detector(self._settings.state_directory):
+            store = LedgerStore(self._database)
+            for backend in {work.backend for work in store.load().interventions if work.releasing}:
+                Remediator(self._settings.model_copy(update={"backend": backend}), store).release_all()
+
+
+Source = DetectorClient | StateDirectory
+
+
+def open_source(state_dir: Path | None, detector: str | None) -> Source:
+    if state_dir and detector:
+        raise StallwatchError("give --state-dir or --detector, not both")
+    settings = load_settings(state_dir=state_dir, detector=detector)
+    if settings.detector and not state_dir:
+        return DetectorClient(settings.detector, settings, timeout_seconds=15)
+    return StateDirectory(settings)

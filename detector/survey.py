@@ -1,0 +1,95 @@
+"""Copies out of the engine what remediation needs. Of the jobs, only those that it may act on: there may be many."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterable
+
+from stallwatch.settings import Thresholds
+
+from .analysis import Hardware, RankView, lost_work
+from .case import Case
+from .fleet import Attempt, Fleet
+from .remediation.ledger import Ledger
+from .remediation.situation import Condition, JobFacts, RankFacts, Situation, Verdict
+
+_PAST_SECONDS = 900.0
+_PAST_JOBS = 256
+_CURRENT_SECONDS = 3.0
+_WARM_MULTIPLE = 3.0  # of `silent_seconds`
+
+
+class Survey:
+    def __init__(self, fleet: Fleet, limits: Thresholds) -> None:
+        self._fleet = fleet
+        self._limits = limits
+        self._began_at: float | None = None
+        self._past: deque[tuple[float, float, JobFacts]] = deque(maxlen=_PAST_JOBS)
+
+    def remember(self, attempt: Attempt, cases: list[Case], now: float) -> None:
+        """Call it before the attempt is retired."""
+        if attempt.job.ranks:
+            self._past.append((now, attempt.began_at, self._facts(attempt, cases, now)))
+
+    def situation(self, cases: Iterable[Case], ledger: Ledger, now: float) -> Situation:
+        self._began_at = now if self._began_at is None else self._began_at
+        hardware, still_open = self._fleet.hardware, [case for case in cases if case.is_open]
+        verdicts = {
+            case.incident.id: Verdict(case.incident, sorted(case.exporters), case.is_current(now, _CURRENT_SECONDS))
+            for case in still_open
+        }
+        homes = {gpu: home for work in ledger.holding for gpu in work.gpus if (home := hardware.home_of(gpu))}
+        serious = [case.incident for case in still_open if case.incident.severity != "info"]
+        names = {*(work.job for work in ledger.live), *(incident.job for incident in serious)}
+        runs = {name for work in ledger.live for name in work.exporters}
+        wants_all = (
+            any(work.owner is None for work in ledger.live)
+            or any(incident.kind == "device_fault" and incident.action != "none" for incident in serious)
+            or not set(homes.values()) <= ledger.nodes_out
+        )
+        jobs = [(began_at, facts) for at, began_at, facts in self._past if now - at < _PAST_SECONDS]
+        for attempt in self._fleet.attempts:
+            if attempt.job.ranks and (wants_all or attempt.job.name in names or attempt.exporters & runs):
+                jobs.append((attempt.began_at, self._facts(attempt, still_open, now)))
+        nodes = {*hardware.nodes, *(node for _, job in jobs for node in job.nodes)}
+        is_warm = now - self._began_at >= _WARM_MULTIPLE * self._limits.silent_seconds
+        return Situation(verdicts, [job for _, job in sorted(jobs, key=lambda pair: pair[0])], nodes, homes, is_warm)
+
+    def _facts(self, attempt: Attempt, cases: list[Case], now: float) -> JobFacts:
+        job, own = attempt.job, {case.topic: case for case in cases if case.attempt is attempt and case.is_open}
+        ranks = [
+            RankFacts(
+                view.report.ring,
+                _node_of(view, self._fleet.hardware),
+                view.exporter,
+                view.report.identity.seat,
+                view.report.saver,
+                view.ending,
+            )
+            for view in job.ranks.values()
+        ]
+        slow = own.get("slow")
+        return JobFacts(
+            job.name,
+            job.world_size,
+            ranks,
+            self._condition(attempt, now),
+            lost_work(job),
+            statistics.median(job.step_seconds) if job.step_seconds else None,
+            max(job.history.step_counts.values(), default=0),
+            is_slow=slow is not None and slow.incident.severity != "info",
+            looping_incident=own["stop"].incident.id if attempt.is_looping and "stop" in own else None,
+        )
+
+    def _condition(self, attempt: Attempt, now: float) -> Condition:
+        job = attempt.job
+        if attempt.trouble:
+            return attempt.trouble
+        if job.is_closed:
+            return "ended"
+        is_ending = any(view.ending for view in job.ranks.values())
+        return "blind" if is_ending or job.unseen_ranks(now, self._limits.silent_seconds) else "moving"
+
+
+def _node_of(view: RankView, hardware: Hardware) -> str:
+    node = hardware.place(view)[0]
+    return node.name if node else view.node

@@ -1,0 +1,163 @@
+"""The Checkpointer in one process, with no Stallwatch service."""
+
+import errno
+import json
+import os
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from stallwatch.trainer_hooks import Checkpointer
+
+
+class Net(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.used, self.late, self.frozen = nn.Linear(4, width), nn.Linear(4, width), nn.Linear(4, width)
+        self.frozen.requires_grad_(False)
+        self.register_buffer("mask", torch.tensor([0.0, -float("inf")]))
+
+    def forward(self, inputs, step):
+        return self.used(inputs) + self.frozen(inputs) + (self.late(inputs) if step >= 7 else 0)
+
+
+class Job:
+    def __init__(self, folder, optimizer=torch.optim.Adam, width=4, **options):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        self.model, self.head, self.dice = Net(width), nn.Linear(width, 1), torch.Generator().manual_seed(1)
+        self.optimizer = optimizer([{"params": self.model.parameters()}, {"params": self.head.parameters()}], lr=0.1)
+        self.schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(self.optimizer, patience=0)
+        state = vars(self)
+        self.checkpoints = Checkpointer(folder, **({"every": 2} | state | options))
+
+    def train(self, until, before=lambda step: None):
+        first = self.checkpoints.resume()
+        for step in range(first, until):
+            inputs = torch.randn(4) + torch.randn(4, generator=self.dice) + random.random() + np.random.rand()
+            self.optimizer.zero_grad()
+            (loss := self.head(self.model(inputs, step)).square().sum()).backward()
+            self.optimizer.step()
+            self.schedule.step(loss.item())
+            before(step)
+            self.checkpoints.step()
+        for thread in threading.enumerate():
+            if thread.name == "stallwatch-save":
+                thread.join()
+        return first
+
+    def weights(self):
+        return [parameter.tolist() for parameter in (*self.model.parameters(), *self.head.parameters())]
+
+
+def steps(folder):
+    return [int(name.removeprefix("step-")) for name in sorted(os.listdir(folder)) if "replaced" not in name]
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad])
+def test_resume_is_bit_identical_with_unused_and_frozen_parameters(tmp_path, optimizer):
+    unbroken = Job(tmp_path / "unbroken", optimizer, every=None)
+    unbroken.train(12)
+    Job(tmp_path, optimizer).train(5)
+    resumed = Job(tmp_path, optimizer)
+    assert resumed.train(12) == 4
+    assert resumed.weights() == unbroken.weights()
+
+
+def test_only_the_newest_are_kept_and_torch_reads_them(tmp_path):
+    job = Job(tmp_path / "ckpt", keep=2, stage_dir=tmp_path / "nvme")
+    job.train(10)
+    assert (steps(tmp_path / "ckpt"), os.listdir(tmp_path / "nvme")) == ([8, 10], [])
+    dcp_to_torch_save(tmp_path / "ckpt/step-00000010", tmp_path / "whole.pt")
+    assert torch.load(tmp_path / "whole.pt", weights_only=False)["head"]["bias"] == job.head.bias
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "said"),
+    [
+        ("__0_0.distcp", flip_a_bit, "__0_0.distcp has changed"),
+        ("__0_0.distcp", lambda path: os.truncate(path, 10), "has 10 of its"),
+        ("__0_0.distcp", os.unlink, "No such file"),
+        (".metadata", flip_a_bit, ".metadata has changed"),
+        ("stallwatch.json", os.unlink, "stallwatch.json cannot be read"),
+        ("stallwatch.json", lambda path: path.write_text("[1]"), "stallwatch.json cannot be read"),
+    ],
+)
+def test_damaged_checkpoint_is_passed_over_and_does_not_push_out_a_good_one(tmp_path, capsys, name, harm, said):
+    Job(tmp_path).train(4)
+    harm(tmp_path / "step-00000004" / name)
+    assert Job(tmp_path, every=5, keep=2).train(5) == 2
+    assert said in capsys.readouterr().err
+    assert steps(tmp_path) == [2, 4, 5]
+
+
+def test_state_that_is_not_finite_never_replaces_a_good_one(tmp_path, capsys):
+    job = Job(tmp_path, keep=1)
+    job.train(10, lambda step: step == 2 and job.head.bias.data.fill_(float("inf")))
+    assert steps(tmp_path) == [2]
+    assert "has non-finite values" in capsys.readouterr().err
+
+
+def test_full_disk_is_a_warning_and_the_next_save_tries_again(tmp_path, capsys, monkeypatch):
+    def fsync(descriptor):
+        monkeypatch.undo()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    Job(tmp_path).train(4)
+    assert "the save at step 2 failed, and training goes on: rank 0: [Errno 28] No space" in capsys.readouterr().err
+    assert steps(tmp_path) == [4]
+
+
+def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(tmp_path, monkeypatch):
+    may_write, fsync, job, seen = threading.Event(), os.fsync, Job(tmp_path, every=4), {}
+    monkeypatch.setattr(os, "fsync", lambda descriptor: may_write.wait(60) and fsync(descriptor))
+
+    def before(step):
+        seen[step + 1] = (job.weights(), [name for name in os.listdir(tmp_path) if name.startswith("step")])
+        if step == 6:
+            may_write.set()
+
+    job.train(7, before)
+    resumed = Job(tmp_path)
+    assert (seen[7][1], resumed.checkpoints.resume(), resumed.weights()) == ([], 4, seen[4][0])
+
+
+def test_checkpoint_that_does_not_fit_is_an_error_and_no_fresh_start(tmp_path):
+    Job(tmp_path).train(2)
+    with pytest.raises(ValueError, match=r"does not fit this job: Size mismatch"):
+        Job(tmp_path, width=5).train(3)
+    with pytest.raises(ValueError, match="holds no 'teacher'"):
+        Job(tmp_path, teacher=nn.Linear(1, 1)).train(3)
+    manifest = tmp_path / "step-00000002/stallwatch.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    with pytest.raises(RuntimeError, match="newer Stallwatch"):
+        Job(tmp_path).train(3)
+
+
+def test_script_that_forgets_to_resume_loses_no_earlier_checkpoint(tmp_path, capsys):
+    Job(tmp_path).train(6)
+    job = Job(tmp_path, keep=1, every=4)
+    job.checkpoints.resume = lambda: 0
+    job.train(8)
+    assert "resume() was not called" in capsys.readouterr().err
+    assert (steps(tmp_path), len(list(tmp_path.glob("step-00000004.replaced-*")))) == ([2, 6, 8], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [({"every": 0}, "every must be"), ({"keep": 0}, "keep must be"), ({"evry": 5}, "evry= needs state_dict")],
+)
+def test_bad_argument_is_named(tmp_path, options, said):
+    with pytest.raises((TypeError, ValueError), match=said):
+        Checkpointer(tmp_path, **options)

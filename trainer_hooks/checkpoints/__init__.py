@@ -1,0 +1,1 @@
+"""Saving and resuming, at intervals and on request. docs/checkpoints.md explains it."""

@@ -1,0 +1,129 @@
+"""The checkpoints on disk. One is written under a hidden name, and gets its own only when it is whole."""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+VERSION: Final = 1
+MANIFEST: Final = "stallwatch.json"
+
+_NAME = re.compile(r"step-([0-9]{8,})")
+_DRAFT = re.compile(r"\.step-[0-9]{8,}\.[0-9a-f]{8}\.(draft|old)")
+_CHUNK_BYTES = 8 << 20
+
+Sums = dict[str, tuple[int, int]]
+"""By file: its size and its CRC-32."""
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    world_size: int
+    files: Sums
+
+
+def path_of(directory: Path, step: int) -> Path:
+    return directory / f"step-{step:08d}"
+
+
+def draft_of(directory: Path, step: int, team: str) -> Path:
+    return directory / f".step-{step:08d}.{team}.draft"
+
+
+def steps_in(directory: Path) -> list[int]:
+    """Newest first."""
+    names = os.listdir(directory) if directory.exists() else []
+    return sorted((int(found[1]) for name in names if (found := _NAME.fullmatch(name))), reverse=True)
+
+
+def sum_of(path: Path) -> tuple[int, int]:
+    size = crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return size, crc
+
+
+def move(source: Path, target: Path, expected: tuple[int, int]) -> None:
+    shutil.copyfile(source, target)
+    _flush(target)
+    if sum_of(target) != expected:
+        raise OSError(f"{target} differs from what was copied to it")
+    source.unlink()
+
+
+def read_manifest(directory: Path, step: int) -> Manifest:
+    """Raises Damaged, or RuntimeError for the work of a newer Stallwatch."""
+    path = path_of(directory, step) / MANIFEST
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["version"] > VERSION:
+            raise RuntimeError(f"{path.parent} was written by a newer Stallwatch (format {fields['version']})")
+        files = {str(name): (int(size), int(crc)) for name, (size, crc) in fields["files"].items()}
+        if fields["step"] != step or fields["world_size"] < 1 or ".metadata" not in files:
+            raise ValueError("it describes another checkpoint")
+        return Manifest(step, int(fields["world_size"]), files)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"{MANIFEST} cannot be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+def damage_in(path: Path, files: Sums) -> str | None:
+    for name, expected in files.items():
+        try:
+            size, crc = sum_of(path / name)
+        except OSError as error:
+            return f"{name} cannot be read: {error.strerror}"
+        if (size, crc) != expected:
+            return f"{name} has changed" if size == expected[0] else f"{name} has {size} of its {expected[0]} bytes"
+    return None
+
+
+def publish(draft: Path, manifest: Manifest) -> Path:
+    for name, (size, _) in manifest.files.items():
+        if not (draft / name).is_file() or (draft / name).stat().st_size != size:
+            raise OSError(f"rank 0 does not see {name} in {draft.parent}: all ranks must share that directory")
+    (draft / MANIFEST).write_text(json.dumps({"version": VERSION, **vars(manifest)}, indent=1))
+    for path in (draft / MANIFEST, draft / ".metadata", draft):
+        _flush(path)
+    target = path_of(draft.parent, manifest.step)
+    if target.exists():  # damaged, or from a run that this one did not resume: either way not ours to delete
+        target.rename(target.with_name(f"{target.name}.replaced-{os.urandom(4).hex()}"))
+    draft.rename(target)
+    _flush(draft.parent)
+    return target
+
+
+def prune(directory: Path, newest: int, keep: int, damaged: Collection[int]) -> None:
+    """Call it only after `newest` is published. Damaged checkpoints are neither counted nor removed."""
+    steps = [step for step in steps_in(directory) if step <= newest and step not in damaged]
+    for step in [step for step in steps if (path_of(directory, step) / MANIFEST).exists()][keep:]:
+        # Renamed first, so that a kill leaves no half of it under its name.
+        path_of(directory, step).rename(draft_of(directory, step, "0" * 8).with_suffix(".old"))
+    remove_drafts(directory)
+
+
+def remove_drafts(directory: Path, but: Path | None = None) -> None:
+    for path in directory.glob(".step-*"):
+        if _DRAFT.fullmatch(path.name) and path != but:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot flush a directory
+            raise
+    finally:
+        os.close(descriptor)

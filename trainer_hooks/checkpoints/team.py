@@ -1,0 +1,117 @@
+"""Lets the ranks exchange small objects without a process group.
+
+A script often destroys its groups while its last save is still being written. The store outlives them.
+"""
+
+import contextlib
+import itertools
+import os
+import pickle
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .ballot import Abandoned, Ballot, World, describe, poll
+
+_PATIENCE_SECONDS = 3600.0
+_AFTER_CRASH_SECONDS = 10.0
+_FAREWELL_SECONDS = 5.0
+
+_teams = itertools.count()
+
+
+class Team:
+    """Every rank makes the same calls in the same order, on one thread at a time."""
+
+    def __init__(self) -> None:
+        self.world = World.current()
+        self.name = ""
+        self._number = next(_teams)
+        self._tasks = itertools.count()
+        self._turns = itertools.count()
+        self._task: str | None = None
+        self._crashed_at: float | None = None
+
+    @contextlib.contextmanager
+    def task(self) -> Iterator[None]:
+        """An error on any rank ends the task on all of them, as Abandoned."""
+        number, self._task, self._turns = next(self._tasks), None, itertools.count()
+        self.name = self.name or self._meet()
+        self._task = f"{self.name}/{number}"
+        try:
+            yield
+        except Abandoned as error:
+            Ballot(self.world, self._task).veto(str(error))
+            raise
+        except Exception as error:
+            reason = f"rank {self.world.rank}: {describe(error)}"
+            Ballot(self.world, self._task).veto(reason)
+            raise Abandoned(reason) from error
+
+    def consult(self, part: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
+        """Rank 0 turns all the ranks' parts into an answer for each."""
+        world, key = self.world, f"stallwatch/{self._task}/{next(self._turns)}"
+        if world.rank:
+            world.store.set(f"{key}/part/{world.rank}", _pack(part))
+            return self._take(f"{key}/answer/{world.rank}")
+        answers = decide([part, *(self._take(f"{key}/part/{rank}") for rank in range(1, world.size))])
+        keys = [f"{key}/answer/{rank}" for rank in range(1, world.size)]
+        for address, answer in zip(keys, answers[1:], strict=True):
+            world.store.set(address, _pack(answer))
+        # This process may host the store, and be about to exit.
+        poll(lambda: None if any(world.store.check([address]) for address in keys) else True, _FAREWELL_SECONDS)
+        return answers[0]
+
+    def share(self, part: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        return self.consult(part, lambda parts: [decide(parts)] * len(parts))
+
+    def _take(self, key: str) -> Any:
+        data = self._wait(lambda: self.world.peek(key))
+        self.world.store.delete_key(key)
+        return pickle.loads(zlib.decompress(data))
+
+    def _meet(self) -> str:
+        """A name that is new to the store. Under torchrun the store still holds the keys of earlier attempts."""
+        world, mine, key = self.world, os.urandom(4).hex(), f"stallwatch/team/{self._number}"
+        if world.rank:
+            world.store.set(f"{key}/{world.rank}", mine)
+            name: str = self._wait(lambda: world.peek(f"{key}/welcome/{mine}")).decode()
+            world.store.set(f"{key}/{name}/{world.rank}", "1")
+            return name
+        missing = set(range(1, world.size))
+
+        def welcome() -> bool | None:
+            for rank in list(missing):
+                if world.store.check([f"{key}/{mine}/{rank}"]):
+                    missing.remove(rank)
+                elif theirs := world.peek(f"{key}/{rank}"):
+                    world.store.set(f"{key}/welcome/{theirs.decode()}", mine)
+            return None if missing else True
+
+        self._wait(welcome)
+        return mine
+
+    def _wait(self, look: Callable[[], Any]) -> Any:
+        def look_or_give_up() -> Any:
+            if (found := look()) is not None:
+                return found
+            if self._task:
+                Ballot(self.world, self._task).result()
+            if hasattr(sys, "last_value") and not threading.main_thread().is_alive():
+                self._crashed_at = self._crashed_at or time.monotonic()
+                if (
+                    time.monotonic() - self._crashed_at > _AFTER_CRASH_SECONDS
+                ):  # else this thread would hold up the exit
+                    raise Abandoned("the job has failed")
+            return None
+
+        if (found := poll(look_or_give_up, _PATIENCE_SECONDS)) is None:
+            raise Abandoned("another rank has not answered for an hour")
+        return found
+
+
+def _pack(value: Any) -> bytes:
+    return zlib.compress(pickle.dumps(value), 1)

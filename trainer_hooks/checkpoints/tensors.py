@@ -1,0 +1,65 @@
+"""Walks the tensors of a state, whether they are whole or sharded."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+
+_CHUNK_ELEMENTS = 1 << 24
+
+
+def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(item, f"{name}.{key}" if name else str(key))
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) or hasattr(tensor, "to_local")
+
+
+def copied_to_host(value: Any) -> Any:
+    """Training goes on changing the originals."""
+    if isinstance(value, ShardedTensor):
+        return copy.deepcopy(value) if value.device.type == "cpu" else value.cpu()
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, Mapping):
+        return {key: copied_to_host(item) for key, item in value.items()}
+    return [copied_to_host(item) for item in value] if isinstance(value, list) else copy.deepcopy(value)
+
+
+def with_infinities(state: Any) -> set[str]:
+    """Masks and running minima begin that way, and are no sign of divergence."""
+    return {name for name, tensor in tensors_in(state) if any(part.isinf().any() for part in _parts(tensor))}
+
+
+def first_non_finite(state: Any, may_be_infinite: Collection[str] = (), only_nan: bool = False) -> str | None:
+    for name, tensor in tensors_in(state):
+        is_lenient = only_nan or name in may_be_infinite
+        if any(part.isnan().any() if is_lenient else not part.isfinite().all() for part in _parts(tensor)):
+            return name
+    return None
+
+
+def divergence_check(module: torch.nn.Module) -> Callable[[], str | None]:
+    """For a model that others save. The check names a parameter that is no longer finite."""
+    may_be_infinite = with_infinities(dict(module.named_parameters()))
+    return lambda: first_non_finite(dict(module.named_parameters()), may_be_infinite)
+
+
+def _parts(tensor: Any) -> Iterator[torch.Tensor]:
+    """In pieces, so that a check needs little memory."""
+    if isinstance(tensor, ShardedTensor):
+        shards = [shard.tensor for shard in tensor.local_shards()]
+    else:
+        shards = [tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()]
+    for shard in shards:
+        is_plain = type(shard) is torch.Tensor and not shard.is_meta and shard.layout == torch.strided
+        if is_plain and (shard.is_floating_point() or shard.is_complex()):
+            for part in shard.reshape(-1).split(_CHUNK_ELEMENTS):
+                yield part.float() if part.element_size() == 1 else part  # 8-bit floats have no such tests

@@ -1,0 +1,28 @@
+"""Keeps the job's loss in the ring without ever waiting for the device."""
+
+from typing import Any
+
+import torch
+
+from .recorder import Recorder
+
+
+class _InFlight:
+    copy: tuple[torch.Tensor, Any] | None = None  # from the GPU, and the event that marks its arrival
+
+
+def note_loss(recorder: Recorder, loss: Any) -> None:
+    if not isinstance(loss, torch.Tensor):
+        recorder.ring.loss(float(loss))
+        return
+    value = loss.detach()
+    value = value.to_local() if hasattr(value, "to_local") else value
+    value = value if value.numel() == 1 else value.float().mean()
+    if value.device.type == "cpu":
+        recorder.ring.loss(float(value))
+    elif value.is_cuda and not torch.cuda.is_current_stream_capturing():
+        if _InFlight.copy:
+            if not _InFlight.copy[1].query():
+                return
+            recorder.ring.loss(float(_InFlight.copy[0]))
+        _InFlight.copy = (value.to("cpu", non_blocking=True), torch.cuda.current_stream(value.device).record_event())
