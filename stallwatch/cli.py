@@ -1,5 +1,7 @@
 """The table of commands. A component is imported only when its command runs."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -31,6 +33,7 @@ COMMANDS = {
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a verdict must also print in an ASCII locale
+    atexit.register(gc.freeze)  # collecting the libraries at exit would add half a second to every job
     app = App(name="stallwatch", help="Names the rank that stalls a distributed PyTorch job.", version=__version__)
     for name, (target, summary) in COMMANDS.items():
         app.command(target, name=name, help=summary)

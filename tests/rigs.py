@@ -206,7 +206,9 @@ class Bench:
         (folder / "kmsg").touch()  # the machine's own kernel log is not this test's
         self.processes = []
         inherited = {
-            name: value for name, value in os.environ.items() if not name.startswith(("STALLWATCH_", "SLURM", "NCCL_"))
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("STALLWATCH_", "SLURM", "NCCL_", "PYTHONDONTWRITE"))
         }
         self.environment = inherited | {
             "STALLWATCH_RING_DIR": str(self.rings),

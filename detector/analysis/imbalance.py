@@ -1,7 +1,8 @@
 """Time lost to the way the work is divided. No rank is at fault, so this is never more than an `info`."""
 
+from collections import defaultdict
+
 import numpy as np
-import pandas as pd
 
 from stallwatch import wording
 from stallwatch.settings import Thresholds
@@ -19,13 +20,18 @@ def find_heavy_stage(steps: Steps, roles: Roles, limits: Thresholds) -> Finding 
     if len(steps) < limits.slow_steps or len(set(roles.stages.values())) < 2:
         return None
     steps = steps.select(slice(-_STEPS, None))
-    own = pd.Series(np.nanmedian(steps.own_running, axis=0))
-    by_stage = own.groupby(pd.Series(roles.stages)).agg(["min", "median"]).dropna()
+    own = np.nanmedian(steps.own_running, axis=0)
+    by_stage: defaultdict[int, list[float]] = defaultdict(list)
+    for rank, stage in sorted(roles.stages.items()):
+        if np.isfinite(own[rank]):
+            by_stage[stage].append(float(own[rank]))
     if len(by_stage) < 2:
         return None
-    heaviest = int(by_stage.index[int(by_stage["min"].argmax())])  # every replica must be heavy, or it is a straggler
-    heavy, others = float(by_stage["min"].max()), float(by_stage["median"].drop(heaviest).median())
-    lost = float(by_stage["median"][heaviest] - by_stage["median"].mean())
+    heaviest = max(by_stage, key=lambda stage: min(by_stage[stage]))  # with one heavy replica, it is a straggler
+    medians = {stage: float(np.median(values)) for stage, values in by_stage.items()}
+    heavy = min(by_stage[heaviest])
+    others = float(np.median([value for stage, value in medians.items() if stage != heaviest]))
+    lost = medians[heaviest] - float(np.mean(list(medians.values())))
     if heavy < (1 + limits.imbalance_ratio) * others or lost < limits.excess_seconds:
         return None
     ranks = [rank for rank, stage in roles.stages.items() if stage == heaviest]

@@ -1,5 +1,7 @@
 """All the findings about one attempt: the ranks' own, then the devices behind them."""
 
+from stallwatch.incident import FAMILIES
+
 from .devices import telling
 from .devices.scene import Scene
 from .devices.slow_causes import explain_slowness
@@ -20,6 +22,7 @@ class Investigation:
         self._job = job
         self._version = 0
         self._slowness: list[Finding] = []
+        self._explained: dict[int, Finding] = {}  # by place in `_slowness`: those with a device behind them
         self._onsets: dict[object, tuple[float, float]] = {}  # when each slowness began, and was last found
         self._transport = TransportJudge(job)
         self._misconfigurations: list[Finding] = []
@@ -40,15 +43,23 @@ class Investigation:
         job = self._job
         if job.history.version != self._version:  # only new steps can change it
             self._version, self._slowness = job.history.version, find_slowness(job, scene.limits)
+            self._explained = {}
             self._note_onsets()
         if scene.now - self._transport_at >= _TRANSPORT_SECONDS or job.is_closed:
             self._transport_at, self._misconfigurations = scene.now, self._transport.judge(scene)
-        slow = [explain_slowness(found, job, scene, self._onsets[_subject(found)][0]) for found in self._slowness]
+        slow = [self._explain(place, found, scene) for place, found in enumerate(self._slowness)]
         return [
             *(telling.with_addresses(finding, job, scene) for finding in slow),
             *self._misconfigurations,
             *filter(None, [find_failed_save(job)]),
         ]
+
+    def _explain(self, place: int, found: Finding, scene: Scene) -> Finding:
+        """A GPU cools when its job stops. Only new steps can clear it."""
+        explained = explain_slowness(found, self._job, scene, self._onsets[_subject(found)][0])
+        if explained.cause in FAMILIES:
+            self._explained[place] = explained
+        return self._explained.get(place, explained)
 
     def _note_onsets(self) -> None:
         """The history is a window, so a finding alone would begin later and later."""

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from stallwatch import wording
 from stallwatch.incident import Culprit
@@ -115,14 +114,15 @@ def _slowdown(change: _Change, cause: str, loader: float, gc: float) -> Finding:
 
 
 def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
-    table = pd.DataFrame(steps.transfers)
-    if table.empty:
+    channels = list(dict.fromkeys(channel for row in steps.transfers for channel in row))
+    if not channels:
         return None
-    past = pd.DataFrame(baseline.transfers).reindex(columns=table.columns, index=range(len(baseline)))
-    found = _changes(steps, table.to_numpy(float), baseline, past.to_numpy(float), limits)
-    slow = {
-        str(table.columns[column]): change for column, change in found.items() if change.at_least >= _TRANSFER_RATIO
-    }
+    table, past = (
+        np.array([[row.get(name, np.nan) for name in channels] for row in part.transfers]).reshape(-1, len(channels))
+        for part in (steps, baseline)
+    )
+    found = _changes(steps, table, baseline, past, limits)
+    slow = {channels[column]: change for column, change in found.items() if change.at_least >= _TRANSFER_RATIO}
     if not slow:
         return None
     change = max(slow.values(), key=lambda change: change.now - change.was)
@@ -144,7 +144,7 @@ def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thre
         f"last to arrive, up from {wording.duration(item.was)}."
         for channel, item in list(slow.items())[:4]
     ]
-    nodes = {str(channel): {job.ranks[rank].node for rank in members[str(channel)]} for channel in table.columns}
+    nodes = {channel: {job.ranks[rank].node for rank in members[channel]} for channel in channels}
     shared = set.intersection(*(nodes[channel] for channel in slow))
     shared -= {
         node for channel, spanned in nodes.items() if channel not in slow and len(spanned) > 1 for node in spanned

@@ -38,7 +38,8 @@ class Remediator:
 
     def tick(self, situation: Situation) -> list[Change]:
         """Returns what changed. Raises StallwatchError if the database fails; then nothing is done."""
-        began_at, done = time.monotonic(), []
+        began_at = time.monotonic()
+        done: list[Change] = []
         known, self.ledger = self.ledger.revision, self._store.load(self.ledger)
         for _ in range(_MAX_PROPOSALS):
             if self.ledger.revision != known + len(done):

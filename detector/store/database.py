@@ -1,20 +1,21 @@
 """Opens the database and keeps its schema current."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import alembic.command
 import msgspec
 import sqlalchemy as sa
-from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
 
 from stallwatch.errors import StallwatchError
 
+from .schema import REVISION, metadata
+
 FILE_NAME = "stallwatch.db"
 _BUSY_SECONDS = 10
+
+_versions = sa.Table("alembic_version", sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True))
 
 
 class Database:
@@ -43,18 +44,21 @@ class Database:
             yield connection
 
     def _migrate(self) -> None:
-        config = Config()
-        config.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
-        known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
         with self.reading() as connection:
-            current = MigrationContext.configure(connection).get_current_revision()
-        if current == known[0]:
-            return
-        if current not in (None, *known):
-            raise StallwatchError(f"{self.path} was written by a newer Stallwatch (schema {current}); upgrade this one")
+            if _revision(connection) == REVISION:
+                return
         with self.writing() as connection:
-            config.attributes["connection"] = connection
-            alembic.command.upgrade(config, "head")
+            current = _revision(connection)
+            if current is None:  # no need for Alembic, whose import would delay every `run`
+                metadata.create_all(connection)
+                _versions.create(connection, checkfirst=True)
+                connection.execute(_versions.insert().values(version_num=REVISION))
+            elif current > REVISION:
+                raise StallwatchError(
+                    f"{self.path} was written by a newer Stallwatch (schema {current}); upgrade this one"
+                )
+            else:
+                importlib.import_module(".migrations.upgrade", __package__).upgrade(connection)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -62,3 +66,8 @@ class Database:
             yield
         except (sa.exc.SQLAlchemyError, OSError, ValueError, msgspec.MsgspecError) as error:
             raise StallwatchError(f"cannot use {self.path}: {getattr(error, 'orig', None) or error}") from error
+
+
+def _revision(connection: sa.Connection) -> str | None:
+    has_table = sa.inspect(connection).has_table(_versions.name)
+    return connection.scalar(sa.select(_versions.c.version_num)) if has_table else None

@@ -2,6 +2,8 @@
 
 import sqlalchemy as sa
 
+REVISION = "0002"
+
 metadata = sa.MetaData()
 
 incidents = sa.Table(

@@ -1,8 +1,10 @@
 """Scripts as the frameworks' own guides write them.
 
-Usage: frameworks.py spawn|trainer|lightning none|hang|crash|slow
+Usage: frameworks.py spawn|trainer|lightning none|hang|crash|slow|evict
 """
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -12,7 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 FRAMEWORK, FAULT = sys.argv[1:3]
-STEPS = 5000 if FAULT == "slow" else 40
+IS_RESUMED = os.path.exists("resume")
+STEPS = 5000 if FAULT in ("slow", "evict") else 40
 
 
 class Rows(torch.utils.data.Dataset):
@@ -43,6 +46,25 @@ class Model(nn.Module):
         return {"loss": self.layer(x).square().mean()}
 
 
+def note(step):
+    """Returns whether to stop."""
+    if dist.get_rank() == 0:
+        with open("steps-0", "a") as log:
+            print(step - 1, file=log)
+    return IS_RESUMED
+
+
+def break_first_save():
+    save = torch.save
+
+    def full_disk(*args, **kwargs):
+        torch.save = save
+        raise OSError(28, "No space left on device")
+
+    if not IS_RESUMED and os.environ.get("LOCAL_RANK", "0") == "0":
+        torch.save = full_disk
+
+
 def worker(rank):
     os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12355")
     dist.init_process_group("gloo", rank=rank, world_size=2)
@@ -65,7 +87,20 @@ def trainer():
     arguments = TrainingArguments(
         "out", per_device_train_batch_size=1, num_train_epochs=1, use_cpu=True, ddp_backend="gloo", report_to=[]
     )
-    Trainer(Model(), arguments, train_dataset=Rows()).train()
+    if FAULT != "evict":
+        Trainer(Model(), arguments, train_dataset=Rows()).train()
+        return
+    from transformers import TrainerCallback
+
+    from stallwatch.trainer_hooks.huggingface import StallwatchCallback
+
+    class Notes(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = note(state.global_step)
+
+    break_first_save()
+    fitter = Trainer(Model(), arguments, train_dataset=Rows(), callbacks=[Notes(), StallwatchCallback()])
+    fitter.train(resume_from_checkpoint=IS_RESUMED)
 
 
 def lightning():
@@ -82,9 +117,20 @@ def lightning():
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    fitter = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1)
-    fitter.fit(Module(), torch.utils.data.DataLoader(Rows()))
+    callbacks = []
+    if FAULT == "evict":
+        from stallwatch.trainer_hooks.lightning import StallwatchCallback
+
+        class Notes(lightning.Callback):
+            def on_train_batch_end(self, trainer, *_):
+                trainer.should_stop = note(trainer.global_step)
+
+        break_first_save()
+        callbacks = [Notes(), StallwatchCallback(), lightning.pytorch.callbacks.ModelCheckpoint("out", save_last=True)]
+    fitter = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, callbacks=callbacks)
+    fitter.fit(Module(), torch.utils.data.DataLoader(Rows()), ckpt_path="last" if IS_RESUMED else None)
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # saves a second of collecting torch at exit
     globals()[FRAMEWORK]()

@@ -5,7 +5,9 @@ Under torchrun it is one rank. Otherwise it forks its ranks, which saves importi
 """
 
 import argparse
+import atexit
 import datetime
+import gc
 import os
 import random
 import sys
@@ -136,6 +138,7 @@ def main(scenarios):
     scenario = scenarios[options.scenario]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
+    atexit.register(gc.freeze)  # saves a second of collecting torch at exit
     if "RANK" in os.environ:
         return _run(int(os.environ["RANK"]), scenario, options)
     if {"training", "model", "train_on_rows", "optim", "train"}.intersection(scenario.__code__.co_names):

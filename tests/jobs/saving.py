@@ -6,6 +6,8 @@ A rank is slow while FOLDER/hot names its GPU, and stops itself when FOLDER/froz
 """
 
 import argparse
+import atexit
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -166,6 +168,7 @@ def train(rank, world, local_rank, init_method):
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # saves a second of collecting torch at exit
     torch.set_num_threads(1)
     variables = os.environ
     if "RANK" in variables:

@@ -1,10 +1,11 @@
-"""Unmodified scripts that use `mp.spawn`, Hugging Face's Trainer and Lightning."""
+"""Scripts that use `mp.spawn`, Hugging Face's Trainer and Lightning."""
 
 import importlib.util
 
 import pytest
 
 from tests.rigs import JOB_PYTHON, JOBS, TORCHRUN, alarms, gist, line_of, private_network, unavailable
+from tests.saving import SavingJob, logged
 
 NEEDS = {"spawn": "torch", "trainer": "transformers", "lightning": "lightning"}
 
@@ -15,7 +16,9 @@ def start(request, bench):
         unavailable(f"{NEEDS[request.param]} is not installed")
     launcher = [*TORCHRUN, "--nproc-per-node=2"] if request.param == "trainer" else [JOB_PYTHON]
     command = [*launcher, JOBS / "frameworks.py", request.param]
-    return lambda fault: bench.run(*command, fault, flags=("--on-hang", "stop"), prefix=private_network())
+    return lambda fault, *flags: bench.run(
+        *command, fault, flags=("--on-hang", "stop", *flags), prefix=private_network()
+    )
 
 
 def test_healthy(start):
@@ -38,3 +41,20 @@ def test_fault_in_the_dataset(start, fault, cause, severity):
 
 def test_slow_loader(start):
     assert gist(start("slow").incident(severity="ticket")) == ("straggler", "data_loader", "ticket", [1])
+
+
+@pytest.mark.parametrize("start", ["trainer", "lightning"], indirect=True)
+def test_callback_survives_a_failed_save_and_then_saves_for_an_eviction(start, bench):
+    bench.environment["STALLWATCH_NODE"] = "node-0"
+    run, job = start("evict", "--mode", "approve"), SavingJob(bench.folder)
+    job.go_on(10, lambda: run.err)
+    assert bench.stallwatch("evict", "node-0", "--state-dir", bench.state).wait() == 0
+    failure = logged(bench, "The save failed: rank 0: [Errno 28]", lambda: run.err)
+    job.go_on(10, lambda: run.err)
+    assert bench.stallwatch("approve", failure.incident, "--state-dir", bench.state).wait() == 0
+    assert run.wait() == 75, run.err
+    done = len(job.steps())
+    (bench.folder / "resume").touch()
+    resumed = start("evict")
+    assert resumed.wait() == 0, resumed.err
+    assert job.steps() == list(range(done + 1))

@@ -165,3 +165,20 @@ guard.tell(lambda recorder: signal.raise_signal(signal.SIGALRM))
     process = bench.start(sys.executable, "-c", program)
     assert process.wait() == 1
     assert process.err.endswith("TimeoutError: the job's own\n")
+
+
+def test_exception_of_a_signal_handler_that_runs_in_the_gc_callback_is_not_lost(bench):
+    script = """
+import ctypes, functools, gc, signal, sys, time, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+class Garbage:
+    __del__ = functools.partial(getattr(ctypes.PyDLL(None), "raise"), signal.SIGTERM)  # runs no Python code
+garbage = Garbage()
+garbage.cycle = garbage
+del garbage
+gc.collect()
+time.sleep(20)
+"""
+    process = bench.start(JOB_PYTHON, "-c", script, env=ATTACHED)
+    assert (process.wait(), process.err) == (7, "")

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sqlite3
 
+import msgspec
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
@@ -13,8 +14,8 @@ from msgspec.structs import replace
 from stallwatch import wording
 from stallwatch.detector.engine import Engine
 from stallwatch.detector.service import Service
-from stallwatch.detector.store import Database, IncidentStore, StoredIncident
-from stallwatch.detector.store.schema import metadata
+from stallwatch.detector.store import Database, IncidentStore, StoredIncident, schema
+from stallwatch.detector.store.migrations.upgrade import upgrade
 from stallwatch.errors import StallwatchError
 from stallwatch.messages import Ending
 from stallwatch.settings import Settings
@@ -131,10 +132,18 @@ def test_users_text_cannot_drive_the_terminal(engine):
     assert text.startswith(r"HANG evil\x1b[2J name | rank 1 is stopped")
 
 
-def test_migrations_build_the_declared_schema(tmp_path):
-    database = Database(tmp_path)
-    with sa.create_engine(f"sqlite:///{database.path}").connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+def test_first_schema_migrates_to_the_declared_one_and_keeps_its_incidents(engine, tmp_path):
+    tell(engine, 10, hung(10))
+    (incident,) = engine.incidents()
+    sql = sa.create_engine(f"sqlite:///{tmp_path}/stallwatch.db")
+    with sql.begin() as connection:
+        upgrade(connection, "0001")
+        row = {"id": incident.id, "job": "job", "status": "open", "opened_at": incident.opened_at, "launch": ""}
+        connection.execute(schema.incidents.insert().values(**row, body=msgspec.to_builtins(incident), exporters=[]))
+    assert IncidentStore(Database(tmp_path)).newest_first() == [incident]
+    with sql.connect() as connection:
+        context = MigrationContext.configure(connection)
+        assert (compare_metadata(context, schema.metadata), context.get_current_revision()) == ([], schema.REVISION)
 
 
 def test_newer_or_damaged_database_is_refused_and_left_as_it_is(tmp_path):

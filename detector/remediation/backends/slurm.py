@@ -22,7 +22,7 @@ _NODE = re.compile(r"(?!(?i:all)\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
 _JOB = re.compile(r"[1-9][0-9]{0,9}\Z")
 _DENIED = ("Invalid user id", "Access/permission denied")
 _RESTARTABLE = ("RUNNING", "FAILED", "NODE_FAIL")
-_FIELDS = ("JobID", "JobArrayID", "State", "RestartCnt", "Requeue", "BatchFlag", "NodeList", "ExcNodes")
+_FIELDS = ("JobID", "JobArrayID", "State", "RestartCnt", "Requeue", "BatchFlag", "NodeList")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ class _Job:
     requeue: str
     is_batch: str
     nodes: str
-    excluded: str
 
 
 class Slurm:
@@ -91,7 +90,7 @@ class Slurm:
             return Stop(f"Requeued Slurm's job {job.id}.")
         if is_due:
             _call("scontrol", "requeuehold", job.id)
-        if is_due or job.state in ("PENDING", "COMPLETING", "REQUEUE_HOLD"):
+        if is_due or (work.targets and job.state in ("PENDING", "COMPLETING", "REQUEUE_HOLD")):
             self._exclude(job, work.nodes)
         return Stop(f"Requeued Slurm's job {job.id}, with {wording.names(work.nodes)} in its ExcNodeList.")
 
@@ -144,9 +143,8 @@ class Slurm:
         return job
 
     def _exclude(self, job: _Job, nodes: list[str]) -> None:
-        excluded = (
-            [] if job.excluded in ("", "(null)") else _call("scontrol", "show", "hostnames", job.excluded).split()
-        )
+        listed = _call("squeue", "--noheader", "--all", "--states=all", f"--jobs={job.id}", "--format=%x").strip()
+        excluded = _call("scontrol", "show", "hostnames", listed).split() if listed not in ("", "(null)") else []
         _call("scontrol", "update", f"JobId={job.id}", f"ExcNodeList={','.join(sorted({*excluded, *nodes}))}")
         _call("scontrol", "release", job.id)
 

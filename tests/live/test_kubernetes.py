@@ -1,0 +1,142 @@
+"""The Kubernetes back end, with only the rights of deploy/kubernetes/rbac.yaml, against a real control plane."""
+
+import contextlib
+
+import pytest
+import yaml
+from msgspec.structs import replace
+
+from stallwatch.detector.remediation.backends import BackendError, make_backend
+from stallwatch.messages import Seat
+from stallwatch.settings import Settings
+from tests.rigs import ROOT, SHORT_LIMITS, wait_for
+from tests.saving import SavingJob, logged
+from tests.schedulers import Kubernetes
+from tests.unit.actions import intervention
+
+PODS, JOBS = "/api/v1/namespaces/team/pods", "/apis/batch/v1/namespaces/team/jobs"
+BUDGETS = "/apis/policy/v1/namespaces/team/poddisruptionbudgets"
+ACCOUNTS, RBAC = "/api/v1/namespaces/stallwatch/serviceaccounts", "/apis/rbac.authorization.k8s.io/v1"
+THEIRS = {"key": "example.com/maintenance", "effect": "PreferNoSchedule"}
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    with contextlib.ExitStack() as stack:
+        cluster = Kubernetes(stack)
+        for name in ("stallwatch", "team"):
+            cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        for item in yaml.safe_load_all((ROOT / "deploy/kubernetes/rbac.yaml").read_text()):
+            path = ACCOUNTS if item["kind"] == "ServiceAccount" else f"{RBAC}/{item['kind'].lower()}s"
+            cluster.call("POST", path, item)
+        token = cluster.call("POST", f"{ACCOUNTS}/stallwatch/token", {"spec": {}})["status"]["token"]
+        monkeypatch.setenv("KUBECONFIG", cluster.config("stallwatch", token))
+        for name in ("n1", "n2", "n3"):
+            room = {"cpu": "8", "pods": "10", "nvidia.com/gpu": "8"}
+            node = {"spec": {"taints": [THEIRS]}, "status": {"capacity": room, "allocatable": room}}
+            cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": name}, **node})
+        yield cluster
+
+
+def start_job(cluster, name, gpus):
+    container = {"name": "train", "image": "train", "resources": {"limits": {"nvidia.com/gpu": gpus}}}
+    pod = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 0, "containers": [container]}
+    ignore = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    spec = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "template": {"spec": pod}}
+    cluster.call("POST", JOBS, {"metadata": {"name": name}, "spec": spec | {"podFailurePolicy": {"rules": [ignore]}}})
+    return run_pods(cluster, name)
+
+
+def live_pods(cluster, name):
+    pods = cluster.call("GET", f"{PODS}?labelSelector=job-name={name}")["items"]
+    live = [pod for pod in pods if pod["spec"].get("nodeName") and "deletionTimestamp" not in pod["metadata"]]
+    return {pod["metadata"]["name"]: pod["spec"] for pod in live}
+
+
+def run_pods(cluster, name):
+    """Does the kubelet's part."""
+    for pod in cluster.call("GET", PODS)["items"]:
+        if "deletionTimestamp" in pod["metadata"]:
+            cluster.call("PATCH", f"{PODS}/{pod['metadata']['name']}/status", {"status": {"phase": "Failed"}})
+    pods = wait_for(lambda: len(found := live_pods(cluster, name)) == 2 and found, "two pods")
+    for pod in pods:
+        status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        cluster.call("PATCH", f"{PODS}/{pod}/status", {"status": status})
+    return pods
+
+
+def spec_of(cluster, node):
+    spec = cluster.call("GET", f"/api/v1/nodes/{node}")["spec"]
+    return bool(spec.get("unschedulable")), [taint["key"] for taint in spec["taints"]]
+
+
+def test_every_pod_of_a_job_on_a_hot_gpu_is_restarted_and_no_other(cluster, bench, make_node):
+    pods, bystanders = start_job(cluster, "train", 8), start_job(cluster, "other", 0)
+    (pod,) = [spec for spec in pods.values() if spec["hostname"] == "train-1"]
+    node, job = make_node(pod["nodeName"], ports=0), SavingJob(bench.folder / "job")
+    variables = SHORT_LIMITS | {"KUBECONFIG": str(cluster.folder / "stallwatch")}
+    detector = bench.detector(flags=("--mode", "auto", "--backend", "kubernetes"), env=variables)
+    # These ranks stand in for the pod's containers.
+    inside = node.environment | {"POD_NAME": "train-1", "POD_NAMESPACE": "team"}
+    run = bench.run(*job.command(ranks=2), flags=("--detector", detector.url), env=inside)
+    job.go_on(30, lambda: run.err)
+    job.overheat(node)
+
+    logged(bench, "Evicted the job's 2 pods.", lambda: detector.err)
+    assert run.wait() == 75
+    assert job.checkpoints() == [f"step-{len(job.steps()):08d}"]
+    assert spec_of(cluster, node.name) == (True, [THEIRS["key"], "stallwatch/evicted"])
+    successors = run_pods(cluster, "train")
+    assert not successors.keys() & pods.keys()
+    assert node.name not in [spec["nodeName"] for spec in successors.values()]
+    assert live_pods(cluster, "other") == bystanders
+    assert bench.stallwatch("release", node.name, "--detector", detector.url).wait() == 0
+    assert spec_of(cluster, node.name) == (False, [THEIRS["key"]])
+
+
+def test_budgets_and_other_peoples_cordons_are_respected_and_nothing_happens_twice(cluster):
+    backend, pods = make_backend(Settings(backend="kubernetes")), start_job(cluster, "train", 8)
+    node, host = next((spec["nodeName"], spec["hostname"]) for spec in pods.values())
+    cluster.call("PATCH", f"/api/v1/nodes/{node}", {"spec": {"unschedulable": True}})
+    work = intervention(node, job="job", hosts=[host], seat=Seat(namespace="team"))
+    backend.cordon(work)
+    backend.cordon(work)
+    work = replace(work, targets=backend.locate(work))
+
+    rule = {"minAvailable": 1, "selector": {"matchLabels": {"job-name": "train"}}}
+    cluster.call("POST", BUDGETS, {"metadata": {"name": "half"}, "spec": rule})
+    wait_for(lambda: cluster.call("GET", f"{BUDGETS}/half")["status"]["disruptionsAllowed"] == 1, "the budget")
+    with pytest.raises(BackendError, match="budget half allows 1 of the 2 pods"):
+        backend.restart(work)
+    assert live_pods(cluster, "train") == pods
+    cluster.call("DELETE", f"{BUDGETS}/half")
+    backend.restart(work)
+    successors = run_pods(cluster, "train")
+    backend.restart(work)
+    assert live_pods(cluster, "train") == successors != pods
+
+    backend.release(work, node)
+    assert spec_of(cluster, node) == (True, [THEIRS["key"]])
+    work = replace(
+        work, nodes=[], job_nodes=[next(iter(successors.values()))["nodeName"]], hosts=["train-0", "train-1"]
+    )
+    work = replace(work, targets=backend.locate(work))
+    with pytest.raises(BackendError, match="refused to suspend Job train"):
+        backend.halt(work)
+    role = cluster.call("GET", f"{RBAC}/clusterroles/stallwatch")
+    more = {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["patch"]}
+    cluster.call("PATCH", f"{RBAC}/clusterroles/stallwatch", {"rules": [*role["rules"], more]})
+
+    def halt():
+        with contextlib.suppress(BackendError):
+            return backend.halt(work)
+        return None
+
+    wait_for(halt, "the new right")
+    assert cluster.call("GET", f"{JOBS}/train")["spec"]["suspend"]
+    for name, said in (("../namespaces", "not the name"), ("-n1", "not the name"), ("n9", "not found")):
+        with pytest.raises(BackendError, match=said):
+            backend.cordon(intervention(name))
+    cluster.running["api"].kill()
+    with pytest.raises(BackendError, match="did not answer"):
+        backend.cordon(intervention("n1"))

@@ -1,0 +1,122 @@
+"""The Slurm back end against a real slurmctld and three slurmd."""
+
+import contextlib
+import os
+import shlex
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from stallwatch.detector.remediation.backends import BackendError, make_backend
+from stallwatch.messages import Seat
+from stallwatch.settings import Settings
+from tests.rigs import SHORT_LIMITS, STALLWATCH, gist, need, served, wait_for
+from tests.saving import SavingJob, logged
+from tests.schedulers import Slurm
+from tests.unit.actions import intervention
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    with contextlib.ExitStack() as stack:
+        cluster = Slurm(stack)
+        monkeypatch.setenv("SLURM_CONF", cluster.variables["SLURM_CONF"])
+        yield cluster
+
+
+@pytest.fixture
+def backend(slurm):
+    return make_backend(Settings(backend="slurm"))
+
+
+def located(backend, node, number, **fields):
+    work = intervention(node, job="job", seat=Seat(slurm_job=number), **fields)
+    return replace(work, targets=backend.locate(work))
+
+
+def test_job_on_a_hot_gpu_is_saved_and_requeued_onto_the_spare(slurm, bench, make_node):
+    nodes, job = [make_node(name, gpus=2, ports=0) for name in slurm.NODES], SavingJob(bench.folder / "job")
+    flags = ("--mode", "auto", "--backend", "slurm")
+    detector = bench.detector(flags=flags, env=SHORT_LIMITS | slurm.variables)
+    for node in nodes:
+        (bench.folder / f"{node.name}.env").write_text(f"export {shlex.join(map('='.join, node.environment.items()))}")
+    on_node = ["sh", "-c", '. "$0/$SLURMD_NODENAME.env" && exec "$@"', bench.folder]
+    command = ["srun", *on_node, STALLWATCH, "run", "--detector", detector.url, "--", *job.command([sys.executable])]
+    log = bench.folder / "slurm.log"
+    number = slurm.submit(shlex.join(map(str, command)), "--nodes=2", "--requeue", log=log, env=bench.environment)
+    job.go_on(30, log.read_text)
+    job.overheat(nodes[1])
+
+    logged(bench, "Step time has recovered", log.read_text)
+    assert slurm.job(number, "State", "RestartCnt", "NodeList") == ["RUNNING", "1", "n[1,3]"]
+    (incident,) = [item for item in served(detector) if item["severity"] != "info"]
+    assert gist(incident) == ("straggler", "thermal", "page", [1])
+    assert slurm.node("n2") == (True, f"stallwatch: thermal, incident {incident['id']}")
+    assert (job.has_lost_no_step(), len(job.starts())) == (True, 2)
+    assert bench.stallwatch("release", "n2", "--detector", detector.url).wait() == 0
+    assert not slurm.node("n2")[0]
+
+
+def test_operators_own_drain_is_kept_and_never_lifted(slurm, backend):
+    slurm.call("scontrol", "update", "nodename=n1", "state=drain", "reason=fan ordered")
+    assert "keeps its reason" in backend.cordon(intervention("n1")).text
+    backend.cordon(intervention("n2"))
+    slurm.call("scontrol", "update", "nodename=n2", "state=drain", "reason=RMA 7")
+    for node in ("n1", "n2", "n3"):
+        backend.release(intervention(node), node)
+    assert [slurm.node(node) for node in ("n1", "n2")] == [(True, "fan ordered"), (True, "RMA 7")]
+
+    for name in ("ALL", "n[1-3]", "n3,n2", "-h", "n3 State=DOWN", "$(true)", "n4"):
+        with pytest.raises(BackendError, match=r"not the name of one|knows no node"):
+            backend.cordon(intervention(name))
+    assert not slurm.node("n3")[0]
+    slurm.running["slurmctld"].kill()
+    with pytest.raises(BackendError, match="Unable to contact slurm controller"):
+        backend.cordon(intervention("n3"))
+
+
+def test_only_the_right_job_is_requeued_and_only_once(slurm, backend):
+    array = slurm.submit("sleep 600", "--array=0-1", "--requeue", "--exclude=n3")
+    wait_for(lambda: slurm.job(array, "State") == ["RUNNING"] * 2, "both tasks")
+    fixed = slurm.submit("sleep 600", "--no-requeue", "--nodelist=n3")
+    with pytest.raises(BackendError, match="sbatch --requeue"):
+        located(backend, "n3", fixed)
+    with pytest.raises(BackendError, match="runs on n3, not on n1"):
+        located(backend, "n1", fixed)
+    work = located(backend, slurm.job(f"{array}_1", "NodeList")[0], array)  # the last task has the array's own id
+    backend.restart(work)
+    wait_for(lambda: slurm.job(f"{array}_1", "State", "RestartCnt") == ["RUNNING", "1"], "the restart")
+    backend.restart(work)
+    assert slurm.job(f"{array}_0", "State", "RestartCnt") + slurm.job(f"{array}_1", "State") == [
+        "RUNNING",
+        "0",
+        "RUNNING",
+    ]
+
+    work = replace(work, targets=["1"])
+    assert "is held" in backend.halt(work)
+    slurm.call("scancel", f"{array}_1")
+    wait_for(lambda: slurm.job(f"{array}_1", "State") == ["CANCELLED"], "the cancellation")
+    assert not backend.restart(replace(work, targets=["2"])).will_run_again
+
+
+def test_user_who_may_not_drain_has_the_node_excluded_from_the_job(slurm, backend, monkeypatch):
+    (programs := slurm.folder / "bin").mkdir()
+    for name in ("scontrol", "sbatch"):
+        switch = f"{need('setpriv')} --reuid=nobody --regid=nogroup --clear-groups"
+        (programs / name).write_text(f'#!/bin/sh\nexec {switch} {need(name)} "$@"\n')
+        (programs / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{programs}:{os.environ['PATH']}")
+    number = slurm.submit("sleep 600", "--requeue", "--exclude=n2")
+    assert slurm.job(number, "UserName", "NodeList") == ["nobody", "n1"]
+    work = located(backend, "n1", number)
+    work = replace(work, must_exclude=backend.cordon(work).must_exclude)
+    backend.restart(work)
+    backend.restart(work)
+    wait_for(
+        lambda: slurm.job(number, "State", "NodeList") == ["RUNNING", "n3"],
+        lambda: slurm.call("scontrol", "show", "job"),
+    )
+    assert (slurm.job(number, "RestartCnt"), slurm.node("n1")[0]) == (["1"], False)
+    assert slurm.call("squeue", "-h", "-o", "%x") == "n[1-2]"
