@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import itertools
 import os
 import re
 import secrets
@@ -22,6 +21,7 @@ from stallwatch.settings import Settings
 from stallwatch.sockets import listen_on
 from stallwatch.terminal import say
 
+from .hangs import HangPolicy
 from .helpers import Helper
 from .job import Job
 from .moves import Moves
@@ -32,12 +32,9 @@ STOPPED_STATUS = 124
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SI_KERNEL = 0x80
-_EVIDENCE_SECONDS = 1.0  # between a page and the stop, so that the stacks get into the incident
 _IMPATIENCE_SECONDS = 1.0
 _RANKS_FINISH_SECONDS = 30.0  # Lightning's first rank is the launcher, and may exit before the others
 _LEFTOVERS_SECONDS = 2.0
-_SAME_HANG_SECONDS = 3.0  # another node's `run` may stop its ranks first, which makes ours fail
-_OTHER_NODES_SECONDS = 20.0
 
 End = Literal["by itself", "stopped", "looping", "moved"]
 
@@ -64,8 +61,6 @@ class Watch:
     ) -> None:
         """`nodes`: further variables for each exporter. The first reads the ranks; the demo has a second."""
         self._run_id = f"run-{secrets.token_hex(6)}"
-        self._settings = settings
-        self._should_stop = should_stop
         self._helpers: list[Helper] = []
         self._detector: Helper | None = None
         exporter_listener = listen_on(settings.exporter_listen or "127.0.0.1:0")
@@ -96,33 +91,28 @@ class Watch:
         self._verdicts = Verdicts(client, self._run_id, report, display)
         self._verdicts.greeting = f"; metrics at {self._exporter.url}/metrics"
         self._has_lost_helper = False
-        self._stop_at: float | None = None
-        self._hung_at = float("-inf")
+        self._hangs = HangPolicy(settings, self._verdicts, should_stop)
         self._cancelled_at: float | None = None
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> Outcome:
         """Raises StallwatchError if the command cannot be started."""
         with _signals_held() as (held, original_mask):
             try:
-                for restarts in itertools.count():
+                while True:
                     job = Job(command, self._job_environment(command, environment), original_mask, self._helper_pids)
                     try:
                         end = self._supervise(job, held)
                     finally:
                         self._clear_away(job)
-                    if end != "stopped" or not self._may_restart(restarts, held):
+                    if end != "stopped" or not self._hangs.restarts(_is_asked_to_end):
                         break
+                    self._rings.mark_restarted()
                 self._collect_verdict(job)
             finally:
+                # Our own detector may yet have to drain a node for the fault that ended the job.
+                patience = 0.0 if not self._rings.has_had_ranks else 20.0 if self._verdicts.is_reachable else 5.0
                 for helper in list(self._helpers):
-                    self._stop_helper(
-                        helper,
-                        20.0
-                        if self._rings.has_had_ranks and self._verdicts.is_reachable
-                        else 5.0
-                        if self._rings.has_had_ranks
-                        else 0.0,
-                    )
+                    self._stop_helper(helper, patience)
                 self._rings.remove()
         end = "moved" if self._moves.was_moved and self._cancelled_at is None else end
         own_status = {"stopped": STOPPED_STATUS, "looping": STOPPED_STATUS, "moved": ring.MOVED_STATUS}
@@ -162,43 +152,21 @@ class Watch:
                 self._rings.rank_pids()
             if end := self._directed_end(job):
                 return end
-            if job.exit_status is None and self._is_time_to_stop():
+            if job.exit_status is None and self._hangs.is_time_to_stop(self._cancelled_at is not None):
                 return "stopped" if self._cancelled_at is None else "by itself"
         if job.exit_status and self._rings.has_had_ranks and self._verdicts.is_reachable:
             self._verdicts.refresh()
             self._moves.follow(self._verdicts.news.directives, job)
-        was_hung = time.monotonic() - self._hung_at < _SAME_HANG_SECONDS and self._settings.on_hang == "restart"
-        return "stopped" if job.exit_status and was_hung and self._cancelled_at is None else "by itself"
+        return (
+            "stopped" if job.exit_status and self._hangs.was_just_hung and self._cancelled_at is None else "by itself"
+        )
 
     def _directed_end(self, job: Job) -> End | None:
-        news = self._verdicts.news
-        self._moves.follow(news.directives, job)
+        self._moves.follow(self._verdicts.news.directives, job)
         if self._moves.has_left:
             return "moved"
-        is_looping = self._moves.was_halted or (news.is_looping and self._settings.on_hang != "wait")
+        is_looping = self._moves.was_halted or self._hangs.is_loop_to_stop
         return "looping" if is_looping and job.exit_status is None and self._cancelled_at is None else None
-
-    def _may_restart(self, restarts: int, held: set[int]) -> bool:
-        if self._settings.on_hang != "restart":
-            return False
-        # Another node's ranks may still hold the rendezvous that the new ones will look for.
-        deadline = time.monotonic() + _OTHER_NODES_SECONDS
-        while self._verdicts.sees_ranks() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        self._verdicts.refresh()
-        broken = [
-            item for item in self._verdicts.incidents.values() if item.status == "open" and item.action == "evict"
-        ]
-        if any(culprit.node == self._settings.node for item in broken for culprit in item.culprits):
-            say("the job is not started again, because this node has a faulty device")
-        elif restarts >= self._settings.max_restarts:
-            say(f"the job is not started again: --max-restarts is {self._settings.max_restarts}")
-        elif not (signal.sigpending() & held & set(_ENDING_SIGNALS) or self._verdicts.news.directives):
-            say(f"starting the hung job again ({restarts + 1} of {self._settings.max_restarts})")
-            self._rings.mark_restarted()
-            self._stop_at, self._hung_at = None, float("-inf")
-            return True
-        return False
 
     def _start(self, helper: Helper) -> None:
         try:
@@ -220,19 +188,6 @@ class Watch:
         if number in _ENDING_SIGNALS:
             job.signal_all(signal.SIGCONT)
         return False
-
-    def _is_time_to_stop(self) -> bool:
-        now = time.monotonic()
-        news = self._verdicts.news
-        still_open = [item for item in news.incidents if item.status == "open" and item.id in news.stopped]
-        if self._cancelled_at is not None:
-            # A rank that is blocked in a collective never runs its handler.
-            is_due = any(incident.kind == "hang" and incident.action != "none" for incident in still_open)
-        else:
-            is_due = self._verdicts.is_reachable and any(map(self._should_stop, still_open))
-        self._hung_at = now if is_due else self._hung_at
-        self._stop_at = (self._stop_at or now + _EVIDENCE_SECONDS) if is_due else None
-        return self._stop_at is not None and now >= self._stop_at
 
     def _reap(self, job: Job, restart_helpers: bool) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -277,6 +232,10 @@ class Watch:
     def _stop_helper(self, helper: Helper, patience_seconds: float) -> None:
         self._helpers.remove(helper)
         helper.stop(patience_seconds)
+
+
+def _is_asked_to_end() -> bool:
+    return not signal.sigpending().isdisjoint(_ENDING_SIGNALS)
 
 
 def _ring_folder(parent: Path) -> RingFolder:

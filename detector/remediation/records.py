@@ -59,7 +59,9 @@ class Intervention(Struct, frozen=True, kw_only=True):
     world_size: int = 0
     step_seconds: float | None = None  # before the move
     request: int = 0
+    by_signal: bool = False
     is_saved: bool = False
+    is_running: bool = False  # its ranks were alive when its targets were looked for
     targets: list[str] | None = None  # what the back end restarts, fixed before it does
     was_stopped: bool = False
     is_overruled: bool = False  # an operator has released its node or dismissed its verdict
@@ -68,6 +70,11 @@ class Intervention(Struct, frozen=True, kw_only=True):
     @property
     def is_live(self) -> bool:
         return self.state in LIVE
+
+    @property
+    def has_signalled(self) -> bool:
+        """The job is about to exit, so it must be started again whatever a person says now."""
+        return self.by_signal and self.request != 0
 
     @property
     def is_for_slowness(self) -> bool:

@@ -8,6 +8,8 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from stallwatch import wording
 from stallwatch.incident import EVICTIONS
 from stallwatch.ring import MOVED_STATUS, Stage
@@ -44,7 +46,7 @@ class Steps:
             return None
         if work.state in ("relaunch", "confirm"):
             return recovery.follow(work, self._situation, self._settings, self._now)
-        if work.state != "proposed" and work.targets is None and self._ledger.paused_by:
+        if work.state != "proposed" and work.targets is None and not work.has_signalled and self._ledger.paused_by:
             state = "cordon" if work.state == "cordon" else "stop" if work.origin == "loop" else "save"
             return self._wait(f"{self._ledger.paused_by} has paused all actions", state=state, request=0)
         if work.deadline and self._now > work.deadline:
@@ -101,8 +103,12 @@ class Steps:
         if is_busy or job.condition == "blind" or not self._is_confirmed():
             return None if work.deadline else self._note("Goes on.", deadline=self._now + self._rules.expire_seconds)
         if job.can_save:
+            if job.saves_on_signal:  # it will exit, so find out first whether it can be started again
+                self._backend.locate(replace(work, is_running=True, **bound_to(job, work.nodes)))
             fields = {"request": secrets.randbits(60) + 1, "deadline": self._now + self._rules.save_seconds}
-            return self._note("Asked the job for a checkpoint.", **fields, **bound_to(job, work.nodes))
+            return self._note(
+                "Asked the job for a checkpoint.", by_signal=job.saves_on_signal, **fields, **bound_to(job, work.nodes)
+            )
         if work.approved_by:
             return self._enter("stop", f"The job cannot save on request. {job.lost_work}", **bound_to(job, work.nodes))
         return self._wait("the job still runs and cannot be asked for a checkpoint, so stopping it needs approval")
@@ -160,7 +166,7 @@ class Steps:
         if job and work.nodes and not (work.is_saved or work.approved_by or work.targets) and job.condition == "moving":
             return self._enter("save", "The job runs again, so it is not stopped without a checkpoint.", targets=None)
         if work.targets is None:
-            targets = self._backend.locate(work)
+            targets = self._backend.locate(replace(work, is_running=job is not None and not job.is_over))
             return self._note(f"Stopping {work.job}.", targets=targets, tries=0, deadline=work.deadline)
         if work.origin == "loop":
             return ended(work, self._now, "done", self._backend.halt(work))

@@ -7,7 +7,7 @@ import pytest
 
 from stallwatch import metrics
 from stallwatch.launcher.demo import SCENARIOS
-from stallwatch.settings import Settings, Thresholds
+from stallwatch.settings import Remediation, Settings, Thresholds
 from tests.rigs import ROOT
 
 COMPONENTS = ("trainer_hooks", "exporters", "detector", "launcher")
@@ -62,5 +62,9 @@ def test_analysis_reads_no_clock_and_does_no_io():
 def test_docs_name_every_metric_setting_and_threshold():
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     names = [metric.name for metric in (*metrics.EXPORTER_METRICS, *metrics.DETECTOR_METRICS)]
-    assert [name for name in (*names, *Settings.model_fields, *SCENARIOS) if f"`{name}`" not in docs] == []
+    assert [
+        name
+        for name in (*names, *Settings.model_fields, *Remediation.model_fields, *SCENARIOS)
+        if f"`{name}`" not in docs
+    ] == []
     assert [name for name, value in Thresholds() if f"| `{name}` | {value:g} |" not in docs] == []

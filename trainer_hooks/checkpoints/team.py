@@ -15,8 +15,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .ballot import Abandoned, Ballot, World, describe, poll
+from .progress import say
 
 _PATIENCE_SECONDS = 3600.0
+_HINT_SECONDS = 60.0
 _AFTER_CRASH_SECONDS = 10.0
 _FAREWELL_SECONDS = 5.0
 
@@ -108,6 +110,8 @@ class Team:
                     raise Abandoned("the job has failed")
             return None
 
+        if self._task is None and poll(look_or_give_up, _HINT_SECONDS) is None:
+            say(f"rank {self.world.rank} waits for the others: a Checkpointer must be used on every rank")
         if (found := poll(look_or_give_up, _PATIENCE_SECONDS)) is None:
             raise Abandoned("another rank has not answered for an hour")
         return found

@@ -50,7 +50,7 @@ class Kubernetes:
                 for pod in self._client.list(Pod, namespace="*", fields={"spec.nodeName": _checked(name)})
             ]
             found = choosing.ranks_among(nearby, work)
-            if not found and not work.is_saved:
+            if not found and not work.is_running:
                 return []
             if not found:
                 raise BackendError(f"no pod on {wording.names(work.nodes)} is one of {work.job}")

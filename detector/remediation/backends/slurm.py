@@ -82,7 +82,8 @@ class Slurm:
         if is_due and job.state == "COMPLETING":
             job = self._settled(work, job)
             is_due = work.targets == [job.restarts] and job.state != "PENDING"
-        if is_due and job.state not in _RESTARTABLE:
+        # A script may go on after ranks that saved on a signal, and end well.
+        if is_due and job.state not in (*_RESTARTABLE, *(["COMPLETED"] if work.by_signal else [])):
             return Stop(f"Slurm's job {job.id} is {job.state}, so it is not requeued.", will_run_again=False)
         if not work.must_exclude:
             if is_due:
