@@ -4,14 +4,15 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-all test-gpu lint
 
 demo: $(VENV)/.product
 	$(BIN)/stallwatch demo
 
-test: $(VENV)/.tools
-	$(BIN)/pytest -q -n 3 -m "not gpu and not alone"
-	$(BIN)/pytest -q -m "alone"
+test: SCOPE := --quick
+test test-all: $(VENV)/.tools
+	$(BIN)/pytest -q $(SCOPE) -n 4 --dist worksteal -m "not gpu and not alone"
+	$(BIN)/pytest -q $(SCOPE) -m "alone"
 
 test-gpu: $(VENV)/.tools
 	$(BIN)/pytest -q -m gpu

@@ -4,6 +4,20 @@ from tests.rigs import Bench, need
 from tests.stand_ins import StandInNode, build_nvml
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the variants that are marked thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_thorough(item):
+        mark = item.get_closest_marker("thorough")
+        return mark and not item.name.partition("[")[2].startswith(mark.kwargs.get("but", ()))
+
+    if config.option.quick:
+        config.hook.pytest_deselected(items=list(filter(is_thorough, items)))
+        items[:] = [item for item in items if not is_thorough(item)]
+
+
 @pytest.fixture
 def bench(tmp_path):
     bench = Bench(tmp_path)

@@ -19,6 +19,7 @@ from tests.rigs import TORCHRUN, child_cgroup, gist, line_of, private_network
         ("loader_worker_killed", 2, 1, "data_loader", "loader worker", None),
     ],
 )
+@pytest.mark.thorough(but=("exception_with_cleanup", "killed-4", "allocation_fails", "loader_worker_killed"))
 def test_crash_names_its_first_cause(bench, scenario, ranks, culprit, cause, said, marker):
     run = bench.run(*bench.job("crashes.py", scenario, ranks=ranks, culprit=culprit, patient=ranks % 2))
     assert run.wait() == 1
@@ -37,7 +38,7 @@ def test_same_crash_after_each_restart_is_one_incident(bench):
     run = bench.run(*job, prefix=private_network(), env=variables)
     assert run.wait() == 1
     incident = run.only_incident()
-    assert gist(incident) == ("crash", "out_of_memory", "ticket", [1])
+    assert gist(incident) == ("crash", "out_of_memory", "page", [1]), "three times at one step is a loop"
     assert "This has happened 3 times in this job." in incident["evidence"]
 
 

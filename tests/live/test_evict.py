@@ -149,6 +149,7 @@ def test_hung_job_is_restarted_from_its_last_checkpoint(bench, job):
 
 
 @pytest.mark.parametrize(("limit", "attempts"), [(1, 2), (9, 3)])
+@pytest.mark.thorough(but=("9-3",))
 def test_restarts_end_at_their_limit_or_when_they_do_not_help(bench, job, limit, attempts):
     command = job.command(ranks=2, every=5, fail_at=14, failure="stop")
     run = bench.run(*command, flags=("--on-hang", "restart", "--max-restarts", limit))

@@ -21,6 +21,7 @@ def start(request, bench):
     )
 
 
+@pytest.mark.thorough(but=("spawn",))
 def test_healthy(start):
     run = start("none")
     assert run.wait() == 0, run.err
@@ -31,6 +32,7 @@ def test_healthy(start):
 @pytest.mark.parametrize(
     ("fault", "cause", "severity"), [("hang", "data_loader", "page"), ("crash", "exception", None)]
 )
+@pytest.mark.thorough(but=("spawn-crash", "lightning-hang"))
 def test_fault_in_the_dataset(start, fault, cause, severity):
     run = start(fault)
     assert run.wait() != 0
@@ -39,6 +41,7 @@ def test_fault_in_the_dataset(start, fault, cause, severity):
     assert incident["culprits"][0]["location"] == line_of("frameworks.py", fault)
 
 
+@pytest.mark.thorough
 def test_slow_loader(start):
     assert gist(start("slow").incident(severity="ticket")) == ("straggler", "data_loader", "ticket", [1])
 

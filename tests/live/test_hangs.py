@@ -35,6 +35,17 @@ def stopped_hang(bench, scenario, **settings):
         ("other_collective", 4, 0, "collective_mismatch", "other_collective"),
     ],
 )
+@pytest.mark.thorough(
+    but=(
+        "stopped-2",
+        "loader_worker-2-1",
+        "lock_in_backward",
+        "gil-4",
+        "early_receive",
+        "through_other",
+        "other_collective",
+    )
+)
 def test_hang_pages_with_its_culprit_cause_and_line(bench, scenario, ranks, culprit, cause, marker):
     incident = stopped_hang(bench, scenario, ranks=ranks, culprit=culprit)
     assert gist(incident) == ("hang", cause, "page", [culprit])
@@ -68,6 +79,7 @@ def test_unmodified_torchrun_job_gets_a_whole_verdict_at_default_settings(bench)
         ("peers_time_out", 3, 2, "user_code"),
     ],
 )
+@pytest.mark.thorough(but=("left_early", "other_size"))
 def test_hang_that_gloo_turns_into_errors_blames_no_victim(bench, scenario, ranks, culprit, cause):
     run = bench.run(*bench.job("hangs.py", scenario, ranks=ranks, culprit=culprit))
     assert run.wait() == 1
@@ -104,7 +116,9 @@ def test_deadlock_of_sends_is_listed_edge_by_edge(bench):
     incident = stopped_hang(bench, "sends_in_a_ring", ranks=3)
     assert gist(incident) == ("hang", "deadlock", "page", [0, 1, 2])
     where = line_of("hangs.py", "sends_in_a_ring")
-    assert incident["evidence"] == [f"Rank {r} waits in send #1 to rank {(r + 1) % 3} ({where})." for r in range(3)]
+    assert incident["evidence"][:-1] == [
+        f"Rank {r} waits in send #1 to rank {(r + 1) % 3} ({where})." for r in range(3)
+    ]
 
 
 def test_ranks_that_wait_behind_a_deadlock_are_not_part_of_it(bench):

@@ -19,6 +19,7 @@ def finished(bench, scenario, **settings):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.thorough(but=("3",))
 def test_job_that_simply_ends_raises_nothing(bench, ranks):
     incidents = finished(bench, "steady", ranks=ranks, steps=60)
     assert [incident for incident in incidents if incident["kind"] in ("hang", "crash")] == []
@@ -30,10 +31,11 @@ def test_job_that_simply_ends_raises_nothing(bench, ranks):
         ("evaluates_alone", 0, "stack keeps changing"),
         ("saves_alone_to_slow_storage", 0, "is working"),
         ("waits_for_a_busy_child", 1, "child process that is busy"),
-        ("compiles", 2, "torch.compile"),
+        ("compiles", 2, "is working"),  # its last sign may be the compiler's imports
         ("tokenises_at_start", 0, "has not finished a training step"),
     ],
 )
+@pytest.mark.thorough(but=("evaluates", "waits_for"))
 def test_rank_that_works_alone_is_named_but_never_pages(bench, scenario, culprit, said):
     (hang,) = [incident for incident in finished(bench, scenario, culprit=culprit) if incident["kind"] == "hang"]
     assert (blamed(hang), hang["action"], hang["status"]) == ([culprit], "none", "resolved")
@@ -54,6 +56,7 @@ def test_rank_that_works_alone_is_named_but_never_pages(bench, scenario, culprit
         ("joins_early", {"steps": 160}),
     ],
 )
+@pytest.mark.thorough(but=("declares", "one_rank_finishes", "saves_in", "joins_early"))
 def test_look_alike_is_no_hang_and_no_ticket(bench, scenario, settings):
     assert [incident for incident in finished(bench, scenario, **settings) if incident["kind"] == "hang"] == []
 
@@ -64,6 +67,7 @@ def test_steps_longer_than_the_quiet_limit_are_learned(bench):
 
 @pytest.mark.alone
 @pytest.mark.parametrize(("scenario", "steps"), [("steady", 200), ("computes_on_the_cpu", 300)])
+@pytest.mark.thorough(but=("steady",))
 def test_cores_that_become_busy_raise_no_ticket(bench, scenario, steps):
     run = bench.run(*bench.job("healthy.py", scenario, ranks=4, steps=steps), flags=STOP)
     run.find("(watching)")

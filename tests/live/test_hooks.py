@@ -46,6 +46,7 @@ def broken_by(bench, code):
         ("compiled", 2, {"all_reduce": 24}),
     ],
 )
+@pytest.mark.thorough(but=("ddp", "fsdp2", "compiled"))
 def test_operations_are_timed_and_training_is_bit_identical(bench, scenario, ranks, expected):
     plain, _ = train(bench, scenario, env={}, ranks=ranks)
     hooked, warnings = train(bench, scenario, ranks=ranks)
@@ -75,6 +76,7 @@ def test_every_kind_of_operation_is_timed(bench):
 @pytest.mark.parametrize(
     ("scenario", "ranks"), [("fsdp2", 3), ("tensor_parallel", 2), ("pipeline", 3), ("compiled", 2)]
 )
+@pytest.mark.thorough(but=("fsdp2", "pipeline"))
 def test_hang_is_found_under_each_kind_of_parallelism(bench, scenario, ranks):
     job = bench.job("parallel.py", scenario, ranks=ranks, culprit=ranks - 1, fault="hang")
     run = bench.run(*job, flags=("--on-hang", "stop"))
@@ -85,6 +87,7 @@ def test_hang_is_found_under_each_kind_of_parallelism(bench, scenario, ranks):
 
 
 @pytest.mark.parametrize("scenario", ["fsdp2", "tensor_parallel", "pipeline"])
+@pytest.mark.thorough(but=("fsdp2",))
 def test_straggler_is_found_under_each_kind_of_parallelism(bench, scenario):
     run = bench.run(*bench.job("parallel.py", scenario, ranks=2, fault="slow", fault_step=25, steps=5000))
     assert blamed(run.incident(kind="straggler", severity="ticket")) == [1]
@@ -111,6 +114,7 @@ NO_DISPATCHER = "import torch; torch._C._dispatch_get_all_op_names = lambda: []"
     ],
     ids=["bug", "newer torch", "older torch", "no dispatcher"],
 )
+@pytest.mark.thorough(but=("bug", "no dispatcher"))
 def test_trouble_in_the_hooks_costs_one_warning_per_rank_and_nothing_else(bench, code, said):
     plain, _ = train(bench, env={}, ranks=2)
     hooked, warnings = train(bench, env={"PYTHONPATH": f"{ATTACHED['PYTHONPATH']}:{broken_by(bench, code)}"}, ranks=2)

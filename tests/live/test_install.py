@@ -50,6 +50,7 @@ def environment(folder, requirement, only=None):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.thorough(but=("wheel",))
 def test_demo_runs(bench, repository, wheel, source):
     programs, packages = environment(bench.folder / "env", wheel if source == "wheel" else f"git+file://{repository}")
     assert {path.name.split("-")[0] for path in packages.iterdir()} == {"stallwatch", "borrowed.pth"}
@@ -79,7 +80,7 @@ def test_hooks_work_after_an_install_without_dependencies(bench, wheel):
     job = bench.start(*bench.job("crashes.py", "attaches_itself_and_is_killed", [programs / "python"], ranks=2))
     job.wait()
     assert "stallwatch" not in job.err
-    assert 'op="all_reduce",rank="1"' in bench.stallwatch("exporter", "--once").out
+    assert 'rank="1",op="all_reduce"' in bench.stallwatch("exporter", "--once").out
 
 
 def test_run_watches_a_job_from_another_environment_and_lends_it_no_library(bench):

@@ -63,6 +63,7 @@ def test_slow_loader_on_a_gpu_that_idles_down(bench, node):
         ("stopped", "gpu_lost", lambda node: node.set_gpu(PLACES[1], {"*": LOST})),
     ],
 )
+@pytest.mark.thorough(but=("lock",))
 def test_hung_rank_on_a_broken_gpu_is_one_incident(bench, node, scenario, cause, harm):
     run = start(bench, node, "hangs.py", scenario, ("--on-hang", "stop"), fault_step=80)
     wait_for(lambda: scraped(run.find(r"metrics at (\S+)"), "stallwatch_gpu_up") == [1] * 4, "the GPUs")
@@ -138,6 +139,7 @@ def test_p2p_turned_off_on_gpus_with_nvlink(bench, node):
 
 
 @pytest.mark.parametrize(("mesh", "expected"), [("dp,tp", []), ("tp,dp", ["nvlink_unused"])])
+@pytest.mark.thorough(but=("tp,dp",))
 def test_tensor_parallel_group_across_two_bridged_pairs(bench, node, mesh, expected):
     for index in range(4):
         node.set_gpu(index, {"link_peer_type": 0, "link_peer": f"0000{node.address(index ^ 1).upper()}"})
@@ -155,6 +157,7 @@ def test_tensor_parallel_group_across_two_bridged_pairs(bench, node, mesh, expec
         ("socket-fallback", "CONFIG demo | the job uses TCP between nodes"),
     ],
 )
+@pytest.mark.thorough(but=("link-flap",))
 def test_demo_labels_its_stand_ins(bench, scenario, verdict):
     demo = bench.stallwatch("demo", scenario, env=SHORT_LIMITS)
     (line,) = [line for line in demo.out.splitlines() if line.startswith(verdict)]

@@ -159,6 +159,7 @@ def test_no_such_hardware_is_a_success(bench):
     [({"*": LOST}, "gpu_lost"), ({"*": "!999"}, "gpu_lost"), ({"power": HANG}, "driver_hung")],
     ids=["lost", "unknown errors", "hung"],
 )
+@pytest.mark.thorough(but=("lost", "hung"))
 def test_gpu_that_does_not_answer_is_down_while_the_others_go_on_and_comes_back(bench, make_node, fault, cause):
     node = make_node()
     detector, exporter = watch(bench, node, **QUICK)

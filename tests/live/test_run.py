@@ -115,6 +115,7 @@ def test_killing_run_itself_spares_the_job_and_takes_the_helpers_and_rings_away(
 
 
 @pytest.mark.parametrize("helper", ["detector", "exporter"])
+@pytest.mark.thorough(but=("detector",))
 def test_killed_helper_is_restarted_with_one_warning_and_the_hang_stays_one_incident(bench, helper):
     run = bench.run(*bench.job("hangs.py", "lock"), env=SHORT_LIMITS | {"STALLWATCH_THRESHOLDS__QUIET_SECONDS": "20"})
     first = run.incident(severity="info", kind="hang")
@@ -174,6 +175,7 @@ def test_metrics_of_a_run_show_each_ranks_collectives(bench):
         ("healthy", "step 160"),
     ],
 )
+@pytest.mark.thorough(but=("stopped", "healthy"))
 def test_demo(bench, scenario, said):
     assert scenario in bench.stallwatch("demo", "--list").out
     demo = bench.start(STALLWATCH, "demo", scenario, env={"STALLWATCH_THRESHOLDS__STALL_SECONDS": "4"})

@@ -123,6 +123,7 @@ def test_slow_link_on_a_port_whose_rate_fell_names_the_port(nodes, bench, device
 
 
 @pytest.mark.parametrize(("side", "hook", "per_node"), [(0, "input", 1), (1, "output", 2)])
+@pytest.mark.thorough(but=("1-output",))
 def test_nodes_that_reach_the_detector_and_not_each_other_are_a_partition(nodes, bench, side, hook, per_node):
     run, _ = launch(bench, nodes, "slow.py", "large_reductions", per_node, steps=5000, fault_step=60)
     bench.wait_for_mark()
