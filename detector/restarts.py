@@ -13,6 +13,7 @@ class _Failure:
     step: int
     times: int
     at: float
+    life: frozenset[str]
 
 
 class RestartLog:
@@ -33,11 +34,11 @@ class RestartLog:
             self._earlier[attempt] = max(filter(None, map(self._last.get, keys)), key=lambda f: f.at, default=None)
         if stop.owner in ("node", "infrastructure"):
             return stop  # moving the job may well help
-        earlier = self._earlier[attempt]
-        times = earlier.times + 1 if earlier and earlier.step == step else 1
+        earlier, life = self._earlier[attempt], _life_of(attempt)
+        times = earlier.times + 1 if earlier and earlier.step == step and earlier.life != life else 1
         if stop.action == "none" and not stop.while_ending:
             return replace(stop, repeats=times - 1)  # it may yet pass
-        self._last |= dict.fromkeys(keys, _Failure(step, times, now))
+        self._last |= dict.fromkeys(keys, _Failure(step, times, now, life))
         if times < self._limit:
             return replace(stop, repeats=times - 1)
         attempt.is_looping = True
@@ -60,6 +61,13 @@ class RestartLog:
         if self._earlier.pop(attempt, attempt) is attempt:  # it did not fail, which ends the series
             for key in _keys_of(attempt):
                 self._last.pop(key, None)
+
+
+def _life_of(attempt: Attempt) -> frozenset[str]:
+    """A restart changes this. The runs of a sweep, which may all fail at their first step, share it."""
+    seats = [seat for view in attempt.job.ranks.values() if (seat := view.report.identity.seat)]
+    pods = attempt.exporters if any(seat.namespace for seat in seats) else ()
+    return frozenset((*(seat.restarts for seat in seats), *pods))
 
 
 def _keys_of(attempt: Attempt) -> list[tuple[str, str]]:

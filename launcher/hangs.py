@@ -19,7 +19,7 @@ class HangPolicy:
         self._settings = settings
         self._verdicts = verdicts
         self._should_stop = should_stop
-        self._restarts = 0
+        self.count = 0
         self._stop_at: float | None = None
         self._hung_at = float("-inf")
 
@@ -57,11 +57,11 @@ class HangPolicy:
         broken = [item for item in verdicts.incidents.values() if item.status == "open" and item.action == "evict"]
         if any(culprit.node == settings.node for item in broken for culprit in item.culprits):
             say("the job is not started again, because this node has a faulty device")
-        elif self._restarts >= settings.max_restarts:
+        elif self.count >= settings.max_restarts:
             say(f"the job is not started again: --max-restarts is {settings.max_restarts}")
         elif not (is_cancelled() or verdicts.news.directives):
-            self._restarts += 1
+            self.count += 1
             self._stop_at, self._hung_at = None, float("-inf")
-            say(f"starting the hung job again ({self._restarts} of {settings.max_restarts})")
+            say(f"starting the hung job again ({self.count} of {settings.max_restarts})")
             return True
         return False

@@ -130,6 +130,7 @@ class Watch:
         assert hooks and hooks.origin
         paths = [str(Path(hooks.origin).parent / "boot"), environment.get("PYTHONPATH", "")]
         own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), ring.DIRECTORY_VARIABLE: str(self._rings.path)}
+        own |= {ring.RESTARTS_VARIABLE: str(self._hangs.count)} if self._hangs.count else {}
         # With the agent's store, which keeps an earlier attempt's keys, two or more survivors never meet again.
         restarts = any(re.search(r"--max[-_]restarts", word) for word in command) or "PET_MAX_RESTARTS" in environment
         return {**({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}), **environment, **own}

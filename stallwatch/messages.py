@@ -30,6 +30,7 @@ class Seat(Struct, frozen=True, omit_defaults=True):
 
     slurm_job: Text = ""
     slurm_restarts: Count = 0
+    restarts: Text = ""  # the counts of all its launchers: it differs after a restart, and not for a sweep's next run
     host: Text = ""  # in a pod, the pod's host name
     namespace: Text = ""
 

@@ -26,6 +26,9 @@ CANCELLED_FILE: Final = "cancelled"
 If the job is started again, a colon and that time follow: the link does not concern younger rings.
 """
 
+RESTARTS_VARIABLE: Final = "STALLWATCH_RESTART_COUNT"
+"""How often `run` has started the job again."""
+
 MOVED_STATUS: Final = 75
 """EX_TEMPFAIL: the job was stopped so that it can go on elsewhere."""
 

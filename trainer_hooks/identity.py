@@ -9,7 +9,10 @@ from urllib.parse import urlsplit
 
 import torch
 
+from stallwatch import ring
+
 _LABELS = {"cluster": "SLURM_CLUSTER_NAME", "account": "SLURM_JOB_ACCOUNT"}
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", ring.RESTARTS_VARIABLE, "TORCHELASTIC_RESTART_COUNT")
 _MAX_NAME = 120
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
@@ -46,6 +49,7 @@ def _seat() -> dict[str, Any]:
     return {
         "slurm_job": _variable("SLURM_JOB_ID") or "",
         "slurm_restarts": int(restarts[:9]) if restarts.isdecimal() else 0,
+        "restarts": ".".join(_variable(name) or "0" for name in _RESTART_COUNTS),
         "host": _variable("POD_NAME") or socket.gethostname(),
         "namespace": namespace or "",
     }

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.rigs import SHORT_LIMITS, TORCHRUN, gist, private_network, scraped, unshare, wait_for
+from tests.rigs import ROOT, SHORT_LIMITS, TORCHRUN, gist, private_network, scraped, unshare, wait_for
 from tests.saving import SavingJob, audit, logged
 
 AUTO = ("--mode", "auto")
@@ -166,3 +166,23 @@ def test_job_that_torchrun_restarts_into_the_same_failure_is_stopped_and_no_node
     assert len(job.starts()) in (3, 4)
     assert gist(run.only_incident()) == ("crash", "exception", "page", [1])
     assert [entry.nodes for entry in audit(bench) if entry.nodes] == []
+
+
+@pytest.mark.thorough
+def test_rank_that_the_checkpoint_signal_kills_is_not_taken_for_saved(bench, job, node):
+    run = start(bench, job, node, (*AUTO, "--checkpoint-signal", "USR1"), saver="none")
+    job.overheat(node, 1)
+    assert run.wait() == 75
+    logged(bench, "may not have saved")
+    assert "eviction failed" in ask(bench, "incidents").out
+
+
+@pytest.mark.thorough
+def test_example_is_evicted_by_hand_and_resumes(bench):
+    command = [*TORCHRUN, "--nproc-per-node=3", ROOT / "examples/resumable.py"]
+    run = bench.run(*command, flags=("--mode", "approve"), prefix=private_network(), env={"STALLWATCH_NODE": "here"})
+    wait_for(lambda: "step 20" in run.out and "watching" in run.err, lambda: run.err)
+    assert ask(bench, "evict", "here").wait() == 0
+    assert run.wait() == 75
+    resumed = bench.run(*command, int(run.find(r"saved step (\d+)")) + 20, prefix=private_network())
+    assert (resumed.wait(), resumed.out.count("loss")) == (0, 1)

@@ -91,3 +91,29 @@ def test_rank_meets_its_gpu_by_uuid_when_cuda_numbers_them_otherwise(bench):
     incident = run.only_incident()
     assert (incident["cause"], incident["action"]) == ("exception", "none"), "an application's fault evicts nothing"
     assert (incident["culprits"][0]["gpu_uuid"], bool(incident["culprits"][0]["pci_bus_id"])) == (last, True)
+
+
+def test_checkpoint_of_a_gpu_resumes_its_weights_and_its_random_numbers(tmp_path):
+    import torch
+
+    from stallwatch.trainer_hooks import Checkpointer
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+    def train(folder, steps):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(8, 8, device="cuda")
+        optimizer = torch.optim.Adam(model.parameters())
+        checkpoints = Checkpointer(tmp_path / folder, model=model, optimizer=optimizer, every=3)
+        for _ in range(first := checkpoints.resume(), steps):
+            optimizer.zero_grad()
+            model(torch.randn(4, 8, device="cuda")).square().sum().backward()
+            optimizer.step()
+            checkpoints.step()
+        result = first, model.weight.tolist()
+        checkpoints.resume()  # waits for the last save
+        return result
+
+    train("broken", 4)
+    assert train("broken", 8) == (3, train("unbroken", 8)[1])

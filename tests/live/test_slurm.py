@@ -120,3 +120,12 @@ def test_user_who_may_not_drain_has_the_node_excluded_from_the_job(slurm, backen
     )
     assert (slurm.job(number, "RestartCnt"), slurm.node("n1")[0]) == (["1"], False)
     assert slurm.call("squeue", "-h", "-o", "%x") == "n[1-2]"
+
+
+def test_job_that_has_crashed_is_requeued_and_one_that_has_finished_is_not(slurm, backend):
+    numbers = [slurm.submit(f"until [ -e end ]; do sleep 0.1; done; exit {status}", "--requeue") for status in (1, 0)]
+    (slurm.folder / "end").touch()
+    wait_for(lambda: [slurm.job(number, "State") for number in numbers] == [["FAILED"], ["COMPLETED"]], "their ends")
+    stops = [backend.restart(located(backend, slurm.job(number, "NodeList")[0], number)) for number in numbers]
+    assert [stop.will_run_again for stop in stops] == [True, False]
+    assert [slurm.job(number, "RestartCnt") for number in numbers] == [["1"], ["0"]]

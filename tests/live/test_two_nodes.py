@@ -9,6 +9,7 @@ import threading
 import pytest
 
 from tests.rigs import SHORT_LIMITS, TORCHRUN, alarms, gist, need, unavailable, wait_for
+from tests.saving import SavingJob
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 
@@ -151,3 +152,18 @@ def test_job_on_tcp_beside_idle_rdma_ports_is_a_socket_fallback(nodes, bench, de
     run, _ = launch(bench, nodes, "slow.py", "large_reductions", 1, devices=devices, steps=5000)
     incident = run.incident(kind="misconfiguration")
     assert (gist(incident), incident["action"]) == (("misconfiguration", "socket_fallback", "ticket", []), "none")
+
+
+@pytest.mark.thorough
+def test_hung_job_is_restarted_on_both_nodes(nodes, bench):
+    shared, job = SHORT_LIMITS | {"GLOO_SOCKET_IFNAME": "eth0"}, SavingJob(bench.folder / "job")
+    flags, runs = (
+        ("--detector", bench.detector(f"{ADDRESSES[0]}:8747", nodes[0], shared).url, "--on-hang", "restart"),
+        [],
+    )
+    for index, node in enumerate(nodes):
+        launcher = [*TORCHRUN, "--nnodes=2", f"--node-rank={index}", f"--master-addr={ADDRESSES[0]}"]
+        command = job.command(launcher, every=10, steps=45, fail_at=28, failure="stop-once")
+        runs.append(bench.run(*command, flags=flags, prefix=node, env=shared | {"STALLWATCH_NODE": f"node-{index}"}))
+    assert [run.wait() for run in runs] == [0, 0], [run.err for run in runs]
+    assert job.starts() == [(0, 2), (20, 2)]

@@ -76,6 +76,7 @@ class Cluster:
         self.nodes = [SimulatedNode(number) for number in range(nodes)]
         self.world, self.now = 2 * nodes, 1000.0
         self.extras = lambda rank: {}  # further fields of a rank's report
+        self.seat = None
         self._numbers, self._step = itertools.count(1), 0
         self._noise = noisy(1, 20_000, self.world, 0.02)
         self._job_began, self._attempt = None, 0
@@ -156,7 +157,7 @@ class Cluster:
     def _placed(self, item):
         self._job_began = self._job_began or self.now
         rank = item.identity.rank
-        identity = replace(item.identity, gpu_uuid=f"GPU-{rank}", node=self.node_of(rank).name)
+        identity = replace(item.identity, gpu_uuid=f"GPU-{rank}", node=self.node_of(rank).name, seat=self.seat)
         ring = f"ring-{self._attempt}-{rank}"
         return replace(item, identity=identity, ring=ring, age=self.now - self._job_began, **self.extras(rank))
 

@@ -6,7 +6,7 @@ from stallwatch.detector.engine import Engine
 from stallwatch.detector.remediation.remediator import Remediator
 from stallwatch.detector.store import Database, LedgerStore
 from stallwatch.errors import StallwatchError
-from stallwatch.messages import Saver
+from stallwatch.messages import Saver, Seat
 from stallwatch.settings import Settings, load_settings
 from tests.unit.cluster import BRAKED, ECC, HOT, Cluster
 
@@ -84,6 +84,22 @@ def test_override_without_device_evidence_still_needs_approval(tmp_path):
     cluster = Acting(tmp_path, causes={"process_stopped": {"action": "evict"}})
     cluster.hang(8, culprit=3, stopped_seconds=5)
     assert ([work.state for work in cluster.remediator.ledger.live], cluster.out) == (["proposed"], set())
+
+
+@pytest.mark.parametrize(
+    ("restarts", "progress", "is_loop"),
+    [(True, 0, True), (True, 5, False), (False, 0, False)],
+    ids=["loop", "progress", "sweep"],
+)
+def test_only_restarts_that_fail_at_one_step_are_a_loop(tmp_path, restarts, progress, is_loop):
+    cluster = Acting(tmp_path)
+    for attempt in range(3):
+        cluster.seat = Seat(slurm_job="7", restarts=str(attempt * restarts))
+        cluster.extras = lambda rank, step=50 + attempt * progress: {"saver": Saver(step=step)}
+        cluster.train(1)
+        cluster.crash(3, "the loss is not a number")
+    assert cluster.incident.severity == ("page" if is_loop else "ticket")
+    assert [work.origin for work in cluster.remediator.ledger.interventions] == ["loop"] * is_loop
 
 
 def application_xid(cluster):
