@@ -30,6 +30,7 @@ from .survey import Survey
 _GIVE_UP_SECONDS = 3600.0
 _ASK_AGAIN_SECONDS = 1.0
 _ARRIVAL_SECONDS = 10.0
+_LIKE_A_SAVE = ("user_code", "gil_held", "unknown")
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Engine:
         self.limits = settings.thresholds
         self.survey = Survey(self.fleet, self.limits)
         self.stopping: set[str] = set()  # the rings of jobs that remediation is ending
+        self.signalled: set[str] = set()
         self._settings = settings
         self._restarts = RestartLog(settings.remediation.same_step_failures)
         self._memos: dict[Attempt, _Memo] = {}
@@ -135,8 +137,13 @@ class Engine:
 
     def _stop(self, attempt: Attempt, memo: _Memo, scene: Scene) -> Finding | None:
         stop, job = memo.investigation.stop(scene), attempt.job
-        if stop is None or (
-            stop.while_ending and any(view.report.ring in self.stopping for view in job.ranks.values())
+        if stop is None:
+            return None
+        rings = [view.report.ring for view in job.ranks.values()]
+        # A save on a signal declares no phase, so it looks like a quiet hang. How it ends is judged by its action.
+        may_be_saving = stop.kind == "crash" or (not stop.while_ending and stop.cause in _LIKE_A_SAVE)
+        if (stop.while_ending and self.stopping.intersection(rings)) or (
+            may_be_saving and self.signalled.intersection(rings)
         ):
             return None
         return self._restarts.review(attempt, policy.apply(stop, job, self._settings), scene.now)

@@ -6,6 +6,7 @@ from .analysis import Finding, step_of
 from .fleet import Attempt
 
 _MEMORY_SECONDS = 3600.0
+_NO_PROGRESS_SECONDS = 300.0
 
 
 @dataclass
@@ -35,7 +36,11 @@ class RestartLog:
         if stop.owner in ("node", "infrastructure"):
             return stop  # moving the job may well help
         earlier, life = self._earlier[attempt], _life_of(attempt)
-        times = earlier.times + 1 if earlier and earlier.step == step and earlier.life != life else 1
+        times = (
+            earlier.times + 1
+            if earlier and earlier.step == step and earlier.life != life and _is_telling(attempt)
+            else 1
+        )
         if stop.action == "none" and not stop.while_ending:
             return replace(stop, repeats=times - 1)  # it may yet pass
         self._last |= dict.fromkeys(keys, _Failure(step, times, now, life))
@@ -61,6 +66,13 @@ class RestartLog:
         if self._earlier.pop(attempt, attempt) is attempt:  # it did not fail, which ends the series
             for key in _keys_of(attempt):
                 self._last.pop(key, None)
+
+
+def _is_telling(attempt: Attempt) -> bool:
+    """Counted from each start, a job with a leak also fails at one step, although it gets further every time."""
+    views = attempt.job.ranks.values()
+    ran = max(view.report.age - view.report.activity.idle_seconds for view in views) - attempt.job.start_up_seconds
+    return ran < _NO_PROGRESS_SECONDS or any(v.report.saver and v.report.saver.counts_from_start for v in views)
 
 
 def _life_of(attempt: Attempt) -> frozenset[str]:

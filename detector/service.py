@@ -95,14 +95,14 @@ class Service:
                 self._note_problem("actions", f"no action can be taken: {type(error).__name__}: {error}")
                 return False
         self._problems.pop("actions", None)
-        self.engine.stopping = self._orders.stopping
+        self.engine.stopping, self.engine.signalled = self._orders.stopping, self._orders.signalled
         for change in changes:
             self._on_step(change.entry)
         return bool(changes)
 
     def _situation(self) -> Situation:
         cases, ledger = self.engine.casebook.cases.values(), self.remediator.ledger
-        return self._last_situation or self.engine.survey.situation(cases, ledger, time.monotonic())
+        return self._last_situation or self.engine.survey.situation(cases, ledger, time.monotonic(), bool(self._run_id))
 
     async def save_forever(self) -> None:
         while True:

@@ -30,7 +30,7 @@ class Survey:
         if attempt.job.ranks:
             self._past.append((now, attempt.began_at, self._facts(attempt, cases, now)))
 
-    def situation(self, cases: Iterable[Case], ledger: Ledger, now: float) -> Situation:
+    def situation(self, cases: Iterable[Case], ledger: Ledger, now: float, wants_all: bool = False) -> Situation:
         self._began_at = now if self._began_at is None else self._began_at
         hardware, still_open = self._fleet.hardware, [case for case in cases if case.is_open]
         verdicts = {
@@ -41,7 +41,7 @@ class Survey:
         serious = [case.incident for case in still_open if case.incident.severity != "info"]
         names = {*(work.job for work in ledger.live), *(incident.job for incident in serious)}
         runs = {name for work in ledger.live for name in work.exporters}
-        wants_all = (
+        wants_all |= (
             any(work.owner is None for work in ledger.live)
             or any(incident.kind == "device_fault" and incident.action != "none" for incident in serious)
             or not set(homes.values()) <= ledger.nodes_out

@@ -152,7 +152,7 @@ class WatchedRank:
             return Saver(by_signal=True) if self._saves_on_signal else None
         age = None if note.saved_at is None else max(0.0, now - note.saved_at)
         saved = (note.saved_step, age, note.save_seconds, note.problem)
-        return Saver(False, self.reader.progress, *saved, note.request, note.stage, note.reason)
+        return Saver(False, self.reader.progress, *saved, note.request, note.stage, note.reason, note.counts_from_start)
 
     def _titles(self, steps: list[StepSummary], now: float) -> dict[str, str]:
         if not steps or now - self._titled_at < _TITLES_SECONDS:

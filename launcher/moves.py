@@ -23,15 +23,22 @@ class Moves:
         self._rings = rings
         self._checkpoint_signal = checkpoint_signal
         self._done: set[str] = set()
+        self._earlier: set[int] = set()  # ranks of attempts before it, whose rings are still there
         self._moved: set[int] = set()
+        self._signalled: set[int] = set()
 
     @property
     def was_moved(self) -> bool:
         """The job's latest ranks were stopped for an eviction."""
-        return self.has_left or (bool(self._moved) and self._rings.rank_pids() <= self._moved)
+        moved = self._moved | self._signalled
+        return self.has_left or (bool(moved) and self._rings.rank_pids() <= moved | self._earlier)
 
     def follow(self, directives: list[Directive], job: Job) -> None:
         """Afterwards, `has_left` or `was_halted` may ask for the job's end."""
+        if signals := [directive for directive in directives if directive.verb == "signal"]:
+            self._signalled = self._rings.pids_of(signals[0].rings)
+        elif self._signalled and not job.wait_until_gone(0.0, among=self._signalled):
+            self._signalled = set()  # the action has been given up, and the job goes on
         for directive in directives:
             if directive.id in self._done:
                 continue
@@ -41,7 +48,8 @@ class Moves:
             if directive.verb == "halt":
                 self.was_halted = True
                 continue
-            self._moved |= pids | self._rings.rank_pids() - {process.pid for process in job.processes()}
+            self._moved |= set() if directive.verb == "signal" else pids
+            self._earlier = self._rings.rank_pids() - {process.pid for process in job.processes()}
             if directive.verb == "signal" and self._checkpoint_signal:
                 say(f"asking for a checkpoint with {signal.Signals(self._checkpoint_signal).name}")
                 _send(ranks, self._checkpoint_signal)

@@ -230,6 +230,7 @@ class Saver(Struct, frozen=True, omit_defaults=True):
     request: Count = 0
     stage: Text = ""  # a `ring.Stage` of that request
     reason: Text = ""  # why it was abandoned or failed
+    counts_from_start: bool = False  # `step` is that of the whole training, and not of this attempt
 
 
 class RankReport(Struct, frozen=True, omit_defaults=True):

@@ -36,6 +36,7 @@ class SaverNote(msgspec.Struct, frozen=True):
     request: Count = 0
     stage: Text = ""
     reason: Text = ""
+    counts_from_start: bool = False
 
 
 class _Note(msgspec.Struct):

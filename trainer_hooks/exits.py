@@ -73,6 +73,10 @@ def note_exception_in_flight() -> None:
         _note_exit(None, raised | {"uncaught": False})
 
 
+def is_failing() -> bool:
+    return _Pending.code != 0
+
+
 def _status(code: Any) -> int:
     return 0 if code is None else code & 0xFF if isinstance(code, int) else 1
 

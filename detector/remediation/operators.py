@@ -151,7 +151,7 @@ class Desk:
 
     def _undo(self, work: Intervention, nodes: list[str], text: str) -> Change:
         fields = {"releasing": sorted({*work.releasing, *nodes}), "alarm": "", "release_at": 0.0, "is_overruled": True}
-        if work.state in BEFORE_THE_STOP and not work.has_signalled:
+        if work.state in BEFORE_THE_STOP and not work.is_past_return:
             return ended(work, self._now, "withdrawn", text, self._actor, **fields)
         return changed(work, self._now, "release", text, self._actor, **fields)
 

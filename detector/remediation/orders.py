@@ -21,6 +21,7 @@ class Orders:
     by_run: defaultdict[str, list[Directive]] = field(default_factory=lambda: defaultdict(list))
     verbs: dict[int, int | None] | None = None  # for ranks that hold, by request; None until the ledger is read
     stopping: set[str] = field(default_factory=set)  # rings whose end is our doing
+    signalled: set[str] = field(default_factory=set)  # rings that are saving with their own code
 
     def for_rank(self, report: RankReport) -> RankOrder | None:
         saver = report.saver
@@ -49,8 +50,10 @@ def _add(orders: Orders, work: Intervention, job: JobFacts, settings: Settings) 
     rings: defaultdict[str, list[str]] = defaultdict(list)
     for rank in job.ranks:
         rings[rank.exporter].append(rank.ring)
-    if work.state == "relaunch" or work.targets is not None or (work.request and job.saves_on_signal):
+    if work.state == "relaunch" or work.targets is not None:
         orders.stopping |= job.rings
+    elif work.has_signalled:
+        orders.signalled |= job.rings
     if work.state == "save" and work.request and not job.saves_on_signal:
         seconds = settings.remediation.save_seconds
         orders.by_ring |= {ring: RankOrder(ring, work.request, Verb.SAVE, seconds) for ring in job.rings}

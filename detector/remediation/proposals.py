@@ -73,7 +73,6 @@ class Proposer:
 
     def changes(self) -> Iterator[list[Change]]:
         """Take only the first: the rest do not know of it."""
-        yield from self._claims()
         for verdict in self._situation.verdicts.values():
             if verdict.is_current and not self._ledger.dismissal_of(verdict.incident):
                 yield from ([change] for change in (*self._strikes(verdict.incident), *self._evictions(verdict)))
@@ -88,34 +87,6 @@ class Proposer:
         """A dry run does not stand for the real thing."""
         return [work for work in self._ledger.about(incident_id) if self._is_dry or not work.is_dry]
 
-    def _jobs_on(self, nodes: list[str]) -> list[JobFacts]:
-        return [job for job in self._situation.jobs if not job.is_over and job.nodes.intersection(nodes)]
-
-    def _claims(self) -> Iterator[list[Change]]:
-        """An operator names a node. Only a detector knows the jobs on it."""
-        for work in self._ledger.live:
-            is_known = set(work.nodes) <= self._situation.nodes
-            if work.owner is None and (is_known or (not self._owner and self._situation.is_warm)):
-                jobs: list[JobFacts | None] = [*self._jobs_on(work.nodes)] or [None]
-                blamed = (v.incident for v in self._situation.verdicts.values() if nodes_of(v.incident) == work.nodes)
-                incident = next((item for item in blamed if item.severity != "info"), None)
-                mine: dict[str, Any] = {"owner": self._owner, "backend": self._settings.backend, "is_dry": self._is_dry}
-                mine |= {"incident": incident, "has_own_incident": False} if incident else {}
-                if not is_known and self._settings.backend == "local":
-                    text = f"No exporter has reported a node named {work.nodes[0]}."
-                    yield [changed(work, self._now, "withdrawn", text, state="withdrawn", outcome=text, **mine)]
-                    continue
-                yield [
-                    changed(
-                        replace(work, id=new_id() if number else work.id),
-                        self._now,
-                        "proposed",
-                        f"{job.name} runs there." if job else "No watched job runs there.",
-                        **(mine | bound_to(job, work.nodes)),
-                    )
-                    for number, job in enumerate(jobs)
-                ]
-
     def _evictions(self, verdict: Verdict) -> Iterator[Change]:
         incident, nodes = verdict.incident, nodes_of(verdict.incident)
         strikes = [] if incident.action in EVICTIONS else self._strikes_enough(incident)
@@ -123,7 +94,7 @@ class Proposer:
             return
         named = self._situation.job_on(incident.job, nodes)
         # A device's own incident names at most one of the jobs on its node.
-        jobs: list[JobFacts | None] = [*self._jobs_on(nodes)] if incident.kind == "device_fault" else []
+        jobs: list[JobFacts | None] = [*self._situation.running_on(nodes)] if incident.kind == "device_fault" else []
         for job in jobs or [named]:
             if self._is_covered(incident, nodes, job):
                 continue
@@ -217,5 +188,5 @@ class Proposer:
                     needs_approval=""
                     if is_broken
                     else "the GPU shows no fault here, and the last may have been its host's",
-                    **bound_to(next(iter(self._jobs_on([home])), None), [home]),
+                    **bound_to(next(iter(self._situation.running_on([home])), None), [home]),
                 )

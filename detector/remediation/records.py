@@ -73,8 +73,12 @@ class Intervention(Struct, frozen=True, kw_only=True):
 
     @property
     def has_signalled(self) -> bool:
-        """The job is about to exit, so it must be started again whatever a person says now."""
         return self.by_signal and self.request != 0
+
+    @property
+    def is_past_return(self) -> bool:
+        """The job is about to exit, or half stopped. It must be started again, whatever a person says now."""
+        return self.has_signalled or self.targets is not None
 
     @property
     def is_for_slowness(self) -> bool:

@@ -8,6 +8,7 @@ from stallwatch.settings import Settings
 
 from ..store import LedgerStore
 from .backends import Backend, BackendError, make_backend
+from .claims import claims
 from .ledger import Change, changed, ended
 from .proposals import Proposer
 from .records import BEFORE_THE_STOP, Intervention
@@ -33,6 +34,7 @@ class Remediator:
         self._owner = owner
         self._backend = backend or make_backend(settings)
         self._clock = clock
+        self._running_since = clock()
         self._last_served = ""
         self.ledger = store.load()
 
@@ -45,7 +47,8 @@ class Remediator:
             if self.ledger.revision != known + len(done):
                 return done  # a command has come in, and the situation may lack the jobs that it concerns
             proposer = Proposer(self.ledger, situation, self._settings, self._owner, self._clock())
-            if not (changes := next(proposer.changes(), [])):
+            asked = claims(self.ledger, situation, self._settings, self._owner, self._running_since, self._clock())
+            if not (changes := next(asked, []) or next(proposer.changes(), [])):
                 break
             done += self._commit(changes)
         due = sorted(work.id for work in self.ledger.interventions if work.is_live or work.releasing)

@@ -80,6 +80,9 @@ class Situation:
         """The latest attempt of that name there."""
         return next((job for job in reversed(self.jobs) if job.name == name and job.nodes.intersection(nodes)), None)
 
+    def running_on(self, nodes: list[str]) -> list[JobFacts]:
+        return [job for job in self.jobs if not job.is_over and job.nodes.intersection(nodes)]
+
     def attempt_of(self, work: Intervention) -> JobFacts | None:
         return next((job for job in self.jobs if job.rings.intersection(work.rings)), None)
 

@@ -46,9 +46,12 @@ class Steps:
             return None
         if work.state in ("relaunch", "confirm"):
             return recovery.follow(work, self._situation, self._settings, self._now)
-        if work.state != "proposed" and work.targets is None and not work.has_signalled and self._ledger.paused_by:
+        if work.state != "proposed" and not work.is_past_return and self._ledger.paused_by:
             state = "cordon" if work.state == "cordon" else "stop" if work.origin == "loop" else "save"
-            return self._wait(f"{self._ledger.paused_by} has paused all actions", state=state, request=0)
+            deadline = work.deadline if work.approved_by else None  # else the verdict is checked again
+            return self._wait(
+                f"{self._ledger.paused_by} has paused all actions", deadline, state=state, request=0, is_saved=False
+            )
         if work.deadline and self._now > work.deadline:
             return self._time_out()
         step: Callable[[], Change | None] = getattr(self, f"_{work.state}")
@@ -219,7 +222,7 @@ class Steps:
         work = self._work
         if work.state == "proposed" and work.origin != "operator":
             return self._note("The approval has expired.", approved_by=None, deadline=None)
-        if work.state in ("proposed", "cordon"):
+        if work.state in ("proposed", "cordon") or work.waits_for:
             return ended(work, self._now, "expired", "It has expired, and is undone.")
         return self._fail(f"The {work.state} step did not finish in time")
 
@@ -232,7 +235,8 @@ class Steps:
         return changed(self._work, self._now, "retry", text, tries=tries, not_before=self._now + pause, **fields)
 
     def _fail(self, problem: str) -> Change:
-        left = " The job is left as it is." if self._work.job else ""
+        left = " Nothing more is done to the job." if self._work.job else ""
+        left += " It has had its signal: if it exits, start it again." if self._work.has_signalled else ""
         return ended(self._work, self._now, "failed", wording.sentence(problem) + left, alarm=problem)
 
     def _wait(self, reason: str, deadline: float | None = None, **fields: Any) -> Change | None:

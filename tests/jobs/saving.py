@@ -27,8 +27,8 @@ from stallwatch import trainer_hooks
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("--ranks", type=int, default=3)
-parser.add_argument("--model", default="ddp", choices=("ddp", "fsdp2"))
-parser.add_argument("--saver", default="checkpointer", choices=("checkpointer", "own", "signal", "none"))
+parser.add_argument("--model", default="ddp", choices=("ddp", "fsdp2", "experts"))
+parser.add_argument("--saver", default="checkpointer", choices=("checkpointer", "own", "signal", "none", "two"))
 parser.add_argument("--steps", type=int, default=100_000)
 parser.add_argument("--more", type=int, default=0, help="after a resume, only so many further steps")
 parser.add_argument("--every", type=int)
@@ -47,9 +47,12 @@ class Position:
         self.seen = [rank]
 
     def state_dict(self):
-        while (folder / "block-save").exists():
+        if (folder / "block-save").exists():
             (folder / "saving").touch()
+        while (folder / "block-save").exists():
             time.sleep(0.02)
+        if (folder / "slow-save").exists() and dist.get_rank() == 0:
+            time.sleep(9)  # longer than the tests' limit for a quiet rank
         return {"seen": self.seen}
 
     def load_state_dict(self, state):
@@ -67,6 +70,8 @@ def make_model():
         from torch.distributed.fsdp import fully_shard
 
         return fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),)))
+    if options.model == "experts":  # each rank has other weights, of another size, under the same names
+        return nn.Sequential(nn.Linear(16, 4 + dist.get_rank()), nn.Linear(4 + dist.get_rank(), 1))
     model = nn.parallel.DistributedDataParallel(model)
     for _ in range(2):  # as docs/checkpoints.md says
         model(torch.ones(8, 16)).sum().backward()
@@ -110,7 +115,9 @@ class Own:
             if is_asked:
                 self.save()
                 dist.barrier()
-                sys.exit(0)
+                self.is_asked = False
+                if not (folder / "stay").exists():
+                    sys.exit(0)
 
 
 def fail(model, first):
@@ -136,11 +143,12 @@ def train(rank, world, local_rank, init_method):
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     torch.manual_seed(rank + 1)
     random.seed(rank)
-    if options.saver == "checkpointer":
+    if options.saver in ("checkpointer", "two"):
         state = {"model": model, "optimizer": optimizer, "schedule": schedule, "position": position}
         checkpoints = trainer_hooks.Checkpointer(folder / "ckpt", every=options.every, stage_dir=options.stage, **state)
     else:
         checkpoints = Own(position)
+    second = trainer_hooks.Checkpointer(folder / "second", position=position) if options.saver == "two" else None
     first = checkpoints.resume()
     loaded = digest(dict(model.named_parameters()), *optimizer.state.values())
     if rank == 0:
@@ -150,6 +158,8 @@ def train(rank, world, local_rank, init_method):
         for step in range(first, first + options.more if first and options.more else options.steps):
             if step == options.fail_at and rank == 1:
                 fail(model, first)
+            if (folder / "finish-at").exists() and step >= int((folder / "finish-at").read_text()):
+                break
             if names("frozen", gpu):
                 os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(options.pause * (2 if names("hot", gpu) else 1))
@@ -162,6 +172,8 @@ def train(rank, world, local_rank, init_method):
             print(step, node, time.monotonic(), file=log)
             trainer_hooks.record(loss=loss)
             checkpoints.step()
+            if second:
+                second.step()
     hashes = digest(dict(model.named_parameters()), *optimizer.state.values()), digest(model.state_dict())
     (folder / f"result-{rank}").write_text(" ".join(hashes))
     dist.destroy_process_group()  # while the last save is still being written

@@ -6,6 +6,7 @@ import pytest
 
 from tests.rigs import ROOT, SHORT_LIMITS, TORCHRUN, gist, private_network, scraped, unshare, wait_for
 from tests.saving import SavingJob, audit, logged
+from tests.stand_ins import put
 
 AUTO = ("--mode", "auto")
 QUICK = SHORT_LIMITS | {"STALLWATCH_REMEDIATION__RETRY_SECONDS": "0.2"}
@@ -186,3 +187,55 @@ def test_example_is_evicted_by_hand_and_resumes(bench):
     assert run.wait() == 75
     resumed = bench.run(*command, int(run.find(r"saved step (\d+)")) + 20, prefix=private_network())
     assert (resumed.wait(), resumed.out.count("loss")) == (0, 1)
+
+
+def test_weights_that_differ_between_ranks_are_kept_apart(bench, job):
+    unbroken = SavingJob(bench.folder / "unbroken")
+    for each, steps in ((job, 7), (job, 10), (unbroken, 10)):
+        finish(bench, each, model="experts", ranks=2, every=5, steps=steps)
+    assert (job.starts(), job.results()) == ([(0, 2), (5, 2)], unbroken.results())
+    other = bench.start(*job.command(model="experts", ranks=1))
+    assert (other.wait(), "so it needs 2 ranks" in other.err) == (1, True)
+
+
+@pytest.mark.thorough
+def test_job_with_two_savers_is_not_taken_for_saved(bench, job, node):
+    run = start(bench, job, node, saver="two")
+    job.overheat(node, 1)
+    logged(bench, "The save failed: it has two savers", lambda: run.err)
+    job.go_on()
+
+
+@pytest.mark.thorough
+def test_long_save_on_a_signal_is_no_hang(bench, job, node):
+    run = start(bench, job, node, (*AUTO, "--checkpoint-signal", "USR1", "--on-hang", "stop"), saver="signal")
+    (job.folder / "slow-save").touch()
+    job.overheat(node, 1)
+    assert run.wait() == 75
+    assert (int((job.folder / "own-checkpoint").read_text()), run.only_incident()["kind"]) == (
+        len(job.steps()),
+        "straggler",
+    )
+
+
+@pytest.mark.thorough
+def test_job_that_stays_after_its_signal_keeps_its_own_exit_status(bench, job, node):
+    variables = QUICK | {"STALLWATCH_REMEDIATION__SAVE_SECONDS": "3"}
+    run = start(bench, job, node, (*AUTO, "--checkpoint-signal", "USR1"), env=variables, saver="signal")
+    (job.folder / "stay").touch()
+    job.overheat(node, 1)
+    run.find("(did not finish in time)")
+    put(job.folder / "finish-at", len(job.steps()) + 30)
+    assert run.wait() == 0
+
+
+@pytest.mark.thorough
+def test_evict_reaches_every_run_on_a_state_directory_and_refuses_an_unknown_node(bench, node):
+    runs = [
+        start(bench, SavingJob(bench.folder / name), node, env=QUICK | {"STALLWATCH_JOB": name}, ranks=2)
+        for name in "ab"
+    ]
+    unknown = ask(bench, "evict", "node-9")
+    assert (unknown.wait(), "No exporter has reported a node named node-9" in unknown.out) == (1, True)
+    assert ask(bench, "evict", "node-0").wait() == 0
+    assert [run.wait() for run in runs] == [75, 75]

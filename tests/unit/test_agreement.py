@@ -48,6 +48,7 @@ def test_ranks_that_drift_apart_save_at_one_step_or_not_at_all(monkeypatch, hear
     monkeypatch.setattr(World, "current", lambda: World(store, here.rank, SIZE))
     monkeypatch.setattr(requests, "AGREE_SECONDS", 30 if hearing == "in time" else 0.2)
     monkeypatch.setattr(requests, "HOLD_SECONDS", 0.01)
+    monkeypatch.setattr(requests.Requests, "_take_over", lambda self: True)  # each has a process of its own
     savers = [requests.Requests(lambda r=rank: saved.append(savers[r].done)) for rank in range(SIZE)]
     collective = threading.Barrier(SIZE, action=lambda: ended.is_set() and stop.append(True))
     stop = []

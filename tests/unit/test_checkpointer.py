@@ -135,7 +135,7 @@ def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(tmp_pat
 
 def test_checkpoint_that_does_not_fit_is_an_error_and_no_fresh_start(tmp_path):
     Job(tmp_path).train(2)
-    with pytest.raises(ValueError, match=r"does not fit this job: Size mismatch"):
+    with pytest.raises(ValueError, match=r"does not fit this job: .*size mismatch"):
         Job(tmp_path, width=5).train(3)
     with pytest.raises(ValueError, match="holds no 'teacher'"):
         Job(tmp_path, teacher=nn.Linear(1, 1)).train(3)
@@ -161,3 +161,62 @@ def test_script_that_forgets_to_resume_loses_no_earlier_checkpoint(tmp_path, cap
 def test_bad_argument_is_named(tmp_path, options, said):
     with pytest.raises((TypeError, ValueError), match=said):
         Checkpointer(tmp_path, **options)
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.seen = {}
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+def unusual(folder, steps, optimizer):
+    torch.manual_seed(0)
+    observer = torch.ao.quantization.PerChannelMinMaxObserver()  # it resizes its buffers
+    model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 4).requires_grad_(False), Counting(), observer)
+    temperature = nn.Parameter(torch.ones(()))
+    optimizers = {
+        "sparse": torch.optim.SparseAdam(model[0].parameters()),
+        "dense": torch.optim.Adam(model[1:].parameters()),
+        "outside": optimizer([temperature], lr=0.01),
+    }
+    checkpoints = Checkpointer(folder, every=4, model=model, **optimizers)
+    for step in range(checkpoints.resume(), steps):
+        model[1].requires_grad_(step >= 2)
+        model[2].seen[step] = True
+
+        def loss():
+            model.zero_grad(), temperature.grad is None or temperature.grad.zero_()
+            (value := (model(torch.tensor([1, 2])) * temperature - 1).square().sum()).backward()
+            return value
+
+        optimizers["outside"].step(loss), optimizers["sparse"].step(), optimizers["dense"].step()
+        checkpoints.step()
+    result = repr((model.state_dict(), [parameter.tolist() for parameter in (temperature, *model.parameters())]))
+    checkpoints.resume()  # waits for the last save
+    return result
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.LBFGS])
+def test_unfrozen_layers_extra_state_loose_parameters_and_odd_optimizers_resume(tmp_path, optimizer):
+    unusual(tmp_path / "broken", 5, optimizer)
+    assert unusual(tmp_path / "broken", 7, optimizer) == unusual(tmp_path / "unbroken", 7, optimizer)
+
+
+def test_what_would_be_dropped_is_an_error(tmp_path):
+    def make(layers, groups):
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+        optimizer = torch.optim.SGD([{"params": layer.parameters()} for layer in model[:groups]], lr=1)
+        return Checkpointer(tmp_path, every=1, model=model, optimizer=optimizer)
+
+    (saved := make(3, 2)).step()
+    assert saved.resume() == 1
+    with pytest.raises(ValueError, match=r"nothing takes its model\.2\.weight"):
+        make(2, 2).resume()
+    with pytest.raises(ValueError, match="optimizer had 2 parameter groups and now has 1"):
+        make(3, 1).resume()

@@ -95,7 +95,7 @@ def test_only_restarts_that_fail_at_one_step_are_a_loop(tmp_path, restarts, prog
     cluster = Acting(tmp_path)
     for attempt in range(3):
         cluster.seat = Seat(slurm_job="7", restarts=str(attempt * restarts))
-        cluster.extras = lambda rank, step=50 + attempt * progress: {"saver": Saver(step=step)}
+        cluster.extras = lambda rank, step=50 + attempt * progress: {"saver": Saver(step=step, counts_from_start=True)}
         cluster.train(1)
         cluster.crash(3, "the loss is not a number")
     assert cluster.incident.severity == ("page" if is_loop else "ticket")

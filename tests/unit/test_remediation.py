@@ -328,3 +328,26 @@ def test_broken_gpu_that_comes_back_under_another_name_is_taken_out_again(tmp_pa
     site.homes = {"GPU-n1": "n9"}
     assert (site.run(), site.out) == (["done", "done"], {"n1", "n9"})
     assert "was evicted with n1 in incident a" in site.shown()[0].evidence[0]
+
+
+def test_operators_eviction_that_was_paused_for_long_expires(site):
+    site = site("approve", expire_seconds=30)
+    site.answer = Stage.AGREEING
+    site.ask("evict", "n2")
+    site.start("n2", "other")
+    site.verdicts.clear()
+    assert site.run(3) == ["save"]
+    site.ask("pause")
+    site.run(2)
+    site.now += 4000
+    site.ask("resume")
+    assert (site.run(), site.out, site.requeued) == (["expired"], set(), [])
+
+
+def test_dismissal_does_not_leave_a_job_half_stopped(site):
+    site = site()
+    site.refuses = ["restart"]
+    assert site.run(7) == ["stop"]
+    site.ask("dismiss", "a")
+    site.refuses = []
+    assert (site.run(), site.requeued, site.out) == (["done"], ["job"], set())

@@ -68,7 +68,7 @@ class Checkpointer:
                 raise RuntimeError(f"cannot resume from {self._directory}: {error}") from None
             if manifest:
                 path = folder.path_of(self._directory, manifest.step)
-                self._contents.restore(path, team.world.rank, team.world.size, manifest.world_size)
+                self._contents.restore(path, manifest, team.world.rank, team.world.size)
         self._requests.start_at(manifest.step if manifest else 0)
         return self._requests.done
 

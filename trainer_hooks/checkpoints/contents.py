@@ -5,8 +5,6 @@ Modules and their optimizers are *shared*: stored once, in shards that fit any w
 
 import inspect
 import io
-import random
-import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,10 +17,10 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.optim import Optimizer
 
-from . import tensors
+from . import folder, optimizers, randomness, tensors
 
 _OWN = "_ranks"
-_OWN_BUFFER_BYTES = 1 << 20
+_EXTRA_STATE = "_extra_state"  # a module's free-form part, which has no fixed keys to load into
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,15 @@ class Snapshot:
     state: dict[str, Any]
     may_be_infinite: set[str]
     own_nan: str | None
+    replicas: tuple[str, ...]  # the starts of names for which rank 0's value will do in another world
 
     def non_finite(self) -> str | None:
         return self.own_nan or tensors.first_non_finite(self.state, self.may_be_infinite)
+
+    def whole_tensors(self) -> dict[str, torch.Tensor]:
+        """`dcp` takes these to be the same on every rank that has them."""
+        found = tensors.tensors_in({name: part for name, part in self.state.items() if name != _OWN})
+        return {name: tensor for name, tensor in found if not tensors.is_sharded(tensor)}
 
 
 class Contents:
@@ -43,12 +47,13 @@ class Contents:
                 raise TypeError(
                     f"Checkpointer: {name}= needs state_dict() and load_state_dict(), and {item!r:.60} has not"
                 )
-        self._objects = dict(objects)
+            if isinstance(item, nn.Module) and any(map(nn.parameter.is_lazy, item.parameters())):
+                raise ValueError(f"Checkpointer: {name} has lazy parameters; give it one forward pass first")
+        self._names = sorted(objects)
         self._modules = {name: item for name, item in objects.items() if isinstance(item, nn.Module)}
         self._optimizers = {name: item for name, item in objects.items() if isinstance(item, Optimizer)}
-        self._owners = {
-            name: owner for name, item in self._optimizers.items() if (owner := self._owner_of(item)) is not None
-        }
+        owners = {name: optimizers.owner_of(item, self._modules.values()) for name, item in self._optimizers.items()}
+        self._owners = {name: owner for name, owner in owners.items() if owner is not None}
         self._others = {
             name: _Stateful(item) for name, item in objects.items() if name not in (*self._modules, *self._owners)
         }
@@ -57,123 +62,141 @@ class Contents:
     def snapshot(self, rank: int) -> Snapshot:
         """Call it on the training thread. The result shares nothing with the job."""
         shared = self._module_states()
+        extras = {name: _take_extras(state) for name, state in shared.items()}
         for name, owner in self._owners.items():
             if self._optimizers[name].state:  # torch fills an empty one by taking a step
                 shared[name] = {"state": states.get_optimizer_state_dict(owner, self._optimizers[name])["state"]}
         objects: dict[str, Any] = {}
         for name, item in self._others.items():
             state = item.get()
-            (shared if _has_shards(state) else objects)[name] = state
+            is_sharded = any(tensors.is_sharded(tensor) for _, tensor in tensors.tensors_in(state))
+            (shared if is_sharded else objects)[name] = state
+        loose = [parameter.detach() for parameter in self._loose_parameters()]
         own = {
-            "names": sorted(self._objects),
+            "names": self._names,
+            "tensors": [name for name, _ in tensors.tensors_in(shared)],
             "objects": objects,
-            "random": _random_state(),
-            "buffers": {name: _small_buffers(module) for name, module in self._modules.items()},
-            "groups": {
-                name: [{key: value for key, value in group.items() if key != "params"} for group in item.param_groups]
-                for name, item in self._optimizers.items()
-            },
+            "extras": extras,
+            "loose": loose,
+            "random": randomness.capture(),
+            "groups": {name: optimizers.settings_of(item) for name, item in self._optimizers.items()},
         }
         torch.save(own, packed := io.BytesIO())
         state = tensors.copied_to_host(shared)
         state[_OWN] = {str(rank): torch.frombuffer(bytearray(packed.getbuffer()), dtype=torch.uint8)}
-        return Snapshot(state, self._may_be_infinite, tensors.first_non_finite(objects, only_nan=True))
+        own_nan = tensors.first_non_finite({**objects, "a parameter in no module": loose}, only_nan=True)
+        return Snapshot(state, self._may_be_infinite, own_nan, self._replicas(shared))
 
-    def restore(self, path: Path, rank: int, world_size: int, saved_world_size: int) -> None:
+    def restore(self, path: Path, manifest: folder.Manifest, rank: int, world_size: int) -> None:
+        """Raises ValueError."""
+        try:
+            self._restore(path, manifest, rank, world_size == manifest.world_size)
+        except dcp.CheckpointException as error:  # not an Exception, and its text is a page of tracebacks
+            raise ValueError(f"{path} does not fit this job: {next(iter(error.failures.values()))[0]}") from None
+        except ValueError as error:
+            raise ValueError(f"{path} does not fit this job: {error}") from error
+
+    def _restore(self, path: Path, manifest: folder.Manifest, rank: int, is_same_world: bool) -> None:
+        if manifest.is_bound_to_ranks and not is_same_world:
+            raise ValueError(
+                f"its ranks hold different weights under one name, so it needs {manifest.world_size} ranks"
+            )
         stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        own = _read_own(path, stored, rank % saved_world_size)
-        if missing := sorted(self._objects.keys() - set(own["names"])):
-            raise ValueError(f"{path} holds no {missing[0]!r}, only {', '.join(own['names'])}")
+        own = _read_own(path, stored, rank % manifest.world_size)
+        if missing := sorted(set(self._names) - set(own["names"])):
+            raise ValueError(f"it holds no {missing[0]!r}, only {', '.join(own['names'])}")
+        for name, optimizer in self._optimizers.items():
+            optimizers.check_groups(name, optimizer, own["groups"][name])
+
         shared = {name: item.get() for name, item in self._others.items() if name not in own["objects"]}
-        templates = {name: self._template(name) for name in self._owners if _holds(stored, f"{name}.state.")}
-        for name, template in templates.items():
-            had_state = {
-                parameter: entries
-                for parameter, entries in template["state"].items()
-                if any(f"{name}.state.{parameter}.{key}" in stored for key in entries)
-            }
-            shared[name] = {"state": had_state}
-        shared |= self._module_states()
-        _load(shared, path)
+        loadings = {
+            name: optimizers.Loading(name, self._optimizers[name], owner, stored)
+            for name, owner in self._owners.items()
+            if any(key.startswith(f"{name}.state.") for key in stored)
+        }
+        shared |= {name: {"state": loading.state} for name, loading in loadings.items()} | self._module_states()
+        for name in self._modules:
+            _take_extras(shared[name])
+        is_pipeline = any(
+            not key.startswith(_OWN) and hasattr(stored[key], "size") for key in stored.keys() - set(own["tensors"])
+        )
+        if is_same_world or not is_pipeline:
+            self._check_all_have_a_place(own["tensors"], shared)
+        _load_tensors(shared, path, stored, path / folder.differences_file(rank) if is_same_world else None)
+
         for name, module in self._modules.items():
-            states.set_model_state_dict(module, shared[name])
-            if world_size == saved_world_size:
-                for key, buffer in _small_buffers(module).items():
-                    buffer.copy_(own["buffers"][name].get(key, buffer))
-        for name, template in templates.items():
-            self._restore_optimizer(name, template, shared[name]["state"])
+            try:
+                states.set_model_state_dict(module, shared[name] | own["extras"][name])
+            except RuntimeError as error:
+                raise ValueError(" ".join(str(error).split())[:400]) from error
+        for name, loading in loadings.items():
+            loading.finish(shared[name]["state"])
         for name, item in self._others.items():
             item.set(shared[name] if name in shared else own["objects"][name])
         for name, optimizer in self._optimizers.items():
             for group, saved in zip(optimizer.param_groups, own["groups"][name], strict=True):
                 group.update(saved)
-        if rank < saved_world_size:  # a new rank must not draw the same numbers as another
-            _set_random_state(own["random"])
+        for parameter, saved in zip(self._loose_parameters(), own["loose"], strict=False):
+            parameter.detach().copy_(saved)
+        if rank < manifest.world_size:  # a new rank must not draw the same numbers as another
+            randomness.restore(own["random"])
+
+    def _check_all_have_a_place(self, saved: list[str], shared: dict[str, Any]) -> None:
+        places, wanted = {name for name, _ in tensors.tensors_in(shared)}, tuple(f"{name}." for name in self._names)
+        if unused := [name for name in saved if name.startswith(wanted) and name not in places]:
+            raise ValueError(f"nothing takes its {unused[0]}")
 
     def _module_states(self) -> dict[str, Any]:
         return {name: states.get_model_state_dict(module) for name, module in self._modules.items()}
 
-    def _owner_of(self, optimizer: Optimizer) -> nn.Module | None:
-        if hasattr(optimizer, "consolidate_state_dict"):
-            return None  # ZeRO: each rank has a part of its own
-        wanted = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        candidates = (*self._modules.values(), nn.ModuleList(self._modules.values()))
-        return next((module for module in candidates if wanted <= set(map(id, module.parameters()))), None)
+    def _loose_parameters(self) -> list[torch.Tensor]:
+        """Trained, and in none of the modules, as a learned temperature often is."""
+        known = {id(parameter) for module in self._modules.values() for parameter in module.parameters()}
+        trained = (optimizers.parameters_of(item) for _, item in sorted(self._optimizers.items()))
+        return [p for parameters in trained for p in parameters if id(p) not in known and not tensors.is_sharded(p)]
 
-    def _template(self, name: str) -> dict[str, Any]:
-        # With gradients left over, as from DDP's warm-up, torch would make no state to load into.
-        self._optimizers[name].zero_grad(set_to_none=True)
-        return dict(states.get_optimizer_state_dict(self._owners[name], self._optimizers[name]))
-
-    def _restore_optimizer(self, name: str, template: dict[str, Any], loaded: dict[str, Any]) -> None:
-        optimizer, groups = self._optimizers[name], template["param_groups"]
-        unused = [
-            parameter
-            for group, named in zip(optimizer.param_groups, groups, strict=True)
-            if len(group["params"]) == len(named["params"])
-            for parameter, key in zip(group["params"], named["params"], strict=True)
-            if key not in loaded
-        ]
-        states.set_optimizer_state_dict(self._owners[name], optimizer, template | {"state": template["state"] | loaded})
-        for parameter in unused:  # it had never had a gradient
-            optimizer.state.pop(parameter, None)
+    def _replicas(self, shared: dict[str, Any]) -> tuple[str, ...]:
+        names = []
+        for name, module in {**self._modules, **self._owners}.items():
+            if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
+                names.append(f"{name}.")
+            elif name in self._modules:
+                buffers = {buffer.data_ptr() for buffer in module.buffers() if not tensors.is_sharded(buffer)}
+                whole = (pair for pair in tensors.tensors_in(shared[name], name) if not tensors.is_sharded(pair[1]))
+                names += [key for key, tensor in whole if tensor.data_ptr() in buffers]
+        return tuple(names)
 
 
 class _Stateful:
     def __init__(self, item: Any) -> None:
-        item = item.optim if hasattr(item, "consolidate_state_dict") else item
+        item = item.optim if optimizers.is_zero(item) else item
         is_generator = isinstance(item, torch.Generator)
         self.get = item.get_state if is_generator else item.state_dict
         self.set = item.set_state if is_generator else item.load_state_dict
 
 
-def _holds(stored: Mapping[str, Any], prefix: str) -> bool:
-    return any(key.startswith(prefix) for key in stored)
+def _take_extras(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: state.pop(key) for key in list(state) if key.endswith(_EXTRA_STATE)}
 
 
-def _has_shards(state: Any) -> bool:
-    return any(tensors.is_sharded(tensor) for _, tensor in tensors.tensors_in(state))
+def _load_tensors(shared: dict[str, Any], path: Path, stored: Mapping[str, Any], differences: Path | None) -> None:
+    def with_stored_size(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Some modules resize their buffers as they load. The others will refuse."""
+        size = getattr(stored.get(name), "size", tensor.size())
+        return tensor if tensors.is_sharded(tensor) or size == tensor.size() else tensor.new_empty(size)
 
-
-def _small_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Under FSDP each rank has running statistics of its own."""
-    return {
-        f"{number}.{key}": buffer.detach()
-        for number, part in enumerate(part for part in module.modules() if part._buffers)
-        for key, buffer in part.named_buffers(recurse=False)
-        if type(buffer) is torch.Tensor and buffer.numel() * buffer.element_size() <= _OWN_BUFFER_BYTES
-        if key not in part._non_persistent_buffers_set
-    }
+    tensors.replace_in(shared, with_stored_size)
+    _load(shared, path)
+    if differences and differences.exists():
+        mine = torch.load(differences, weights_only=True)
+        tensors.replace_in(shared, lambda name, tensor: mine[name].to(tensor.device) if name in mine else tensor)
 
 
 def _load(state: dict[str, Any], path: Path) -> None:
     alone: dict[str, Any] = {"no_dist": True} if "no_dist" in inspect.signature(dcp.load).parameters else {}
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp.load(state, storage_reader=dcp.FileSystemReader(path), **alone)
-    except dcp.CheckpointException as error:  # not an Exception, and its text is a page of tracebacks
-        raise ValueError(f"{path} does not fit this job: {next(iter(error.failures.values()))[0]}") from None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        dcp.load(state, storage_reader=dcp.FileSystemReader(path), **alone)
 
 
 def _read_own(path: Path, stored: Mapping[str, Any], rank: int) -> Any:
@@ -184,21 +207,3 @@ def _read_own(path: Path, stored: Mapping[str, Any], rank: int) -> Any:
         return storage.cuda() if location.startswith("cuda") else storage  # this rank may have another GPU now
 
     return torch.load(io.BytesIO(packed), map_location=place, weights_only=False)
-
-
-def _random_state() -> dict[str, Any]:
-    state: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
-    if numpy := sys.modules.get("numpy"):
-        state["numpy"] = numpy.random.get_state()
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
-    return state
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    torch.set_rng_state(state["torch"])
-    if "numpy" in state:
-        sys.modules["numpy"].random.set_state(state["numpy"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])

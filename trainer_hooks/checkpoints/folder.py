@@ -30,6 +30,7 @@ class Manifest:
     step: int
     world_size: int
     files: Sums
+    is_bound_to_ranks: bool  # it fits no other world size
 
 
 def path_of(directory: Path, step: int) -> Path:
@@ -38,6 +39,11 @@ def path_of(directory: Path, step: int) -> Path:
 
 def draft_of(directory: Path, step: int, team: str) -> Path:
     return directory / f".step-{step:08d}.{team}.draft"
+
+
+def differences_file(rank: int) -> str:
+    """The tensors that this rank has under the same name as a lower rank, with other values."""
+    return f"rank-{rank}.pt"
 
 
 def steps_in(directory: Path) -> list[int]:
@@ -56,7 +62,7 @@ def sum_of(path: Path) -> tuple[int, int]:
 
 def move(source: Path, target: Path, expected: tuple[int, int]) -> None:
     shutil.copyfile(source, target)
-    _flush(target)
+    flush(target)
     if sum_of(target) != expected:
         raise OSError(f"{target} differs from what was copied to it")
     source.unlink()
@@ -72,7 +78,7 @@ def read_manifest(directory: Path, step: int) -> Manifest:
         files = {str(name): (int(size), int(crc)) for name, (size, crc) in fields["files"].items()}
         if fields["step"] != step or fields["world_size"] < 1 or ".metadata" not in files:
             raise ValueError("it describes another checkpoint")
-        return Manifest(step, int(fields["world_size"]), files)
+        return Manifest(step, int(fields["world_size"]), files, bool(fields["is_bound_to_ranks"]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{MANIFEST} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
@@ -94,12 +100,12 @@ def publish(draft: Path, manifest: Manifest) -> Path:
             raise OSError(f"rank 0 does not see {name} in {draft.parent}: all ranks must share that directory")
     (draft / MANIFEST).write_text(json.dumps({"version": VERSION, **vars(manifest)}, indent=1))
     for path in (draft / MANIFEST, draft / ".metadata", draft):
-        _flush(path)
+        flush(path)
     target = path_of(draft.parent, manifest.step)
     if target.exists():  # damaged, or from a run that this one did not resume: either way not ours to delete
         target.rename(target.with_name(f"{target.name}.replaced-{os.urandom(4).hex()}"))
     draft.rename(target)
-    _flush(draft.parent)
+    flush(draft.parent)
     return target
 
 
@@ -118,7 +124,7 @@ def remove_drafts(directory: Path, but: Path | None = None) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

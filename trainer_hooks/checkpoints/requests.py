@@ -22,6 +22,8 @@ AGREE_SECONDS = 5.0
 ARRIVE_SECONDS = 20.0
 HOLD_SECONDS = 120.0
 
+_TWO_SAVERS = "it has two savers; give all its objects to one Checkpointer"
+
 
 @dataclass
 class _Round:
@@ -36,6 +38,10 @@ class _Round:
         return Ballot(self.world, f"request/{self.order.request:x}/{name}")
 
 
+class _Process:
+    saver: "Requests | None" = None
+
+
 class Requests:
     """What `on_checkpoint_request` returns. Only `step` is public."""
 
@@ -48,16 +54,16 @@ class Requests:
         self._lock = threading.Lock()
         self._round: _Round | None = None
         self._heard = 0
-        self._is_known = False
+        self._has_stepped = self._has_rival = False
 
     def step(self) -> None:
         """Call it once a step on every rank, when the step is complete. It may save, and then exit with status 75."""
         with self._lock:
             self.done += 1
             current = self._round
-        self.progress.step(self.done)
-        if not self._is_known:
-            self._listen()
+        if _Process.saver is self or self._take_over():
+            self.progress.step(self.done)
+        self._has_stepped = True
         if current is not None and self.done >= current.fence:
             self._attend(current)
 
@@ -66,13 +72,20 @@ class Requests:
         self.progress.step(done)
         if done:
             self.progress.has_checkpoint(done)
-        self._listen()
+        self.progress.tell(counts_from_start=True)
+        self._take_over()
 
-    def _listen(self) -> None:
-        """Of several savers in a process, the last to begin gets the requests."""
-        self._is_known = True
-        state.on_order = self._hear
+    def _take_over(self) -> bool:
+        """One saver may follow another. Two that step side by side cannot both be brought to one step."""
+        other = _Process.saver
+        if other and other is not self and other._has_stepped and self._has_stepped:
+            if not other._has_rival and state.ring:
+                say(f"warning: this job cannot be saved for an eviction: {_TWO_SAVERS}")
+            other._has_rival = True
+            return False
+        _Process.saver, state.on_order = self, self._hear
         self.progress.tell()
+        return True
 
     def _hear(self, order: Order) -> None:
         """Runs on the heartbeat's thread."""
@@ -123,6 +136,8 @@ class Requests:
         return True
 
     def _check(self) -> None:
+        if self._has_rival:
+            raise Abandoned(_TWO_SAVERS)
         if name := self._non_finite():
             raise Abandoned(f"{name} has non-finite values")
 

@@ -14,12 +14,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .. import exits
 from .ballot import Abandoned, Ballot, World, describe, poll
 from .progress import say
 
 _PATIENCE_SECONDS = 3600.0
 _HINT_SECONDS = 60.0
 _AFTER_CRASH_SECONDS = 10.0
+_AFTER_EXIT_SECONDS = 30.0
 _FAREWELL_SECONDS = 5.0
 
 _teams = itertools.count()
@@ -35,15 +37,19 @@ class Team:
         self._tasks = itertools.count()
         self._turns = itertools.count()
         self._task: str | None = None
-        self._crashed_at: float | None = None
+        self._are_all_here = False
+        self._ended_at: float | None = None
 
     @contextlib.contextmanager
     def task(self) -> Iterator[None]:
         """An error on any rank ends the task on all of them, as Abandoned."""
         number, self._task, self._turns = next(self._tasks), None, itertools.count()
+        self._are_all_here = False
         self.name = self.name or self._meet()
         self._task = f"{self.name}/{number}"
         try:
+            self.share(None, lambda _: None)
+            self._are_all_here = True
             yield
         except Abandoned as error:
             Ballot(self.world, self._task).veto(str(error))
@@ -102,12 +108,8 @@ class Team:
                 return found
             if self._task:
                 Ballot(self.world, self._task).result()
-            if hasattr(sys, "last_value") and not threading.main_thread().is_alive():
-                self._crashed_at = self._crashed_at or time.monotonic()
-                if (
-                    time.monotonic() - self._crashed_at > _AFTER_CRASH_SECONDS
-                ):  # else this thread would hold up the exit
-                    raise Abandoned("the job has failed")
+            if not threading.main_thread().is_alive():
+                self._check_patience()
             return None
 
         if self._task is None and poll(look_or_give_up, _HINT_SECONDS) is None:
@@ -115,6 +117,15 @@ class Team:
         if (found := poll(look_or_give_up, _PATIENCE_SECONDS)) is None:
             raise Abandoned("another rank has not answered for an hour")
         return found
+
+    def _check_patience(self) -> None:
+        """The script has ended, and only this thread holds up the exit. Ranks that are writing are waited for."""
+        self._ended_at = self._ended_at or time.monotonic()
+        waited = time.monotonic() - self._ended_at
+        if (hasattr(sys, "last_value") or exits.is_failing()) and waited > _AFTER_CRASH_SECONDS:
+            raise Abandoned("the job has failed")
+        if not self._are_all_here and waited > _AFTER_EXIT_SECONDS:
+            raise Abandoned("the script has ended, and another rank never began this save")
 
 
 def _pack(value: Any) -> bytes:

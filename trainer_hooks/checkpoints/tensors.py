@@ -1,6 +1,8 @@
 """Walks the tensors of a state, whether they are whole or sharded."""
 
 import copy
+import ctypes
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +18,23 @@ def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, f"{name}.{key}" if name else str(key))
+
+
+def replace_in(state: dict[str, Any], change: Callable[[str, torch.Tensor], torch.Tensor], name: str = "") -> None:
+    for key, item in state.items():
+        inner = f"{name}.{key}" if name else str(key)
+        if isinstance(item, torch.Tensor):
+            state[key] = change(inner, item)
+        elif isinstance(item, dict):
+            replace_in(item, change, inner)
+
+
+def fingerprint(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Of a whole tensor on the host."""
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or not tensor.numel():
+        return tuple(tensor.shape)
+    dense = tensor.contiguous()
+    return (*tensor.shape, zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())))
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

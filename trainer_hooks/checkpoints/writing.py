@@ -7,9 +7,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 
-from . import folder
+from . import folder, tensors
 from .ballot import Abandoned
 from .contents import Snapshot
 from .team import Team
@@ -24,6 +25,7 @@ class Write:
         self._planner.set_up_planner(state_dict=snapshot.state, is_coordinator=is_first_rank)
         self._plan = self._planner.create_local_plan()
         self._metadata: Any = None
+        self._is_bound_to_ranks = False
 
     def run(self, team: Team, directory: Path, stage_dir: Path | None, step: int) -> None:
         """Call it inside a task of the team."""
@@ -32,8 +34,11 @@ class Write:
         try:
             if world.rank == 0:
                 folder.remove_drafts(directory, but=draft)
+            self._check(world.rank)
+            names = self._write_differences(team, stage or draft)
             results = self._write(team, stage or draft)
-            files = {name: folder.sum_of((stage or draft) / name) for name in _files_of(results)}
+            names |= {result.storage_data.relative_path for result in results}
+            files = {name: folder.sum_of((stage or draft) / name) for name in names}
             if stage:
                 draft.mkdir(parents=True, exist_ok=True)
                 for name, expected in files.items():
@@ -46,10 +51,36 @@ class Write:
             if stage:
                 shutil.rmtree(stage, ignore_errors=True)
 
-    def _write(self, team: Team, path: Path) -> list[Any]:
+    def _check(self, rank: int) -> None:
+        if self._snapshot and (name := self._snapshot.non_finite()):
+            raise Abandoned(f"{name} has non-finite values on rank {rank}")
+
+    def _write_differences(self, team: Team, path: Path) -> set[str]:
+        """Running statistics, local experts, slices that are no DTensors: `dcp` keeps only the lowest rank's."""
         assert self._snapshot
-        if name := self._snapshot.non_finite():
-            raise Abandoned(f"{name} has non-finite values on rank {team.world.rank}")
+        whole, replicas = self._snapshot.whole_tensors() if team.world.size > 1 else {}, self._snapshot.replicas
+
+        def compare(parts: list[tuple[dict[str, object], tuple[str, ...]]]) -> list[list[str]]:
+            first: dict[str, object] = {}
+            found = [
+                [name for name, mark in marks.items() if first.setdefault(name, mark) != mark] for marks, _ in parts
+            ]
+            self._is_bound_to_ranks = any(
+                not name.startswith(theirs) for names, (_, theirs) in zip(found, parts, strict=True) for name in names
+            )
+            return found
+
+        mine = team.consult(({name: tensors.fingerprint(tensor) for name, tensor in whole.items()}, replicas), compare)
+        if not mine:
+            return set()
+        path.mkdir(parents=True, exist_ok=True)
+        file = path / folder.differences_file(team.world.rank)
+        with file.open("wb") as stream:
+            torch.save({name: whole[name] for name in mine}, stream)
+        folder.flush(file)
+        return {file.name}
+
+    def _write(self, team: Team, path: Path) -> list[Any]:
         writer = _writer(path)
         writer.set_up_storage_writer(team.world.rank == 0)
 
@@ -68,13 +99,9 @@ class Write:
         writer.finish(self._metadata, [results for results, _ in parts])
         files = {name: total for _, sums in parts for name, total in sums.items()}
         files[".metadata"] = folder.sum_of(draft / ".metadata")
-        folder.publish(draft, folder.Manifest(step, len(parts), files))
+        folder.publish(draft, folder.Manifest(step, len(parts), files, self._is_bound_to_ranks))
 
 
 def _writer(path: Path) -> dcp.FileSystemWriter:
     # Copying ahead would make a CUDA context on GPU 0 from this thread.
     return dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
-
-
-def _files_of(results: list[Any]) -> set[str]:
-    return {result.storage_data.relative_path for result in results}

@@ -92,7 +92,10 @@ class Slurm:
         if is_due:
             _call("scontrol", "requeuehold", job.id)
         if is_due or (work.targets and job.state in ("PENDING", "COMPLETING", "REQUEUE_HOLD")):
-            self._exclude(job, work.nodes)
+            try:
+                self._exclude(job, work.nodes)
+            except BackendError as error:
+                raise BackendError(f"{error}; the job stays held until `scontrol release {job.id}`") from error
         return Stop(f"Requeued Slurm's job {job.id}, with {wording.names(work.nodes)} in its ExcNodeList.")
 
     def halt(self, work: Intervention) -> str:

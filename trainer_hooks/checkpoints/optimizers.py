@@ -1,0 +1,78 @@
+"""An optimizer's state by the names of its parameters, so that it fits another world size."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint import state_dict as states
+from torch.optim import LBFGS, Optimizer, SparseAdam
+
+
+def is_zero(item: Any) -> bool:
+    """ZeRO: each rank has a part of its own."""
+    return hasattr(item, "consolidate_state_dict")
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def owner_of(optimizer: Optimizer, modules: Collection[nn.Module]) -> nn.Module | None:
+    """None if it must be stored for each rank. Torch makes a state to load into by a step, which two cannot take."""
+    if is_zero(optimizer) or isinstance(optimizer, LBFGS | SparseAdam):
+        return None
+    wanted, candidates = set(map(id, parameters_of(optimizer))), (*modules, nn.ModuleList(modules))
+    return next((module for module in candidates if wanted <= set(map(id, module.parameters()))), None)
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+
+
+def check_groups(name: str, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+    if len(saved) != len(optimizer.param_groups):
+        counts = f"{len(saved)} parameter groups and now has {len(optimizer.param_groups)}"
+        raise ValueError(f"{name} had {counts}; make all of them before resume()")
+
+
+class Loading:
+    def __init__(self, name: str, optimizer: Optimizer, owner: nn.Module, stored: Mapping[str, Any]) -> None:
+        """`state` has a place for each parameter that the checkpoint has a state of."""
+        self._optimizer, self._owner = optimizer, owner
+        # With gradients left over, as from DDP's warm-up, torch would make no state to load into.
+        optimizer.zero_grad(set_to_none=True)
+        with self._thawed():
+            self._template: Any = dict(states.get_optimizer_state_dict(owner, optimizer))
+        self.state = {
+            parameter: entries
+            for parameter, entries in self._template["state"].items()
+            if any(f"{name}.state.{parameter}.{key}" in stored for key in entries)
+        }
+
+    def finish(self, loaded: dict[str, Any]) -> None:
+        optimizer, template = self._optimizer, self._template
+        unused = [
+            parameter
+            for group, named in zip(optimizer.param_groups, template["param_groups"], strict=True)
+            if len(group["params"]) == len(named["params"])
+            for parameter, key in zip(group["params"], named["params"], strict=True)
+            if key not in loaded
+        ]
+        with self._thawed():
+            states.set_optimizer_state_dict(self._owner, optimizer, template | {"state": template["state"] | loaded})
+        for parameter in unused:  # it had never had a gradient
+            optimizer.state.pop(parameter, None)
+
+    @contextmanager
+    def _thawed(self) -> Iterator[None]:
+        """Torch passes over a frozen parameter, which the script may have unfrozen by the step that it resumes at."""
+        frozen = [p for p in parameters_of(self._optimizer) if not p.requires_grad and p.is_floating_point()]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
