@@ -4,10 +4,16 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-gpu lint
+.PHONY: demo explore grafana test test-all test-gpu lint
 
 demo: $(VENV)/.product
 	$(BIN)/stallwatch demo
+
+explore: $(VENV)/.explorer
+	$(BIN)/stallwatch demo --explore
+
+grafana: $(VENV)/.tools
+	$(BIN)/python -m stallwatch.dashboards.grafana grafana
 
 test: SCOPE := --quick
 test test-all: $(VENV)/.tools
@@ -27,6 +33,10 @@ $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+$(VENV)/.explorer: $(VENV)/.product
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[explorer]"
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.product

@@ -11,7 +11,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import datetime
 
+from tests.receivers import SECRET, Receiver
 from tests.stand_ins import LOST, THERMAL, UNCORRECTED, StandInNode
 
 from .harness import Figure, WatchedJob, publish, stand_in_node, watched
@@ -127,6 +130,27 @@ def device_delay(
             return verdict_time(job, kind, cause, culprit, ("page",)) - began
 
 
+def webhooks(runs: int) -> Iterator[Figure]:
+    """Both times are on this machine's clock. Each incident opens as a page."""
+    cases = {"hang": ("hangs.py", "stopped", "dry-run"), "proposed eviction": ("healthy.py", "steady", "approve")}
+    for name, (script, scenario, mode) in cases.items():
+        delays = []
+        for run in range(runs):
+            with closing(Receiver()) as receiver, stand_in_node(gpus=4, ports=0) as node:
+                node.environment |= {"STALLWATCH_WEBHOOK": receiver.url, "STALLWATCH_WEBHOOK_SECRET": SECRET}
+                node.environment["STALLWATCH_MODE"] = mode
+                ranks, culprit = placement(run)
+                settings = {"ranks": ranks, "culprit": culprit, "gpus": ",".join(node.uuids), "steps": ENDLESS}
+                with watched(script, scenario, node, fault_step=30, **settings) as job:
+                    if mode == "approve":
+                        job.when(lambda: job.has_said("watching"), 60)
+                        node.xid(culprit, 79)
+                    first = receiver.wait_for(1)[0]
+                opened_at = datetime.fromisoformat(first.json["data"]["opened_at"].replace("Z", "+00:00"))
+                delays.append(first.at - opened_at.timestamp())
+        yield Figure(f"From the opening to the webhook's arrival, {name}", "s", delays, 1)
+
+
 def false_alarms(scenario: str) -> float:
     settings = {"seconds": PAUSE_SECONDS} if scenario in LONG_PAUSES else {"steps": 200, "seconds": 5}
     with watched("healthy.py", scenario, ranks=4, culprit=0, **settings) as job:
@@ -157,11 +181,13 @@ def healthy() -> Iterator[Figure]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="of each fault, with 4, 3 and 2 ranks in turn")
-    parser.add_argument("--only", choices=["stops", "quiet", "stragglers", "devices", "healthy"], action="append")
+    parser.add_argument(
+        "--only", choices=["stops", "quiet", "stragglers", "devices", "webhooks", "healthy"], action="append"
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     parts = {"stops": stops(options.runs), "quiet": quiet_culprits(), "stragglers": stragglers(options.runs)}
-    parts |= {"devices": devices(options.runs), "healthy": healthy()}
+    parts |= {"devices": devices(options.runs), "webhooks": webhooks(options.runs), "healthy": healthy()}
     publish((figure for name in options.only or parts for figure in parts[name]), options.json)
 
 

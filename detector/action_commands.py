@@ -1,4 +1,4 @@
-"""`stallwatch approve`, `dismiss`, `evict`, `release`, `pause` and `resume`"""
+"""`stallwatch approve`, `dismiss`, `evict`, `release`, `pause`, `resume` and `silence`"""
 
 import os
 import pwd
@@ -11,6 +11,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from stallwatch.audit import Command, Verb
+from stallwatch.durations import parse_duration
 from stallwatch.errors import StallwatchError
 from stallwatch.terminal import printable, say
 
@@ -65,11 +66,23 @@ def resume(*, reason: Reason = "", where: Where = _DEFAULT) -> None:
     _send("resume", "", reason, where)
 
 
-def _send(verb: Verb, subject: str, reason: str, where: Where) -> None:
+def silence(
+    name: Annotated[str, Parameter(help="A node, a job or an incident's id. Shell patterns match nodes and jobs.")],
+    /,
+    *,
+    for_: Annotated[str, Parameter(name="--for", help="How long, such as 2h. 0s ends a silence.")],
+    reason: Reason = "",
+    where: Where = _DEFAULT,
+) -> None:
+    """Send no message about a node or a job for a while. Verdicts and actions go on."""
+    _send("silence", name, reason, where, parse_duration(for_, "--for"))
+
+
+def _send(verb: Verb, subject: str, reason: str, where: Where, seconds: float = 0.0) -> None:
     if max(len(subject), len(reason)) > _MAX_TEXT:
         raise StallwatchError(f"a name or a reason may have at most {_MAX_TEXT} characters")
     source = open_source(where.state_dir, where.detector)
-    receipt = source.command(Command(verb, _user(), *(_as_text(text) for text in (subject, reason))))
+    receipt = source.command(Command(verb, _user(), _as_text(subject), _as_text(reason), seconds))
     after, awaited, was_refused = receipt.after, set(receipt.awaited), False
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:

@@ -1,6 +1,7 @@
 """Turns findings, which come and go, into incidents: one per root cause, however many ranks and restarts."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 
@@ -18,6 +19,7 @@ _RECUR_SECONDS = 3600.0
 _CRASH_OPEN_SECONDS = 600.0
 _HEALTHY_RESTART_SECONDS = 60.0
 _ADOPTION_SECONDS = 15.0
+_UNWATCHED_FROM_NOW = "this is closed because its `run` has ended; nothing says that the device is mended"
 _HOLD_SECONDS = {"stop": 1.0, "slow": 10.0, "pipeline": 60.0}
 
 
@@ -25,15 +27,16 @@ class Casebook:
     def __init__(self, gpu_hour_price: float | None, wall_clock: Callable[[], datetime] | None = None) -> None:
         self.cases: dict[str, Case] = {}  # the open ones, and those resolved lately
         self.unsaved: set[str] = set()
+        self.lost_gpu_seconds: defaultdict[str, float] = defaultdict(float)  # by owner
         self._price = gpu_hour_price
-        self._wall_clock = wall_clock or (lambda: datetime.now(timezone.utc))
+        self.wall_clock = wall_clock or (lambda: datetime.now(timezone.utc))
 
     def adopt(self, incident: Incident, launch: str, exporters: Iterable[str], now: float) -> None:
         """An incident that was open when the detector last stopped."""
         case = Case(incident, (incident.job or "", launch), set(exporters), now + _ADOPTION_SECONDS, seeks_attempt=True)
         case.remembered_until = case.found_at
         case.gpu_hours = incident.cost.gpu_hours if incident.cost else 0.0
-        case.lasted_seconds = max(0.0, (self._wall_clock() - incident.opened_at).total_seconds())
+        case.lasted_seconds = max(0.0, (self.wall_clock() - incident.opened_at).total_seconds())
         self.cases[incident.id] = case
 
     def review(
@@ -70,6 +73,10 @@ class Casebook:
         for case in list(self.cases.values()):
             if case.is_open and case.attempt is None:
                 is_restarted = case.incident.kind == "crash" and case.incident.job in running
+                if everything and case.parts:
+                    case.incident = replace(
+                        case.incident, blind_spots=[*case.incident.blind_spots, _UNWATCHED_FROM_NOW]
+                    )
                 if everything or (not case.parts and (is_restarted or now - case.found_at > _CRASH_OPEN_SECONDS)):
                     self.resolve(case, now)
             elif not case.is_open and now - case.found_at > _RECUR_SECONDS and case.incident.id not in self.unsaved:
@@ -118,7 +125,7 @@ class Casebook:
             id=secrets.token_hex(4),
             job=job,
             status="open",
-            opened_at=self._wall_clock(),
+            opened_at=self.wall_clock(),
             kind=finding.kind,
             cause=finding.cause,
             owner=finding.owner,
@@ -135,7 +142,8 @@ class Casebook:
         keeps_verdict = case.attempt is attempt and case.is_open and _knows_better(old, finding)
         is_first = case.lasted_seconds is None
         elapsed = finding.lasted_seconds if is_first else max(0.0, now - case.found_at) * (not attempt.is_over)
-        case.gpu_hours += job.world_size * finding.lost_share * elapsed / 3600
+        case.gpu_hours += (lost := job.world_size * finding.lost_share * elapsed) / 3600
+        self.lost_gpu_seconds[finding.owner] += lost
         case.lasted_seconds = lasted = max(finding.lasted_seconds, (case.lasted_seconds or 0.0) + elapsed)
         case.attempt, case.launch, case.found_at = attempt, attempt.launch, now
         case.job_has_ended = case.seeks_attempt = False
@@ -176,7 +184,7 @@ class Casebook:
     def resolve(self, case: Case, now: float) -> None:
         old = case.incident
         cost = old.cost and self._cost(case, old.cost.gpu_hours_per_hour, old.cost.has_gpus)
-        self.reword(case, replace(old, status="resolved", resolved_at=self._wall_clock(), cost=cost), now)
+        self.reword(case, replace(old, status="resolved", resolved_at=self.wall_clock(), cost=cost), now)
         case.attempt = None
 
 

@@ -23,6 +23,7 @@ from .analysis import (
 )
 from .casebook import Casebook
 from .device_cases import review_devices
+from .exhibits import Curator
 from .fleet import Attempt, Fleet
 from .restarts import RestartLog
 from .survey import Survey
@@ -40,13 +41,16 @@ class _Memo:
     investigation: Investigation
     asked_at: float = float("-inf")
     failure: str | None = None
+    judged_at: float | None = None
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self.fleet = Fleet()
         self.casebook = Casebook(settings.gpu_hour_price)
+        self.curator = Curator()
         self.errors: Counter[str] = Counter()
+        self.watched_gpu_seconds = 0.0
         self.limits = settings.thresholds
         self.survey = Survey(self.fleet, self.limits)
         self.stopping: set[str] = set()  # the rings of jobs that remediation is ending
@@ -61,6 +65,8 @@ class Engine:
         if batch.devices and self._settings.xids:
             batch = replace_fields(batch, devices=policy.regraded(batch.devices, self._settings))
         self.fleet.take(batch, now - delay_seconds, now)
+        if batch.devices and (node := self.fleet.hardware.of_exporter(batch.exporter)):
+            self.curator.trace(node)
         if batch.last:
             self.judge(now)  # `run` asks for the verdict as soon as this batch is answered
             self.fleet.hardware.lose(batch.exporter)
@@ -84,6 +90,7 @@ class Engine:
                     if memo.failure is None:
                         log.exception("the analysis of %r failed", job.name)
                     memo.failure = f"its analysis failed: {type(error).__name__}: {error}"
+                self._draw(attempt, scene)
             if job.is_closed or now - max(view.seen_at for view in views) > _GIVE_UP_SECONDS:
                 self.survey.remember(attempt, list(self.casebook.cases.values()), now)
                 self._restarts.forget(attempt)
@@ -92,8 +99,19 @@ class Engine:
                 del self._memos[attempt]
                 self._requests.pop(attempt, None)
         self._judge_devices(scene)
+        self._draw(None, scene)
+        self.curator.forget(self.casebook.cases, scene)
         self.casebook.expire(self.fleet.attempts, now)
         self.fleet.forget_old_exporters(now)
+
+    def _draw(self, attempt: Attempt | None, scene: Scene) -> None:
+        for case in self.casebook.cases.values():
+            if case.is_open and case.attempt is attempt and case.found_at == scene.now:
+                try:
+                    self.curator.review(case, scene, self.casebook.wall_clock())
+                except Exception:  # the verdict stands without its pictures
+                    self.errors["exhibits"] += 1
+                    log.exception("incident %s could not be drawn", case.incident.id)
 
     def _scene(self, now: float) -> Scene:
         return Scene(self.fleet.hardware, [a.job for a in self.fleet.attempts if a.job.ranks], now, self.limits)
@@ -130,6 +148,9 @@ class Engine:
             attempt.trouble = "failed" if stop.kind == "crash" else "hung"
         elif not (is_silent or is_ending or attempt.is_over):
             attempt.trouble = None
+        if not (is_silent or attempt.is_over or memo.judged_at is None):
+            self.watched_gpu_seconds += job.world_size * max(0.0, now - memo.judged_at)
+        memo.judged_at = now
         blind_spots = job.blind_spots(now, limits.silent_seconds)
         self.casebook.review(attempt, findings, blind_spots, not is_silent and not is_ending, now)
         if now - memo.asked_at >= _ASK_AGAIN_SECONDS and (wanted := stacks_wanted(job, now, limits, stop)):

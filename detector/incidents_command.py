@@ -86,8 +86,8 @@ def incidents(
     sys.stdout.flush()
     for spot in status.blind_spots:
         say(f"blind: {spot}")
-    if status.paused_by:
-        say(f"{status.paused_by} has paused all actions; `stallwatch resume` ends that")
+    for notice in status.notices:
+        say(notice)
 
 
 def _table(found: list[Incident]) -> str:

@@ -1,15 +1,18 @@
 """The detector's /metrics."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from stallwatch import metrics, wording
-from stallwatch.incident import SEVERITIES
+from stallwatch.incident import SEVERITIES, Owner
 
+from .overview import blind_nodes, faulty_nodes
 from .remediation.records import LIVE
 from .service import Service
 
@@ -19,6 +22,9 @@ class DetectorCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
+        return itertools.chain(self._of_watching(), self._of_losses(), self._of_routes())
+
+    def _of_watching(self) -> Iterator[Metric]:
         service, engine, now = self._service, self._service.engine, time.monotonic()
         still_open = Counter((item.kind, item.severity) for item in service.current() if item.status == "open")
         labels = [(kind, severity) for kind in wording.KIND_TAGS for severity in SEVERITIES]
@@ -34,10 +40,41 @@ class DetectorCollector(Collector):
         yield metrics.BLIND_RANKS.family(((job,), count) for job, count in blind.items())
         yield metrics.BATCHES.family(((result,), service.batches[result]) for result in ("accepted", "refused"))
         yield metrics.DETECTOR_ERRORS.family(
-            ((part,), engine.errors[part]) for part in ("analysis", "store", "actions")
+            ((part,), engine.errors[part]) for part in ("analysis", "store", "actions", "exhibits")
         )
         ledger = service.remediator.ledger
         states = Counter(work.state for work in ledger.live)
         yield metrics.ACTIONS.family(((state,), states[state]) for state in LIVE)
         yield metrics.NODE_EVICTED.family(((node,), 1) for node in sorted(ledger.nodes_out))
         yield metrics.ACTIONS_PAUSED.single(ledger.paused_by is not None)
+
+    def _of_losses(self) -> Iterator[Metric]:
+        engine, price = self._service.engine, self._service.settings.gpu_hour_price
+        incidents = [item for item in self._service.current() if item.status == "open"]
+        yield metrics.INCIDENT_INFO.family(
+            (
+                (i.id, i.job or "", next(iter(i.nodes), ""), i.kind, i.cause, i.owner, i.severity),
+                i.opened_at.timestamp(),
+            )
+            for i in incidents
+        )
+        is_blind, faulty = (
+            blind_nodes(engine.fleet, time.monotonic(), engine.limits.silent_seconds),
+            faulty_nodes(incidents),
+        )
+        yield metrics.NODE_BLIND.family(((node,), value) for node, value in is_blind.items())
+        yield metrics.NODE_UNHEALTHY.family(((node,), node in faulty) for node in sorted({*is_blind, *faulty}))
+        yield metrics.WATCHED_TIME.single(engine.watched_gpu_seconds)
+        yield metrics.LOST_TIME.family(((owner,), engine.casebook.lost_gpu_seconds[owner]) for owner in get_args(Owner))
+        yield metrics.EXPLORER_INFO.family([((self._service.settings.explorer_url.rstrip("/"),), 1)])
+        if price is not None:
+            yield metrics.PRICE.single(price)
+
+    def _of_routes(self) -> Iterator[Metric]:
+        couriers, results = self._service.notifier.couriers, ("delivered", "failed", "dropped")
+        yield metrics.NOTIFICATIONS.family(
+            ((c.name, result), c.results[result]) for c in couriers for result in results
+        )
+        ages = {c.name: [time.time() - letter.at.timestamp() for letter in c.waiting] for c in couriers}
+        yield metrics.OUTBOX_MESSAGES.family(((name,), len(waiting)) for name, waiting in ages.items())
+        yield metrics.OUTBOX_AGE.family(((name,), max([0.0, *waiting])) for name, waiting in ages.items())

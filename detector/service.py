@@ -1,4 +1,4 @@
-"""Runs the engine on a clock, keeps the store in step with it, and lets remediation act on what it finds."""
+"""Runs the engine on a clock, and lets the store, remediation and the notifier follow what it finds."""
 
 import asyncio
 import logging
@@ -9,21 +9,27 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from stallwatch.audit import AuditEntry, Command, Receipt
-from stallwatch.errors import StallwatchError
+from stallwatch.exhibit import Exhibit
 from stallwatch.incident import Incident, Status
 from stallwatch.messages import Batch, Reply, RunNews
+from stallwatch.overview import JobRow, Overview
 from stallwatch.settings import Settings
 
 from .engine import Engine
+from .keeper import Keeper
+from .notify.notifier import Notifier
+from .overview import blind_nodes, faulty_nodes, job_row, node_rows
 from .remediation.operators import carry_out
 from .remediation.orders import Orders, orders_of
-from .remediation.presentation import presented
+from .remediation.presentation import ALARM_SECONDS, notices, presented
 from .remediation.remediator import Remediator
 from .remediation.situation import Situation
-from .store import Database, IncidentStore, LedgerStore, StoredIncident
+from .store import Database, ExhibitStore, IncidentStore, LedgerStore, bulletins
 
 _JUDGE_SECONDS = 0.2
 _LAST_STEPS = 10
+_BULLETIN_SECONDS = 2.0
+_OVERVIEW_SHARE = 0.02  # of the detector's time, however many people watch
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +48,7 @@ class Service:
         """With `run_id` this detector serves one `run`, and leaves alone what others keep in the same store."""
         self.engine = Engine(settings)
         self.batches: Counter[str] = Counter()
-        self._settings = settings
+        self.settings = settings
         self._store, self._ledgers = IncidentStore(database), LedgerStore(database)
         self.remediator = Remediator(settings, self._ledgers, run_id or "")
         self._run_id = run_id
@@ -52,10 +58,14 @@ class Service:
         self._acting = asyncio.Lock()
         self._told: dict[str, tuple[object, ...]] = {}
         self._problems: dict[str, str] = {}
-        for stored in self._store.still_open():
+        for stored in self._store.still_open(self.remediator.ledger.alarming(time.time() - ALARM_SECONDS)):
             if run_id is None or run_id in stored.exporters:
                 self.engine.casebook.adopt(stored.incident, stored.launch, stored.exporters, time.monotonic())
         self._told = {incident.id: incident.verdict for incident in self.current()}
+        self.notifier = Notifier(settings, database, run_id or "", self.current())
+        self._keeper = Keeper(database, self.engine, self.notifier.outbox)
+        self._exhibits, self._state_dir = ExhibitStore(database), database.path.parent
+        self._job_rows: tuple[float, list[JobRow]] = (float("-inf"), [])  # and until when they serve
 
     async def judge_forever(self) -> None:
         while True:
@@ -69,6 +79,7 @@ class Service:
     def _judge(self) -> None:
         self.engine.judge(time.monotonic())
         incidents = self.current()
+        self.notifier.review(incidents, self.remediator.ledger)
         for incident in reversed(incidents):
             if self._told.get(incident.id) != incident.verdict:
                 self._on_news(incident)
@@ -90,7 +101,7 @@ class Service:
             try:
                 situation = self._situation()
                 changes = await asyncio.to_thread(self.remediator.tick, situation)
-                self._orders = orders_of(self.remediator.ledger, situation, self._settings, time.time())
+                self._orders = orders_of(self.remediator.ledger, situation, self.settings, time.time())
             except Exception as error:
                 self._note_problem("actions", f"no action can be taken: {type(error).__name__}: {error}")
                 return False
@@ -110,20 +121,20 @@ class Service:
             await asyncio.sleep(_JUDGE_SECONDS * (10 if "store" in self._problems else 1))
 
     async def save(self) -> None:
-        casebook = self.engine.casebook
-        cases = [casebook.cases[incident_id] for incident_id in casebook.unsaved]
-        stored = [StoredIncident(case.incident, case.launch[1], sorted(case.exporters)) for case in cases]
-        if not stored:
-            return
         try:
-            await asyncio.to_thread(self._store.save, stored)
-        except StallwatchError as error:
-            self._note_problem("store", f"{error}; incidents are kept in memory until it works again")
-            return
-        self._problems.pop("store", None)
-        casebook.unsaved -= {
-            item.incident.id for case, item in zip(cases, stored, strict=True) if case.incident is item.incident
-        }
+            self.notifier.review(self.current(), self.remediator.ledger)
+            await self._keeper.save()
+            self._problems.pop("store", None)
+        except Exception as error:
+            self._note_problem("store", f"{error}; incidents and messages are kept in memory until it works again")
+
+    async def post_bulletins_forever(self) -> None:
+        while True:
+            try:
+                await asyncio.to_thread(bulletins.post, self._state_dir, self._run_id or "", await self.overview())
+            except Exception:  # its readers see it grow old, and say so
+                self.engine.errors["exhibits"] += 1
+            await asyncio.sleep(_BULLETIN_SECONDS)
 
     def take(self, batch: Batch, delay_seconds: float, now: float) -> Reply:
         reply = self.engine.take(batch, delay_seconds, now)
@@ -147,6 +158,9 @@ class Service:
         async with self._acting:
             if self._run_id and self.remediator.ledger.live:
                 await asyncio.to_thread(self.remediator.abandon_proposals)
+        bulletins.withdraw(self._state_dir, self._run_id or "")
+        await self.save()
+        await self.notifier.flush()
 
     def current(self, exporter: str | None = None) -> list[Incident]:
         """Those that are open or were resolved within the hour."""
@@ -166,11 +180,26 @@ class Service:
 
     async def command(self, command: Command) -> Receipt:
         incidents = await self.incidents(command.subject) if command.verb in ("approve", "dismiss") else []
-        return await asyncio.to_thread(carry_out, command, incidents, self._ledgers, self._settings)
+        return await asyncio.to_thread(carry_out, command, incidents, self._ledgers, self.settings)
 
     async def audit(self, after: int) -> list[AuditEntry]:
         return await asyncio.to_thread(self._ledgers.audit, after)
 
     def status(self, exporter: str | None) -> Status:
         status = self.engine.status(time.monotonic(), exporter)
-        return Status(status.jobs, [*status.blind_spots, *self._problems.values()], self.remediator.ledger.paused_by)
+        own = [*self._problems.values(), *([] if self._run_id and exporter else self.notifier.problems())]
+        return Status(status.jobs, [*status.blind_spots, *own], notices(self.remediator.ledger, time.time()))
+
+    async def exhibit(self, incident_id: str) -> Exhibit:
+        newer = self.engine.curator.unsaved.get(incident_id, Exhibit())
+        return newer.over(await asyncio.to_thread(self._exhibits.load, incident_id))
+
+    async def overview(self) -> Overview:
+        fleet, limits, now = self.engine.fleet, self.engine.limits, time.monotonic()
+        if now >= self._job_rows[0]:
+            rows = [job_row(attempt, now, limits) for attempt in fleet.attempts if attempt.job.ranks]
+            self._job_rows = (now + min((time.monotonic() - now) / _OVERVIEW_SHARE, _BULLETIN_SECONDS * 2), rows)
+        incidents, status = [item for item in self.current() if item.status == "open"], self.status(None)
+        is_blind = blind_nodes(fleet, now, limits.silent_seconds)
+        nodes = node_rows(fleet, is_blind, faulty_nodes(incidents), self.remediator.ledger.nodes_out)
+        return Overview(self._job_rows[1], nodes, incidents, status.blind_spots, status.notices)

@@ -6,13 +6,15 @@ from pathlib import Path
 from stallwatch.audit import AuditEntry, Command, Receipt
 from stallwatch.client import DetectorClient
 from stallwatch.errors import StallwatchError
+from stallwatch.exhibit import Exhibit
 from stallwatch.incident import Incident, Status
 from stallwatch.settings import Settings, load_settings
 
+from .remediation.ledger import Ledger
 from .remediation.operators import carry_out
-from .remediation.presentation import presented
+from .remediation.presentation import ALARM_SECONDS, notices, presented
 from .remediation.remediator import Remediator
-from .store import FILE_NAME, Database, IncidentStore, LedgerStore, presence
+from .store import FILE_NAME, Database, ExhibitStore, IncidentStore, LedgerStore, presence
 
 
 class StateDirectory:
@@ -30,13 +32,24 @@ class StateDirectory:
         return self._database is None
 
     def find(self, id_prefix: str) -> list[Incident]:
-        if self._database is None:
-            return []
-        stored = IncidentStore(self._database).newest_first(id_prefix)
-        return presented(stored, LedgerStore(self._database).load(), time.time(), None, id_prefix)
+        stored = IncidentStore(self._database).newest_first(id_prefix) if self._database else []
+        return presented(stored, self.ledger(), time.time(), None, id_prefix)
+
+    def still_open(self, ledger: Ledger) -> list[Incident]:
+        now = time.time()
+        stored = (
+            IncidentStore(self._database).still_open(ledger.alarming(now - ALARM_SECONDS)) if self._database else []
+        )
+        return [item for item in presented((item.incident for item in stored), ledger, now) if item.status == "open"]
+
+    def exhibit(self, incident_id: str) -> Exhibit:
+        return ExhibitStore(self._database).load(incident_id) if self._database else Exhibit()
+
+    def ledger(self) -> Ledger:
+        return LedgerStore(self._database).load() if self._database else Ledger()
 
     def status(self) -> Status:
-        return Status([], [], LedgerStore(self._database).load().paused_by if self._database else None)
+        return Status([], [], notices(self.ledger(), time.time()))
 
     def audit(self, after: int = 0) -> list[AuditEntry]:
         return LedgerStore(self._database).audit(after) if self._database else []

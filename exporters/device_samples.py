@@ -42,6 +42,7 @@ def port_samples(node: Node, now: float) -> Iterator[Sample]:
 
 
 def other_samples(node: Node, now: float) -> Iterator[Sample]:
+    yield metrics.NODE_INFO, (node.name,), 1
     with node.lock:
         bursts = list(node.health.bursts.items())
     others: dict[str, int] = {}

@@ -29,6 +29,7 @@ class Node:
     def __init__(self, settings: Settings, ranks: Callable[[], list[LocalRank]], is_site: bool = False) -> None:
         """`is_site`: it is the node's service, and not a part of one command."""
         self.health, self.lock = health, lock = NodeHealth(), threading.Lock()
+        self.name = settings.node
         self.has_news = False
         stand_in = os.environ.get(STAND_IN_VARIABLE)
         self.gpus: Gpus = (

@@ -53,6 +53,10 @@ class RankCollector(Collector):
         reports = {labels: report for labels, (_, report) in ranks.items()}
         up = {labels: report for labels, report in reports.items() if report.recording and not report.ending}
         yield metrics.RANK_UP.family((labels, labels in up) for labels in reports)
+        places = ((labels, report.identity) for labels, report in up.items())
+        yield metrics.RANK_INFO.family(((*labels, at.node or "", at.gpu_uuid or ""), 1) for labels, at in places)
+        moved = ((labels, rank.all_reduce_bus_bytes) for labels, (rank, _) in ranks.items())
+        yield metrics.ALL_REDUCE_BYTES.family((labels, amount) for labels, amount in moved if amount is not None)
         yield metrics.RANK_STEPS.family((labels, report.activity.step) for labels, report in reports.items())
         yield metrics.RANK_IDLE.family((labels, report.activity.idle_seconds) for labels, report in up.items())
         yield metrics.RANK_TIME.family(

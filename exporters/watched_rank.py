@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import os
 import pwd
+import re
 import signal
 import time
 from collections import defaultdict
@@ -16,7 +17,7 @@ from stallwatch import ring
 from stallwatch.messages import Activity, Ending, Identity, RankReport, Saver, Stack, StepSummary
 from stallwatch.metrics import DURATION_BUCKETS_SECONDS
 from stallwatch.reduction import RankReduction
-from stallwatch.ring import Pulse
+from stallwatch.ring import Pulse, Record
 
 from . import stacks
 from .process import RankProcess
@@ -34,6 +35,7 @@ class Durations:
     def __init__(self) -> None:
         self.buckets = [0] * (len(DURATION_BUCKETS_SECONDS) + 1)
         self.seconds = 0.0
+        self.elements: defaultdict[tuple[int, int], int] = defaultdict(int)  # by channel and dtype
 
 
 class WatchedRank:
@@ -79,6 +81,19 @@ class WatchedRank:
             node=identity.node or self._node,
             labels=identity.labels | {"user": self._user},
         )
+
+    @property
+    def all_reduce_bus_bytes(self) -> float | None:
+        """As nccl-tests counts them, so that the bandwidth can be compared with a link's rate."""
+        notes = self.reader.notes
+        amounts = [
+            elements * _item_bytes(notes.texts.get(dtype, "")) * 2 * (1 - 1 / notes.channels[channel][0].size)
+            for op, durations in self.durations.items()
+            if notes.texts.get(op, "").startswith("all_reduce")
+            for (channel, dtype), elements in durations.elements.items()
+            if channel in notes.channels
+        ]
+        return sum(amounts) if amounts else None
 
     def note_if_gone(self, now: float) -> None:
         """Call it the moment the process ends: the order of deaths tells the culprit from its victims."""
@@ -236,8 +251,9 @@ class WatchedRank:
             cancelled=self._was_cancelled or was_moved,
         )
 
-    def _observe(self, op: int, seconds: float) -> None:
-        durations = self.durations[op]
+    def _observe(self, record: Record, seconds: float) -> None:
+        durations = self.durations[record.op]
+        durations.elements[record.channel, record.dtype] += record.size
         durations.buckets[bisect.bisect_left(DURATION_BUCKETS_SECONDS, seconds)] += 1
         durations.seconds += seconds
 
@@ -248,6 +264,12 @@ class WatchedRank:
             parts["loader"] += step.loader
             parts["gc"] += step.gc
             parts["compute"] += max(0.0, step.seconds - step.blocked - step.loader - step.gc)
+
+
+def _item_bytes(dtype: str) -> float:
+    """The first number in a dtype's name is its bits, as in bfloat16 and float8_e4m3fn. Only bool has none."""
+    bits = re.search(r"[0-9]{1,3}", dtype)
+    return int(bits[0]) / 8 if bits else 1.0
 
 
 def _user_name(uid: int) -> str:

@@ -5,6 +5,8 @@ import json
 import os
 import shlex
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,8 +16,10 @@ from cyclopts import Parameter
 
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
-from stallwatch.incident import Incident
+from stallwatch.helpers import OWN_PROGRAM
+from stallwatch.incident import SEVERITIES, Incident
 from stallwatch.settings import STAND_IN_VARIABLE, Settings, load_settings
+from stallwatch.supervision import OPENS_VARIABLE, UNROUTED_VARIABLE
 from stallwatch.terminal import say, wants_colour
 
 from .demo_job.stand_ins import StandInNode
@@ -23,6 +27,7 @@ from .verdicts import ReportFile
 from .watch import CannotWatch, Outcome, Watch
 
 _JOBS = Path(__file__).parent / "demo_job"
+_UNROUTED = {UNROUTED_VARIABLE: "1"}
 
 WITH_DEVICES = {
     "thermal": "the GPU of rank 2 overheats",
@@ -53,6 +58,7 @@ def demo(
     /,
     *,
     list_: Annotated[bool, Parameter(name="--list", negative=())] = False,
+    explore: Annotated[bool, Parameter(negative=())] = False,
     state_dir: Path | None = None,
     report: Path | None = None,
 ) -> None:
@@ -64,6 +70,8 @@ def demo(
         The fault to inject.
     list_
         Name the scenarios.
+    explore
+        End with the explorer open on the incident.
     state_dir
         Keep the incident here. By default it is not kept.
     report
@@ -76,18 +84,26 @@ def demo(
         raise StallwatchError(f"there is no scenario {scenario!r}; choose from {', '.join(SCENARIOS)}")
     if importlib.util.find_spec("torch") is None:
         raise StallwatchError(f"the demo needs PyTorch: {sys.executable} -m pip install torch")
+    if explore and importlib.util.find_spec("streamlit") is None:
+        raise StallwatchError(f"--explore needs Streamlit: {sys.executable} -m pip install streamlit")
     report_file = ReportFile(report) if report else None
     print(f"Four gloo ranks train on the CPU, and {SCENARIOS[scenario]}. The detector is not told.", flush=True)
     if scenario in WITH_DEVICES:
         print("The nodes, their GPUs and their ports are stand-ins, with made-up readings.", flush=True)
     with tempfile.TemporaryDirectory(prefix="stallwatch-demo-") as scratch:
         # Whatever this shell is set up to do to a real cluster, the demo must not.
-        harmless = {"detector": None, "mode": "dry-run", "backend": "local", "on_hang": "wait"}
+        harmless = {"detector": None, "mode": "dry-run", "backend": "local", "on_hang": "wait", "webhook": None}
         settings = load_settings(state_dir=state_dir or Path(scratch)).model_copy(update=harmless)
         try:
             outcome = _play(scenario, settings, Path(scratch), report_file)
         except CannotWatch as error:
             raise StallwatchError(str(error)) from None
+        _sum_up(scenario, outcome, state_dir)
+        if explore:
+            _explore(settings, outcome)
+
+
+def _sum_up(scenario: str, outcome: Outcome, state_dir: Path | None) -> None:
     if outcome.was_cancelled:
         sys.exit(outcome.exit_status)
     if not (outcome.has_had_ranks and outcome.was_judged):
@@ -104,12 +120,24 @@ def demo(
         raise StallwatchError("the job was not brought back to its speed", 1)
 
 
+def _explore(settings: Settings, outcome: Outcome) -> None:
+    gravest = max(outcome.incidents, key=lambda incident: SEVERITIES.index(incident.severity), default=None)
+    flags = ["--state-dir", str(settings.state_directory), "--listen", settings.explorer_listen or "127.0.0.1:0"]
+    print("\nThe explorer stays open until Ctrl-C.", flush=True)
+    variables = os.environ | {OPENS_VARIABLE: gravest.id if gravest else "none"}
+    with subprocess.Popen([*OWN_PROGRAM, "explorer", *flags], env=variables) as explorer:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: explorer.terminate())
+        if explorer.wait() > 0:
+            sys.exit(explorer.returncode)
+
+
 def _play(scenario: str, settings: Settings, folder: Path, report: ReportFile | None) -> Outcome:
     environment = os.environ | {"STALLWATCH_JOB": "demo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     if scenario != "evict":
         nodes = _stand_in_nodes(folder, 2) if scenario in WITH_DEVICES else [{}]
         command = [sys.executable, str(_JOBS / "train.py"), scenario, str(folder)]
-        return Watch(settings, _is_hang, report=report, nodes=nodes).run(command, environment)
+        return Watch(settings, _is_hang, None, report, nodes, _UNROUTED).run(command, environment)
     print("So is the scheduler. The checkpoint, the exit and the resume are real.", flush=True)
     rules = {
         "COMMAND": json.dumps([sys.executable, str(_JOBS / "scheduler.py"), str(folder)]),
@@ -118,7 +146,7 @@ def _play(scenario: str, settings: Settings, folder: Path, report: ReportFile | 
     }
     variables = {f"STALLWATCH_REMEDIATION__{name}": value for name, value in rules.items()}
     settings = settings.model_copy(update={"mode": "auto", "backend": "command"})
-    watch = Watch(settings, _is_hang, _announce, report, _stand_in_nodes(folder, 3), variables)
+    watch = Watch(settings, _is_hang, _announce, report, _stand_in_nodes(folder, 3), variables | _UNROUTED)
     return watch.run([sys.executable, str(_JOBS / "evict.py"), str(folder)], environment)
 
 

@@ -28,6 +28,7 @@ def run(
     max_restarts: int | None = None,
     checkpoint_signal: str | None = None,
     detector: str | None = None,
+    webhook: str | None = None,
     mode: Mode | None = None,
 ) -> None:
     """Watch an unmodified job: stallwatch run [OPTIONS] -- COMMAND...
@@ -51,6 +52,8 @@ def run(
         The signal on which every rank saves and exits, such as TERM. It is sent before an eviction.
     detector
         Report to the detector at this URL, and start none.
+    webhook
+        Its own detector posts every page and ticket to this URL, as JSON.
     mode
         Whether its own detector only records evictions, waits for approval, or goes ahead. Default: dry-run.
     """
@@ -62,10 +65,13 @@ def run(
         on_hang=on_hang,
         max_restarts=max_restarts,
         checkpoint_signal=checkpoint_signal,
+        webhook=webhook,
         mode=mode,
     )
-    if mode and settings.detector:
-        raise StallwatchError(f"--mode is for a detector that `run` starts; give it to the one at {settings.detector}")
+    if settings.detector is None:
+        settings.checked_routes()
+    elif flag := "--mode" if mode else "--webhook" if webhook else None:
+        raise StallwatchError(f"{flag} is for a detector that `run` starts; give it to the one at {settings.detector}")
     report_file = ReportFile(report) if report else None
     if ring.is_disabled():
         _run_unwatched(command, "STALLWATCH_DISABLE is set")

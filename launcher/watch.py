@@ -16,13 +16,13 @@ from pydantic import SecretStr
 
 from stallwatch import ring
 from stallwatch.client import DetectorClient
+from stallwatch.helpers import Helper
 from stallwatch.incident import Incident
 from stallwatch.settings import Settings
 from stallwatch.sockets import listen_on
 from stallwatch.terminal import say
 
 from .hangs import HangPolicy
-from .helpers import Helper
 from .job import Job
 from .moves import Moves
 from .ring_folder import RingFolder
@@ -72,6 +72,7 @@ class Watch:
             variables |= {
                 "STALLWATCH_MODE": settings.mode,
                 "STALLWATCH_BACKEND": settings.backend,
+                "STALLWATCH_WEBHOOK": settings.webhook.get_secret_value() if settings.webhook else "",
                 **(detector_variables or {}),
             }
             self._detector = Helper("detector", self._run_id, listen_on("127.0.0.1:0"), variables)

@@ -5,16 +5,24 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stallwatch.fields import Name, Text
+from stallwatch.fields import Name, Seconds, Text
 
-Verb = Literal["approve", "dismiss", "evict", "release", "pause", "resume"]
+Verb = Literal["approve", "dismiss", "evict", "release", "pause", "resume", "silence"]
 
 
 class Command(Struct, frozen=True, forbid_unknown_fields=True):
     verb: Verb
     actor: Name
-    subject: Text = ""  # an incident's id or a node
+    subject: Text = ""  # an incident's id, a node or a job
     reason: Text = ""
+    seconds: Seconds = 0.0  # of a silence
+
+
+class Standing(Struct, frozen=True):
+    """What a token may do."""
+
+    is_operator: bool
+    hint: str  # where an operator finds one
 
 
 class Receipt(Struct, frozen=True):

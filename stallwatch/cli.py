@@ -24,6 +24,10 @@ COMMANDS = {
     "release": (f"{_ACTIONS}:release", "Put an evicted node back in service."),
     "pause": (f"{_ACTIONS}:pause", "Hold all actions."),
     "resume": (f"{_ACTIONS}:resume", "End a pause."),
+    "silence": (f"{_ACTIONS}:silence", "Send no message about a node or a job for a while."),
+    "notify-test": ("stallwatch.detector.notify.command:notify_test", "Send a sample to each route."),
+    "top": ("stallwatch.dashboards.top:top", "Show jobs, their latest ranks and open incidents, live."),
+    "explorer": ("stallwatch.dashboards.explorer.command:explorer", "Serve the incident explorer to a browser."),
     "doctor": ("stallwatch.exporters.doctor.command:doctor", "Check this node before a job."),
     "exporter": ("stallwatch.exporters.command:exporter", "Read this node's devices and ranks, and report them."),
     "detector": ("stallwatch.detector.command:detector", "Judge the jobs that exporters report."),
@@ -37,6 +41,7 @@ def main() -> None:
     app = App(name="stallwatch", help="Names the rank that stalls a distributed PyTorch job.", version=__version__)
     for name, (target, summary) in COMMANDS.items():
         app.command(target, name=name, help=summary)
+    app.command("stallwatch.detector.reader:reader", name="_reader", show=False)
     try:
         app(exit_on_error=False)
     except CycloptsError:

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
-from stallwatch.audit import AuditEntry, Command, Receipt
+from stallwatch.audit import AuditEntry, Command, Receipt, Standing
 from stallwatch.errors import StallwatchError
+from stallwatch.exhibit import Exhibit
 from stallwatch.incident import Incident, Report, Status
 from stallwatch.messages import DELAY_HEADER, Reply, RunNews
+from stallwatch.overview import Overview
 from stallwatch.settings import Settings
 from stallwatch.sockets import is_loopback
 
@@ -57,6 +59,15 @@ class DetectorClient:
 
     def status(self, exporter: str | None = None) -> Status:
         return self._call("GET", "status", Status, params={"exporter": exporter} if exporter else {})
+
+    def exhibit(self, incident_id: str) -> Exhibit:
+        return self._call("GET", "exhibit", Exhibit, params={"id": incident_id})
+
+    def overview(self) -> Overview:
+        return self._call("GET", "overview", Overview)
+
+    def standing(self) -> Standing:
+        return self._call("GET", "standing", Standing)
 
     def _call(self, method: str, path: str, answer: type[Message], **options: Any) -> Message:
         try:

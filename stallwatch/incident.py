@@ -75,6 +75,18 @@ class Incident(Struct, frozen=True, kw_only=True):
     remediation: list[str] = []
 
     @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(culprit.node for culprit in self.culprits if culprit.node))
+
+    @property
+    def blames_hardware(self) -> bool:
+        return self.owner == "node" or self.cause in FAMILIES
+
+    @property
+    def is_dismissed(self) -> bool:
+        return "dismissed" in self.summary.split(" | ")[2:]
+
+    @property
     def has_failed_action(self) -> bool:
         return any(part in FAILED_TAGS for part in self.summary.split(" | "))
 
@@ -116,4 +128,4 @@ class Status(Struct, frozen=True):
 
     jobs: list[JobStatus]
     blind_spots: list[str]
-    paused_by: str | None = None
+    notices: list[str] = []  # a pause, and silences

@@ -42,6 +42,14 @@ COLLECTIVE_DURATION = Metric(
     "From the issue of an operation until the rank saw it finished; includes waiting for late members.",
     (*_RANK, "op"),
 )
+ALL_REDUCE_BYTES = Metric(
+    "stallwatch_all_reduce_bus_bytes_total",
+    "counter",
+    "Bytes of finished all-reduces, times 2(n-1)/n. Over their duration it is the bus bandwidth.",
+    _RANK,
+)
+NODE_INFO = Metric("stallwatch_node_info", "gauge", "The node that this exporter reads.", ("node",))
+RANK_INFO = Metric("stallwatch_rank_info", "gauge", "Where a living rank runs.", (*_RANK, "node", "gpu_uuid"))
 RANK_UP = Metric("stallwatch_rank_up", "gauge", "1 while the rank's process lives and its hooks record.", _RANK)
 RANK_STEPS = Metric("stallwatch_rank_steps_total", "counter", "Steps that the rank has finished.", _RANK)
 RANK_IDLE = Metric("stallwatch_rank_idle_seconds", "gauge", "Time since the rank last communicated or stepped.", _RANK)
@@ -183,7 +191,10 @@ EXPORTER_METRICS: Final = (
     *(GPU_UP, GPU_INFO, GPU_ADAPTER, GPU_XIDS, *GPU_VALUES.values()),
     *(ADAPTER_INFO, PORT_UP, PORT_STATE, PORT_PHYSICAL, PORT_RATE, PORT_PINNED, *PORT_COUNTERS.values()),
     *(KERNEL_EVENTS, COLLECTOR_SUCCESS, COLLECTOR_DURATION, COLLECTOR_AGE),
+    NODE_INFO,
     COLLECTIVE_DURATION,
+    ALL_REDUCE_BYTES,
+    RANK_INFO,
     RANK_UP,
     RANK_STEPS,
     RANK_IDLE,
@@ -202,14 +213,41 @@ EXPORTER_UP = Metric("stallwatch_exporter_up", "gauge", "0 while an exporter of 
 BLIND_RANKS = Metric("stallwatch_blind_ranks", "gauge", "Ranks of a running job that are not seen.", ("training_job",))
 BATCHES = Metric("stallwatch_detector_batches_total", "counter", "Batches received: accepted or refused.", ("result",))
 DETECTOR_ERRORS = Metric(
-    "stallwatch_detector_errors_total", "counter", "The detector's own failures: analysis, store or actions.", ("part",)
+    "stallwatch_detector_errors_total", "counter", "Its own failures: analysis, store, actions or exhibits.", ("part",)
 )
 
 ACTIONS = Metric("stallwatch_actions", "gauge", "Actions that are under way, by their step.", ("state",))
 NODE_EVICTED = Metric("stallwatch_node_evicted", "gauge", "1 from a node's cordon until its release.", ("node",))
 ACTIONS_PAUSED = Metric("stallwatch_actions_paused", "gauge", "1 between `pause` and `resume`.")
 
+INCIDENT_INFO = Metric(
+    "stallwatch_incident_opened_timestamp_seconds",
+    "gauge",
+    "When each open incident opened.",
+    ("incident", "training_job", "node", "kind", "cause", "owner", "severity"),
+)
+NODE_UNHEALTHY = Metric(
+    "stallwatch_node_unhealthy", "gauge", "1 while a page or ticket blames its hardware.", ("node",)
+)
+NODE_BLIND = Metric(
+    "stallwatch_node_blind", "gauge", "1 while its exporter is silent or cannot read something.", ("node",)
+)
+WATCHED_TIME = Metric("stallwatch_watched_gpu_seconds_total", "counter", "Time of the watched jobs, a GPU to a rank.")
+LOST_TIME = Metric("stallwatch_lost_gpu_seconds_total", "counter", "The part of that lost to incidents.", ("owner",))
+PRICE = Metric("stallwatch_gpu_hour_price", "gauge", "The setting of that name. Absent without it.")
+
+EXPLORER_INFO = Metric("stallwatch_explorer_info", "gauge", "The setting `explorer_url`, for links.", ("url",))
+
+_ROUTE = ("route",)
+NOTIFICATIONS = Metric(
+    "stallwatch_notifications_total", "counter", "Tries: delivered, failed or dropped for good.", (*_ROUTE, "result")
+)
+OUTBOX_MESSAGES = Metric("stallwatch_outbox_messages", "gauge", "Messages that wait.", _ROUTE)
+OUTBOX_AGE = Metric("stallwatch_outbox_oldest_age_seconds", "gauge", "How long the oldest has waited.", _ROUTE)
+
 DETECTOR_METRICS: Final = (
     *(OPEN_INCIDENTS, EXPORTER_UP, BLIND_RANKS, BATCHES, DETECTOR_ERRORS),
     *(ACTIONS, NODE_EVICTED, ACTIONS_PAUSED),
+    *(INCIDENT_INFO, NODE_UNHEALTHY, NODE_BLIND, WATCHED_TIME, LOST_TIME, PRICE, EXPLORER_INFO),
+    *(NOTIFICATIONS, OUTBOX_MESSAGES, OUTBOX_AGE),
 )

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
 from pydantic import field_validator as validates
@@ -19,6 +18,7 @@ from pydantic_settings import PydanticBaseSettingsSource as Source
 from stallwatch import ring
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import CAUSES, Action, Severity
+from stallwatch.routes import Route, is_web_address
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -176,6 +176,15 @@ class Settings(BaseSettings):
     """The address of `stallwatch detector`."""
     exporter_listen: str | None = None
     """The address of an exporter's `/metrics`. Default: `127.0.0.1:8748`; under `run`, a free loopback port."""
+    explorer_listen: str | None = None
+    """The address of `stallwatch explorer`. Default: `127.0.0.1:8749`; for the demo, a free loopback port."""
+    explorer_url: str = "http://127.0.0.1:8749"
+    """Where people reach the explorer. Messages link to it."""
+    webhook: SecretStr | None = None
+    """A URL that gets every page and ticket."""
+    webhook_secret: SecretStr | None = None
+    """Signs what goes to `webhook`, and to routes of that type with no secret of their own."""
+    routes: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Route] = {}
     gpu_hour_price: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """The price of a GPU-hour. Money is shown only when this is set."""
     ring_dir: Path = Path(ring.DEFAULT_DIRECTORY)
@@ -216,13 +225,11 @@ class Settings(BaseSettings):
     def _split(cls, value: object) -> object:
         return _listed(value, lambda text: [part.strip() for part in text.split(",")])
 
-    @validates("detector")
+    @validates("detector", "explorer_url")
     @classmethod
     def _is_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("give a URL such as http://127.0.0.1:8747")
+        if url is not None and not is_web_address(url):
+            raise ValueError("give a URL such as http://127.0.0.1:8747")
         return url
 
     @classmethod
@@ -235,6 +242,17 @@ class Settings(BaseSettings):
         file_secret_settings: Source,
     ) -> tuple[Source, ...]:
         return init_settings, env_settings, _ConfigFile(settings_cls, config_path())
+
+    def checked_routes(self) -> dict[str, Route]:
+        if self.webhook and "webhook" in self.routes:
+            raise StallwatchError("the route name `webhook` is that of --webhook; give the table another")
+        routes = ({"webhook": Route(url=self.webhook)} if self.webhook else {}) | self.routes
+        for name, route in routes.items():
+            if route.type == "webhook" and route.secret is None:
+                routes[name] = route.model_copy(update={"secret": self.webhook_secret})
+            if problem := routes[name].problem():
+                raise StallwatchError(f"route {name}: {problem}")
+        return routes
 
     @property
     def state_directory(self) -> Path:

@@ -1,4 +1,4 @@
-"""What `run` tells an exporter or a detector that it starts for one job."""
+"""What a command tells the helpers that it starts."""
 
 import os
 import select
@@ -8,6 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 RUN_VARIABLE = "STALLWATCH_SUPERVISOR"
+VIEWER_VARIABLE = "STALLWATCH_VIEWER"  # the token with which a dashboard reads from the reader that it has started
+UNROUTED_VARIABLE = "STALLWATCH_UNROUTED"  # the demo's detector pages nobody, whatever the settings say
+OPENS_VARIABLE = "STALLWATCH_EXPLORER_OPENS"  # the demo's explorer opens a browser on this incident
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """The one wording of a verdict, and the phrases that it is made of."""
 
+import re
 import signal
 import textwrap
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Final
+from urllib.parse import quote
 
-from stallwatch.incident import Cost, Culprit, Incident
+from stallwatch.incident import EVICTIONS, Cost, Culprit, Incident
 from stallwatch.terminal import printable
 
 KIND_TAGS: Final = {
@@ -21,6 +23,12 @@ KIND_TAGS: Final = {
 }
 ACTION_TAGS: Final = {"evict": "evict recommended", "checkpoint_and_evict": "checkpoint and evict recommended"}
 _COLOURS: Final = {"page": "1;31", "ticket": "1;33", "info": "1;36"}
+_OWNERS: Final = {
+    "job": "the job's team",
+    "node": "operations",
+    "infrastructure": "operations (network or site)",
+    "unknown": "whoever is on call: the owner is unknown",
+}
 _MAX_RUNS = 6
 _MAX_CULPRITS = 8
 _MARGIN = 9
@@ -99,11 +107,31 @@ def _amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}" if value >= 0.001 else "under 0.001"
 
 
-def verdict(incident: Incident, width: int = 120, colour: bool = False) -> str:
+def whose(incident: Incident) -> str:
+    user = incident.labels.get("user")
+    return _OWNERS[incident.owner] + (f" ({user})" if user and incident.owner == "job" else "")
+
+
+def headline(incident: Incident) -> str:
+    """What broke, whose it is and what to do, in one line."""
+    approval = next((step for step in incident.next_steps if "stallwatch approve" in step), None)
+    first = next(iter(incident.next_steps), "")
+    if approval or incident.action in EVICTIONS:
+        to_do = approval or ""  # the summary has the recommendation, or what became of it
+    else:
+        to_do = "restart the job" if incident.action == "restart" else re.split(r"\.\s|\.$", first)[0]
+    return " | ".join(filter(None, (incident.summary, f"for {whose(incident)}", to_do)))
+
+
+def explorer_link(explorer_url: str, incident_id: str) -> str:
+    return f"{quote(explorer_url.rstrip('/'), safe=':/[]%@')}/?incident={quote(incident_id, safe='')}"
+
+
+def verdict_rows(incident: Incident) -> dict[str, list[str]]:
     culprits = [culprit_line(culprit) for culprit in incident.culprits[:_MAX_CULPRITS]]
     if len(incident.culprits) > _MAX_CULPRITS:
         culprits.append(f"and {len(incident.culprits) - _MAX_CULPRITS} more")
-    rows = {
+    return {
         "Culprit": culprits or ["no rank is blamed"],
         "Why": incident.evidence,
         "Blind": incident.blind_spots,
@@ -112,9 +140,12 @@ def verdict(incident: Incident, width: int = 120, colour: bool = False) -> str:
         "Next": incident.next_steps,
         "Incident": [f"{incident.id}: {incident.severity}, {incident.status}, cause {incident.cause}"],
     }
+
+
+def verdict(incident: Incident, width: int = 120, colour: bool = False) -> str:
     summary = printable(incident.summary)
     lines = [f"\x1b[{_COLOURS[incident.severity]}m{summary}\x1b[0m" if colour else summary]
-    for label, entries in rows.items():
+    for label, entries in verdict_rows(incident).items():
         for index, entry in enumerate(entries):
             head = (label if index == 0 else "").ljust(_MARGIN)
             lines += textwrap.wrap(

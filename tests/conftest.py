@@ -1,5 +1,9 @@
+import contextlib
+
 import pytest
 
+from tests.feeds import Feed
+from tests.receivers import Receiver
 from tests.rigs import Bench, need
 from tests.stand_ins import StandInNode, build_nvml
 
@@ -23,6 +27,18 @@ def bench(tmp_path):
     bench = Bench(tmp_path)
     yield bench
     bench.close()
+
+
+@pytest.fixture
+def make_receiver():
+    with contextlib.ExitStack() as made:
+        yield lambda *arguments, **options: made.enter_context(contextlib.closing(Receiver(*arguments, **options)))
+
+
+@pytest.fixture
+def make_feed():
+    with contextlib.ExitStack() as made:
+        yield lambda *arguments, **options: made.enter_context(contextlib.closing(Feed(*arguments, **options)))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -93,6 +94,12 @@ def wait_for(condition, what, seconds=90):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.05)
     return result
+
+
+def free_port():
+    """For a server that cannot be given port 0, or must come back on the same port."""
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return trial.getsockname()[1]
 
 
 def line_of(script, marker):

@@ -1,7 +1,7 @@
 """The method. Pure: the state of jobs and devices and a time in, findings out. docs/method.md explains it."""
 
 from .devices.faults import NodeFinding, find_device_faults, unwatched_gpus
-from .devices.hardware import Hardware
+from .devices.hardware import Hardware, NodeView
 from .devices.scene import Scene
 from .finding import Finding
 from .investigation import Investigation
@@ -16,6 +16,7 @@ __all__ = [
     "Investigation",
     "JobState",
     "NodeFinding",
+    "NodeView",
     "RankView",
     "Scene",
     "find_device_faults",

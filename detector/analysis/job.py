@@ -27,6 +27,7 @@ class RankView:
         self.stacks_at = 0.0
         self.samples: deque[tuple[float, dict[str, int]]] = deque(maxlen=_SAMPLE_REPORTS)
         self.last_step: StepSummary | None = None
+        self.own_seconds: float | None = None  # per step, smoothed; for display only
         self.group_titles: dict[str, str] = {}
         self.elements: Counter[str] = Counter()  # by channel; kept only for the rank that reports its node's network
 
@@ -97,7 +98,8 @@ class JobState:
             self.step_seconds.extend(step.seconds for step in report.steps)
         for step in report.steps:
             self.history.add(view.rank, step, seen_at)
-            view.last_step = step
+            view.last_step, own = step, step.seconds - step.blocked
+            view.own_seconds = own if view.own_seconds is None else 0.9 * view.own_seconds + 0.1 * own
             for item in step.transfers if report.network and len(view.elements) < _MAX_CHANNELS else ():
                 view.elements[item.channel] += item.size * item.count
         view.group_titles = report.group_titles or view.group_titles

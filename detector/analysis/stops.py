@@ -58,6 +58,12 @@ def stacks_wanted(job: JobState, now: float, limits: Thresholds, finding: Findin
         is_due = not view.stacks or now - view.stacks_at >= _STACKS_REFRESH_SECONDS
         if is_due and (view.rank in blamed or cannot_tell or (is_outside and (is_awaited or finding is not None))):
             requests.append(StackRequest(view.report.ring, may_signal=view.rank in paged))
+    if finding:  # one witness of each call that ranks wait in, for the explorer
+        waits = ((view.frontier.wait.operations[0], view) for view in reversed(views) if view.frontier.wait)
+        witnesses = {(operation.name, operation.location): view for operation, view in waits if view.rank not in blamed}
+        asked = {request.ring for request in requests}
+        unasked = (view for view in witnesses.values() if not view.stacks and view.report.ring not in asked)
+        requests += [StackRequest(view.report.ring) for view in unasked]
     return requests[:_MAX_STACK_REQUESTS]
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stallwatch.audit import AuditEntry
 from stallwatch.incident import Incident
 
-from .records import STALLWATCH, Dismissal, Intervention, Pause, Record, Strike
+from .records import STALLWATCH, Dismissal, Intervention, Pause, Record, Silence, Strike
 
 _MAX_HISTORY = 60
 
@@ -32,6 +32,7 @@ class Ledger:
     strikes: list[Strike] = field(default_factory=list)
     dismissals: dict[str, Dismissal] = field(default_factory=dict)
     paused_by: str | None = None
+    silences: list[Silence] = field(default_factory=list)
 
     def updated(self, revision: int, records: Iterable[Record]) -> "Ledger":
         old: tuple[Record, ...] = (
@@ -39,6 +40,7 @@ class Ledger:
             *self.strikes,
             *self.dismissals.values(),
             Pause(by=self.paused_by),
+            *self.silences,
         )
         listed = list({(type(record), record.id): record for record in (*old, *records)}.values())
         return Ledger(
@@ -47,6 +49,7 @@ class Ledger:
             [record for record in listed if isinstance(record, Strike)],
             {record.id: record for record in listed if isinstance(record, Dismissal)},
             next((record.by for record in listed if isinstance(record, Pause)), None),
+            [record for record in listed if isinstance(record, Silence)],
         )
 
     @cached_property
@@ -71,6 +74,17 @@ class Ledger:
         found = self.dismissals.get(incident.id)
         return found if found and (found.kind, found.cause) == (incident.kind, incident.cause) else None
 
+    def silence_of(self, incident: Incident, now: float) -> Silence | None:
+        """An incident that also blames a node outside the maintenance is still news."""
+        silences = [silence for silence in self.silences if now < silence.until]
+        whole = (silence for silence in silences if silence.id == incident.id or silence.matches(incident.job))
+        by_node = [next((s for s in silences if s.matches(node)), None) for node in incident.nodes if silences]
+        return next(whole, by_node[0] if by_node and all(by_node) else None)
+
+    def alarming(self, since: float) -> set[str]:
+        """The incidents that an action may yet reopen, or has."""
+        return {w.incident.id for w in self.interventions if w.is_live or (w.alarm and w.changed_at > since)}
+
     @cached_property
     def _by_incident(self) -> dict[str, list[Intervention]]:
         found: dict[str, list[Intervention]] = {}
@@ -92,6 +106,10 @@ def new_id() -> str:
 
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, timezone.utc)
+
+
+def stamp(seconds: float) -> str:
+    return f"{moment(seconds):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def logged(record: Record, now: float, actor: str, event: str, text: str, incident: Incident | None = None) -> Change:

@@ -13,11 +13,12 @@ from stallwatch.settings import Settings
 
 from ..store import LedgerStore
 from . import guards
-from .ledger import Change, Ledger, changed, ended, logged, new_id
+from .ledger import Change, Ledger, changed, ended, logged, new_id, stamp
 from .proposals import own_incident
-from .records import BEFORE_THE_STOP, Dismissal, Intervention, Pause
+from .records import BEFORE_THE_STOP, Dismissal, Intervention, Pause, Silence
 
 _MAX_CONFLICTS = 50
+_LONGEST_NAME = 256
 
 
 class Refused(StallwatchError):
@@ -148,6 +149,16 @@ class Desk:
     def _resume(self) -> list[Change]:
         text = "Resumed actions." if self._ledger.paused_by else "Actions were not paused."
         return [logged(Pause(), self._now, self._actor, "resumed", text + self._why)]
+
+    def _silence(self) -> list[Change]:
+        name, seconds = self._command.subject, self._command.seconds
+        if len(name) > _LONGEST_NAME:
+            raise Refused(f"a name has at most {_LONGEST_NAME} characters")
+        if not seconds and not any(s.id == name and self._now < s.until for s in self._ledger.silences):
+            raise Refused(f"{name} is not silenced")
+        silence = Silence(name, self._actor, self._now, self._now + seconds)
+        text = f"Silenced {name} until {stamp(silence.until)}." if seconds else f"Ended the silence of {name}."
+        return [logged(silence, self._now, self._actor, "silenced", text + self._why)]
 
     def _undo(self, work: Intervention, nodes: list[str], text: str) -> Change:
         fields = {"releasing": sorted({*work.releasing, *nodes}), "alarm": "", "release_at": 0.0, "is_overruled": True}

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from stallwatch import wording
 from stallwatch.incident import EVICTIONS, FAILED_TAGS, Incident
 
-from .ledger import Ledger, moment
+from .ledger import Ledger, moment, stamp
 from .proposals import nodes_of, rests_on_timing
 from .records import Intervention
 
-_ALARM_SECONDS = 3600.0
+ALARM_SECONDS = 3600.0
 
 
 def presented(
@@ -29,6 +29,13 @@ def presented(
     return sorted(shown, key=lambda incident: incident.opened_at, reverse=True)
 
 
+def notices(ledger: Ledger, now: float) -> list[str]:
+    """What people have switched off."""
+    pause = [f"{ledger.paused_by} has paused all actions; `stallwatch resume` ends that"] if ledger.paused_by else []
+    silences = (silence for silence in ledger.silences if now < silence.until)
+    return [*pause, *(f"{s.by} has silenced {s.id} for another {wording.duration(s.until - now)}" for s in silences)]
+
+
 def _with_remediation(incident: Incident, ledger: Ledger, now: float) -> Incident:
     works, dismissal = ledger.about(incident.id), ledger.dismissal_of(incident)
     history = [entry for work in works for entry in work.history]
@@ -37,7 +44,11 @@ def _with_remediation(incident: Incident, ledger: Ledger, now: float) -> Inciden
         for strike in ledger.strikes_in(incident.id)
     ]
     history += [(dismissal.at, f"{dismissal.actor}: Dismissed: {dismissal.reason}")] if dismissal else []
-    lines = [f"{moment(at):%Y-%m-%dT%H:%M:%SZ} {text}" for at, text in sorted(history, key=lambda entry: entry[0])]
+    if incident.status == "open" and (silence := ledger.silence_of(incident, now)):
+        history.append(
+            (silence.at, f"{silence.by}: No message is sent about {silence.id} until {stamp(silence.until)}.")
+        )
+    lines = [f"{stamp(at)} {text}" for at, text in sorted(history, key=lambda entry: entry[0])]
     incident = replace(incident, remediation=lines)
     if dismissal:
         ending = {"status": "resolved", "resolved_at": moment(dismissal.at), "action": "none", "next_steps": []}
@@ -51,7 +62,7 @@ def _with_remediation(incident: Incident, ledger: Ledger, now: float) -> Inciden
     if work.origin == "strikes" and work.is_live and incident.action not in EVICTIONS:
         incident = replace(incident, action="evict" if incident.kind == "hang" else "checkpoint_and_evict")
     if work.alarm:
-        is_fresh = now - work.changed_at < _ALARM_SECONDS
+        is_fresh = now - work.changed_at < ALARM_SECONDS
         reopened = {"status": "open", "resolved_at": None} if is_fresh else {}
         incident = replace(
             incident, severity="page", evidence=[wording.sentence(work.alarm), *incident.evidence], **reopened

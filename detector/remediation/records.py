@@ -1,5 +1,6 @@
 """What remediation keeps in the database. Times are seconds since 1970, since they must outlive the process."""
 
+from fnmatch import fnmatchcase
 from typing import Final, Literal
 
 from msgspec import Struct, field
@@ -114,4 +115,14 @@ class Pause(Struct, frozen=True):
     by: str | None = None
 
 
-Record = Intervention | Strike | Dismissal | Pause
+class Silence(Struct, frozen=True):
+    id: str  # a node, a job or an incident, or a shell pattern of them
+    by: str
+    at: float
+    until: float
+
+    def matches(self, name: str | None) -> bool:
+        return name is not None and (name == self.id or fnmatchcase(name, self.id))
+
+
+Record = Intervention | Strike | Dismissal | Pause | Silence

@@ -1,5 +1,6 @@
 """Reads and writes incidents."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,18 +26,21 @@ class IncidentStore:
 
     def save(self, stored: list[StoredIncident]) -> None:
         with self._database.writing() as connection:
-            for item in stored:
-                incident = item.incident
-                row = {"job": incident.job or "", "status": incident.status, "opened_at": incident.opened_at}
-                row |= {"body": msgspec.to_builtins(incident), "launch": item.launch, "exporters": item.exporters}
-                if not connection.execute(incidents.update().where(incidents.c.id == incident.id).values(row)).rowcount:
-                    connection.execute(incidents.insert().values(id=incident.id, **row))
+            self.write(connection, stored)
+
+    def write(self, connection: sa.Connection, stored: list[StoredIncident]) -> None:
+        for item in stored:
+            incident = item.incident
+            row = {"job": incident.job or "", "status": incident.status, "opened_at": incident.opened_at}
+            row |= {"body": msgspec.to_builtins(incident), "launch": item.launch, "exporters": item.exporters}
+            if not connection.execute(incidents.update().where(incidents.c.id == incident.id).values(row)).rowcount:
+                connection.execute(incidents.insert().values(id=incident.id, **row))
 
     def newest_first(self, id_prefix: str = "") -> list[Incident]:
         return [item.incident for item in self._select(incidents.c.id.startswith(id_prefix, autoescape=True))]
 
-    def still_open(self) -> list[StoredIncident]:
-        return self._select(incidents.c.status == "open")
+    def still_open(self, also: Collection[str] = ()) -> list[StoredIncident]:
+        return self._select((incidents.c.status == "open") | incidents.c.id.in_(also))
 
     def _select(self, condition: Any) -> list[StoredIncident]:
         query = sa.select(incidents).where(condition).order_by(incidents.c.opened_at.desc())

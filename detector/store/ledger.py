@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stallwatch.audit import AuditEntry
 
 from ..remediation.ledger import Change, Ledger
-from ..remediation.records import Dismissal, Intervention, Pause, Record, Strike
+from ..remediation.records import Dismissal, Intervention, Pause, Record, Silence, Strike
 from .database import Database
 from .schema import audit, remediation
 
@@ -18,6 +18,7 @@ _TYPES: Final[dict[str, type[Record]]] = {
     "strike": Strike,
     "dismissal": Dismissal,
     "pause": Pause,
+    "silence": Silence,
 }
 _KINDS: Final = {record_type: kind for kind, record_type in _TYPES.items()}
 

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = sa.MetaData()
 
@@ -33,4 +33,19 @@ audit = sa.Table(
     sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("at", sa.DateTime(timezone=True), nullable=False),
     sa.Column("body", sa.JSON, nullable=False),
+)
+
+outbox = sa.Table(
+    "outbox",
+    metadata,
+    sa.Column("route", sa.String(64), primary_key=True),
+    sa.Column("incident", sa.String(32), primary_key=True),
+    sa.Column("body", sa.JSON, nullable=False),
+)
+
+exhibits = sa.Table(
+    "exhibits",
+    metadata,
+    sa.Column("incident", sa.String(32), primary_key=True),
+    sa.Column("body", sa.LargeBinary, nullable=False),  # JSON, compressed with zlib
 )

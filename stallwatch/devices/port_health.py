@@ -20,6 +20,7 @@ _RISES: Final = {
     "congestion_events": (1000, Grade.NOTE, "congestion", "is congested"),
     "transmit_wait_ticks": (100_000, Grade.NOTE, "congestion", "waits to transmit"),
 }
+_CHARTED: Final = ("link_errors", "retransmissions", "congestion_events", "link_downed")
 _FLAPS_TO_IMPAIR: Final = 2
 _GONE_LOOKS: Final = 3
 _BUSY_BYTES: Final = 100_000  # between two looks; more than management traffic
@@ -62,6 +63,9 @@ class PortHealth:
 
     def status(self, now: float) -> PortStatus:
         reading = self.reading
+        totals: defaultdict[str, float] = defaultdict(float)
+        for name, value in reading.counters.items() if self.is_present else ():
+            totals[COUNTERS[name].metric] += value
         return PortStatus(
             reading.name,
             reading.pci_bus_id,
@@ -71,6 +75,7 @@ class PortHealth:
             reading.rate,
             self._moved if self._can_see_traffic else None,
             None if self._busy_at is None else max(0.0, now - self._busy_at),
+            *(totals.get(metric) for metric in _CHARTED),
         )
 
     def symptom(self, grade: Grade, cause: str, phrase: str, detail: str = "") -> Symptom:

@@ -74,6 +74,10 @@ class PortStatus(Struct, frozen=True, array_like=True):
     rate: Amount | None = None  # bytes a second
     moved: Amount | None = None  # bytes both ways since the exporter began; None if that cannot be read
     quiet_seconds: Seconds | None = None  # since it last carried real traffic; None if it never did
+    errors: Amount | None = None  # these four are sums of counters, for the explorer; None if it has no such counter
+    retransmissions: Amount | None = None
+    congestion: Amount | None = None
+    downs: Amount | None = None
 
 
 class Devices(Struct, frozen=True, omit_defaults=True):

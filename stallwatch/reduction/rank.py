@@ -22,8 +22,8 @@ _INSIDE: Final[dict[int, Literal["gc", "compile", "loader"]]] = {
 
 
 class RankReduction:
-    def __init__(self, notes: Notes, started_at: float, observe: Callable[[int, float], None]) -> None:
-        """`observe` gets the op id and the seconds of every finished operation."""
+    def __init__(self, notes: Notes, started_at: float, observe: Callable[[Record, float], None]) -> None:
+        """`observe` gets the last record and the seconds of every finished operation."""
         self._notes = notes
         self._position = Position(notes)
         self._steps = Steps(notes, observe)
@@ -33,6 +33,7 @@ class RankReduction:
         self._progress_at = started_at
         self._sign = (started_at, "")
         self._spans: set[int] = set()
+        self._gc_began_at = started_at
         self._phases: list[Record] = []
         self._samples: Counter[int] = Counter()
         self._handlers: dict[int, Callable[[Record], None]] = {
@@ -78,6 +79,9 @@ class RankReduction:
     def activity(self, now: float, pulse: Pulse) -> Activity:
         self.saw_work(pulse.moved_at, "its stack keeps changing")
         phase = self._phases[-1] if self._phases else None
+        # Any thread may set off a collection while the rank is stuck elsewhere. Only a long one explains the pause.
+        is_passing = now - self._gc_began_at < self.idle_seconds(now) / 2
+        spans = self._spans - {Span.GC} if is_passing else self._spans
         return Activity(
             step=self._step,
             starting_up=not self._started,
@@ -86,7 +90,7 @@ class RankReduction:
             quiet_seconds=max(0.0, now - max(self._progress_at, self._sign[0])),
             last_sign=self._sign[1] if self._sign[0] > self._progress_at else "",
             pulse_age=max(0.0, now - pulse.time),
-            inside=next((name for span, name in _INSIDE.items() if span in self._spans), None),
+            inside=next((name for span, name in _INSIDE.items() if span in spans), None),
             phase=Phase(self._notes.texts.get(phase.site, ""), max(0.0, now - phase.time), phase.value)
             if phase
             else None,
@@ -177,6 +181,7 @@ class RankReduction:
             self._phases = [*self._phases[-_MAX_NESTED_PHASES:], record]
         elif record.op in _INSIDE:
             self._spans.add(record.op)
+            self._gc_began_at = record.time if record.op == Span.GC else self._gc_began_at
 
     def _end(self, record: Record) -> None:
         span, accounts = record.op, self._steps.accounts

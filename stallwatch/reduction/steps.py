@@ -35,7 +35,7 @@ class HostAccounts:
 
 
 class Steps:
-    def __init__(self, notes: Notes, observe: Callable[[int, float], None]) -> None:
+    def __init__(self, notes: Notes, observe: Callable[[Record, float], None]) -> None:
         self._notes = notes
         self.host = Timeline(observe)
         self.device = Timeline(observe)

@@ -17,7 +17,7 @@ MAX_SHAPES = 64
 class Timeline:
     """Blocked time, and the duration of each operation, since the last step boundary."""
 
-    def __init__(self, observe: Callable[[int, float], None]) -> None:
+    def __init__(self, observe: Callable[[Record, float], None]) -> None:
         self._observe = observe
         self._issued_at: dict[Key, float] = {}
         self._blocked_since: float | None = None
@@ -36,7 +36,7 @@ class Timeline:
         if issued_at is None or time < issued_at:
             return
         seconds = time - issued_at
-        self._observe(record.op, seconds)
+        self._observe(record, seconds)
         shape = (record.channel, record.op, record.size)
         shortest = self.shortest.get(shape)
         if len(self.shortest) < MAX_SHAPES if shortest is None else seconds < shortest:

@@ -82,7 +82,9 @@ def test_jobs_own_sitecustomize_still_runs_and_modules_in_its_folder_do_not_shad
 def test_ctrl_c_at_a_terminal_leaves_no_process_no_ring_and_no_crash(bench, script, scenario):
     terminal, device = pty.openpty()
     job = bench.job(script, scenario, [*TORCHRUN, "--nproc-per-node=2"], steps=5000)
-    run = bench.run(*job, prefix=[*private_network(), "setsid", "--ctty"], stdin=device, start_new_session=False)
+    # A shell's background jobs ignore SIGINT, and the tests may be one.
+    prefix = ["env", "--default-signal=INT", *private_network(), "setsid", "--ctty"]
+    run = bench.run(*job, prefix=prefix, stdin=device, start_new_session=False)
     run.incident(severity="page") if scenario == "stopped" else run.find("(watching)")
     processes = run.descendants()
     os.write(terminal, b"\x03")

@@ -2,6 +2,8 @@
 
 import itertools
 import signal
+from collections import defaultdict
+from datetime import timedelta
 
 import msgspec
 from msgspec.structs import replace
@@ -78,8 +80,13 @@ class Cluster:
         self.extras = lambda rank: {}  # further fields of a rank's report
         self.seat = None
         self._numbers, self._step = itertools.count(1), 0
-        self._noise = noisy(1, 20_000, self.world, 0.02)
+        self._noise = noisy(1, 20_000 if nodes < 100 else 400, self.world, 0.02)
         self._job_began, self._attempt = None, 0
+
+    def keep_wall_clock(self, start):
+        """Incidents then open at simulated times, as their pictures expect."""
+        began = self.now
+        self.engine.casebook.wall_clock = lambda: start + timedelta(seconds=self.now - began)
 
     def node_of(self, rank):
         return self.nodes[rank // 2]
@@ -95,7 +102,7 @@ class Cluster:
         self.log(rank, f"NVRM: Xid (PCI:0000:{1 - rank % 2}b:00): {code}, {text}")
 
     def idle(self, seconds):
-        return self._play(seconds, lambda elapsed: [])
+        return self.play(seconds, lambda elapsed: [])
 
     def train(self, seconds, slow=(), transfer=0.002, **slow_fields):
         def reports(elapsed):
@@ -104,13 +111,14 @@ class Cluster:
                 own = [
                     value * (1.4 if rank in slow else 1) for rank, value in enumerate(self._noise[self._step].tolist())
                 ]
+                slowest = max(own)
                 for rank, done in steps.items():
                     fields = slow_fields if rank in slow else {}
-                    done.append(summary(self._step, own[rank], max(own), self.world, transfer, **fields))
+                    done.append(summary(self._step, own[rank], slowest, self.world, transfer, **fields))
                 self._step += 1
             return [report(rank, self.world, steps=done) for rank, done in steps.items()]
 
-        return self._play(seconds, reports)
+        return self.play(seconds, reports)
 
     def hang(self, seconds, culprit=None, already=0, **activity):
         """With no culprit, every rank is inside the collective."""
@@ -124,7 +132,7 @@ class Cluster:
                 for rank in range(self.world)
             ]
 
-        return self._play(seconds, reports)
+        return self.play(seconds, reports)
 
     def crash(self, culprit, message=None):
         """The culprit raises, or is killed, and the launcher ends the rest."""
@@ -134,20 +142,21 @@ class Cluster:
             endings = (Ending(elapsed - 0.4, elapsed - 0.4, signal=signal.SIGTERM), Ending(elapsed, elapsed, **how))
             return [report(rank, self.world, ending=endings[rank == culprit]) for rank in range(self.world)]
 
-        found = self._play(4, reports)
+        found = self.play(4, reports)
         self._job_began, self._attempt = None, self._attempt + 1
         return found
 
-    def _play(self, seconds, reports_at):
+    def play(self, seconds, reports_at):
         for tick in range(1, round(seconds / TICK) + 1):
             self.now += TICK
-            reports = [self._placed(item) for item in reports_at(tick * TICK)]
+            reports = defaultdict(list)
+            for item in reports_at(tick * TICK):
+                reports[self.node_of(item.identity.rank)].append(self._placed(item))
             for node in self.nodes:
                 if self.now % 1 or not node.health.gpus:
                     node.look(self.now)
-                own = [item for item in reports if self.node_of(item.identity.rank) is node]
                 head = (BATCH_VERSION, node.name, node.name, node.life, next(self._numbers))
-                sent = msgspec.msgpack.encode(Batch(*head, own, devices=node.devices(self.now)))
+                sent = msgspec.msgpack.encode(Batch(*head, reports[node], devices=node.devices(self.now)))
                 if not node.is_silent:
                     self.engine.take(msgspec.msgpack.decode(sent, type=Batch), 0.0, self.now)
             self.engine.judge(self.now)

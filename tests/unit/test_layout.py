@@ -10,7 +10,7 @@ from stallwatch.launcher.demo import SCENARIOS
 from stallwatch.settings import Remediation, Settings, Thresholds
 from tests.rigs import ROOT
 
-COMPONENTS = ("trainer_hooks", "exporters", "detector", "launcher")
+COMPONENTS = ("trainer_hooks", "exporters", "detector", "dashboards", "launcher")
 
 
 def imports(path):

@@ -10,6 +10,8 @@ import pytest
 from stallwatch import ring
 from stallwatch.exporters.ranks import Ranks
 from stallwatch.exporters.ring_reader import RingReader
+from stallwatch.notes import Notes
+from stallwatch.reduction import RankReduction
 from stallwatch.ring import Kind
 from stallwatch.trainer_hooks.ring_writer import RingWriter, remove_litter
 
@@ -42,6 +44,13 @@ def overwrite(path, offset, data):
 
 def test_record_fills_one_cache_line():
     assert ring.RECORD.size == 64
+
+
+@pytest.mark.parametrize(("gc_began_at", "inside"), [(1.0, "gc"), (59.9, None)])
+def test_passing_collection_does_not_explain_a_long_pause(gc_began_at, inside):
+    reduction = RankReduction(Notes(), 0.0, lambda *_: None)
+    reduction.add([ring.Record(1, gc_began_at, 0.0, 0, 0, 0, ring.Span.GC, 0, 0, 0, Kind.BEGIN, 0)])
+    assert reduction.activity(60.0, ring.Pulse(60.0, 0.0, 0, 0)).inside == inside
 
 
 def test_records_arrive_once_and_in_order_across_the_wrap(tmp_path):

@@ -1,4 +1,4 @@
-"""The exporter and the detector that `run` starts for one job."""
+"""A command that another starts for itself, such as the exporter and the detector of one `run`."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from stallwatch.supervision import RUN_VARIABLE, Supervisor
 
 # Not `-m`, which would let files in the job's folder shadow modules.
 _PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from stallwatch.cli import main; main()"
+OWN_PROGRAM = (sys.executable, "-c", _PROGRAM)
 _LISTENER_DESCRIPTOR = 3
 _MAX_RESTARTS = 5
 _REFUSED_TO_START = 2  # it has said why, and would do the same again
@@ -33,7 +34,7 @@ class Helper:
     def start(self) -> None:
         self.pid = os.posix_spawn(
             sys.executable,
-            [sys.executable, "-c", _PROGRAM, self.command],
+            [*OWN_PROGRAM, self.command],
             os.environ | self._variables,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, self._input, 0),

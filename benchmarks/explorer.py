@@ -1,0 +1,71 @@
+"""How soon Chromium shows an incident of 4,096 simulated ranks, with all its charts drawn."""
+
+import argparse
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.browser import Tab, chromium
+from tests.feeds import hang_in_three_dimensions, stored_cluster
+
+from .harness import STALLWATCH, Figure, clean_environment, publish
+
+_CHARTS = 3
+
+
+def load_times(runs: int) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        with stored_cluster(Path(folder), nodes=2048) as cluster:
+            cluster.train(32)  # 256 steps, which fill the heatmap
+            hang_in_three_dimensions(cluster, culprit=1234)
+        incident = cluster.incident.id
+        command = [*STALLWATCH, "explorer", "--state-dir", folder, "--listen", "127.0.0.1:0"]
+        with subprocess.Popen(command, env=clean_environment(), stderr=subprocess.PIPE, text=True) as explorer:
+            try:
+                assert explorer.stderr
+                url = next(found[0] for line in explorer.stderr if (found := re.search(r"http://\S+", line)))
+                yield from _measure(url, incident, runs)
+            finally:
+                explorer.terminate()
+
+
+def _measure(url: str, incident: str, runs: int) -> Iterator[Figure]:
+    times: dict[str, list[float]] = {"list": [], "verdict": [], "charts": [], "again": []}
+    with chromium(shutil.which("chromium")) as browser:
+        for _ in range(runs):
+            for name, address, charts in (("list", url, 0), ("charts", f"{url}/?incident={incident}", _CHARTS)):
+                tab = Tab(browser)  # with an empty cache
+                began = time.monotonic()
+                tab.page.goto(address, wait_until="commit")
+                if charts:
+                    tab.page.wait_for_selector(".sw-verdict")
+                    times["verdict"].append(time.monotonic() - began)
+                tab.settle(charts)
+                times[name].append(time.monotonic() - began)
+                if charts:
+                    tab.open(url)
+                    began = time.monotonic()
+                    tab.page.get_by_role("link", name="rank 1234 is stopped").click()
+                    tab.settle(charts)
+                    times["again"].append(time.monotonic() - began)
+                tab.page.close()
+    yield Figure("First visit, to the list, which has no chart", "s", times["list"], None, True)
+    yield Figure("First visit, to the incident's verdict", "s", times["verdict"], 2, True)
+    yield Figure("First visit, to its last chart", "s", times["charts"], 2, True)
+    yield Figure("From a click in the list to the last chart", "s", times["again"], 2, True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    publish(load_times(options.runs), options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The incident explorer, on Streamlit."""

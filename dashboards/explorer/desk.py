@@ -1,0 +1,60 @@
+"""Approve, dismiss and release. The explorer's own token is never used for them."""
+
+import streamlit as st
+
+from stallwatch import wording
+from stallwatch.audit import Command, Verb
+from stallwatch.client import DetectorClient, DetectorError
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import Incident
+from stallwatch.overview import Overview
+
+from ..connection import Connection
+from .markup import bullets, heading, tag, write
+
+
+def show(connection: Connection, client: DetectorClient, incident: Incident, overview: Overview) -> None:
+    write(heading("Act", f"This needs an operator's token. {client.standing().hint}"))
+    out = [row.node for row in overview.nodes if row.state == "evicted" and row.node in incident.nodes]
+    awaits_approval = any("stallwatch approve" in step for step in incident.next_steps)
+    with st.form("desk", enter_to_submit=False):
+        columns = st.columns([2, 2, 3])
+        columns[0].text_input("Your name", key="actor", max_chars=80)
+        columns[1].text_input("Operator's token", key="token", type="password")
+        columns[2].text_input("Reason", key="reason", max_chars=500, placeholder="for the audit log; needed to dismiss")
+        choices: dict[Verb, tuple[list[str], str]] = {
+            "approve": ([incident.id] if awaits_approval else [], "Let the proposed action go ahead."),
+            "dismiss": ([] if incident.is_dismissed else [incident.id], "Withdraw a wrong verdict, with its action."),
+            "release": (out, "Put the evicted node back in service."),
+        }
+        with st.container(horizontal=True):
+            for verb, (subjects, meaning) in choices.items():
+                label, arguments = verb.capitalize(), (connection, verb, subjects)
+                st.form_submit_button(label, help=meaning, disabled=not subjects, on_click=_act, args=arguments)
+    if answer := st.session_state.get("answer"):
+        tone, first, lines = answer
+        write(tag("div", tag("b", first), bullets(lines), class_=f"sw-banner sw-{tone}", role="alert"))
+
+
+def _act(connection: Connection, verb: Verb, subjects: list[str]) -> None:
+    actor, token, reason = (st.session_state[key].strip() for key in ("actor", "token", "reason"))
+    try:
+        if not actor:
+            raise StallwatchError("give your name, for the audit log")
+        client, lines = _operators_client(connection, token), []
+        for subject in subjects:
+            receipt = client.command(Command(verb, f"{actor} (explorer)", subject, reason))
+            lines += [entry.text for entry in client.audit(receipt.after)[: receipt.entries]]
+        st.session_state["answer"] = ("info", "Recorded. The timeline shows what follows.", lines)
+    except StallwatchError as error:
+        st.session_state["answer"] = ("page", "Not done.", [wording.sentence(str(error))])
+
+
+def _operators_client(connection: Connection, token: str) -> DetectorClient:
+    try:
+        if token and token.isprintable() and (client := connection.client(token)).standing().is_operator:
+            return client
+    except DetectorError as error:
+        if error.status != 401:
+            raise
+    raise StallwatchError("that is not an operator's token")

@@ -1,0 +1,110 @@
+"""Live jobs, and the history of each node and GPU."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+import streamlit as st
+
+from stallwatch import wording
+from stallwatch.incident import Culprit, Incident
+from stallwatch.overview import NodeRow, Overview
+
+from ..condition import JOB_COLUMNS, by_urgency, job_cells, job_tone
+from .incident_list import incident_table
+from .markup import Html, badge, heading, joined, link, note, table, time_of, write
+
+_MOST_ROWS = 200
+_TONES = {"evicted": "page", "faulty": "page", "blind": "blind", "ok": "ok"}
+_COUNTED = "Counted are pages and tickets with a cause in the hardware, or none found, that were not dismissed."
+
+
+def show_jobs(overview: Overview) -> None:
+    write(heading("Live jobs", "A late rank needs that much more time of its own per step than its peers."))
+    if not overview.jobs:
+        write(note("No job is being watched now. Start one with `stallwatch run`."))
+        return
+    rows = []
+    for job in by_urgency(overview.jobs)[:_MOST_ROWS]:
+        name, user, state, *rest = job_cells(job)
+        own = [item for item in overview.incidents if item.job == job.job]
+        alarms = joined(link(badge(f"{item.severity}: {item.kind}", item.severity), incident=item.id) for item in own)
+        tone = "info" if own and job.state == "running" else job_tone(job)
+        rows.append((link(name, search=name), user, badge(state, tone), *rest, alarms))
+    write(table((*JOB_COLUMNS, "Open incidents"), rows, wide="Latest ranks"), _rest(len(overview.jobs)))
+
+
+def show_nodes(overview: Overview, incidents: list[Incident], chosen: str | None) -> None:
+    if chosen:
+        _show_node(chosen, overview, incidents)
+        return
+    by_gpu, by_node = offences(incidents, lambda c: c.gpu_uuid), offences(incidents, lambda c: c.node)
+    repeaters = {uuid: own for uuid, own in by_gpu.items() if len(own) > 1}
+    write(heading("Repeat offenders", f"GPUs that were blamed more than once, under any host name. {_COUNTED}"))
+    write(_gpu_table(repeaters) if repeaters else note("None so far."), heading("Nodes"))
+    words = st.text_input("Search", placeholder="node", label_visibility="collapsed").strip().lower()
+    live = {row.node: row for row in overview.nodes}
+    names = [name for name in {*live, *(node for item in incidents for node in item.nodes)} if words in name.lower()]
+    names.sort(key=lambda name: (name not in live or live[name].state == "ok", -len(by_node.get(name, ())), name))
+    rows = [
+        (
+            link(name, "nodes", node=name),
+            _state(live.get(name)),
+            _devices(live.get(name)),
+            *_record(by_node.get(name, [])),
+        )
+        for name in names[:_MOST_ROWS]
+    ]
+    columns = ("Node", "Now", "Devices", "Blamed", "Causes", "Last")
+    write(table(columns, rows, wide="Causes") if rows else note("No node is known."), _rest(len(names)))
+
+
+def offences(incidents: list[Incident], key: Callable[[Culprit], str | None]) -> dict[str, list[Incident]]:
+    """A bug in a job says nothing about the node that it ran on."""
+    found: defaultdict[str, list[Incident]] = defaultdict(list)
+    for incident in incidents:
+        is_unexplained = incident.owner != "job" and incident.cause in ("unknown", "low_clock")
+        if (incident.blames_hardware or is_unexplained) and incident.severity != "info" and not incident.is_dismissed:
+            for name in {name for culprit in incident.culprits if (name := key(culprit))}:
+                found[name].append(incident)
+    return dict(found)
+
+
+def _show_node(name: str, overview: Overview, incidents: list[Incident]) -> None:
+    row = next((row for row in overview.nodes if row.node == name), None)
+    own = [item for item in incidents if name in item.nodes]
+    uuids = {culprit.gpu_uuid for item in own for culprit in item.culprits if culprit.node == name}
+    gpus = {uuid: found for uuid, found in offences(incidents, lambda c: c.gpu_uuid).items() if uuid in uuids}
+    write(note(link("All nodes", "nodes")), heading(name), note(_state(row), _devices(row)))
+    if gpus:
+        write(heading("Its GPUs", _COUNTED), _gpu_table(gpus))
+    write(heading("Its incidents"), incident_table(own) if own else note("No incident has named this node."))
+
+
+def _gpu_table(gpus: dict[str, list[Incident]]) -> Html:
+    rows = []
+    for uuid, own in sorted(gpus.items(), key=lambda item: -len(item[1]))[:_MOST_ROWS]:
+        homes = dict.fromkeys(c.node for item in own for c in item.culprits if c.gpu_uuid == uuid and c.node)
+        rows.append((link(uuid, search=uuid), wording.names(list(homes), 3), *_record(own)))
+    return table(("GPU", "On", "Blamed", "Causes", "Last"), rows, wide="Causes")
+
+
+def _record(own: list[Incident]) -> tuple[str, str, str]:
+    if not own:
+        return "never", "", ""
+    causes = ", ".join(f"{cause} ({count})" for cause, count in Counter(item.cause for item in own).most_common())
+    times = wording.count(len(own), "time")
+    return badge(times, "ticket") if len(own) > 1 else times, causes, time_of(max(item.opened_at for item in own))
+
+
+def _state(row: NodeRow | None) -> Html:
+    return badge(row.state, _TONES[row.state]) if row else badge("not watched", "info")
+
+
+def _devices(row: NodeRow | None) -> str:
+    if row is None or row.gpus is None or row.ports is None:
+        return ""
+    return f"{wording.count(row.gpus, 'GPU')}, {wording.count(row.ports, 'port')}"
+
+
+def _rest(count: int) -> str:
+    return note(f"The first {_MOST_ROWS} of {count:,} are shown.") if count > _MOST_ROWS else ""

@@ -1,0 +1,123 @@
+"""One incident: the verdict, then what it rests on, then what was done."""
+
+import streamlit as st
+
+from stallwatch import wording
+from stallwatch.client import DetectorClient
+from stallwatch.exhibit import Exhibit, StackGroup
+from stallwatch.incident import Incident
+from stallwatch.overview import Overview
+
+from ..connection import Connection
+from . import charts, desk
+from .markup import Html, badge, heading, joined, link, note, table, tag, time_of, write
+from .postmortem import postmortem
+from .timeline import timeline
+
+
+def show(connection: Connection, client: DetectorClient, id_prefix: str, overview: Overview) -> None:
+    found = client.find(id_prefix[:64])
+    if len(found) != 1:
+        problem = f"{len(found)} incidents begin" if found else "No incident begins"
+        write(
+            heading(f"{problem} with {id_prefix}", f"This page shows {connection.title}."), note(link("All incidents"))
+        )
+        return
+    incident, exhibit = found[0], client.exhibit(found[0].id)
+    write(_verdict(incident, exhibit))
+    with st.container():  # the form below keeps its place, whatever is drawn here
+        _show_exhibit(exhibit)
+    events = ((time_of(at), text) for at, text in timeline(incident))
+    write(heading("Timeline"), table(("When", "What"), events, wide="What"))
+    name = f"incident-{incident.id}.md"
+    st.download_button(
+        "Download a post-mortem", postmortem(incident, exhibit), name, "text/markdown", on_click="ignore"
+    )
+    desk.show(connection, client, incident, overview)
+
+
+def _verdict(incident: Incident, exhibit: Exhibit) -> Html:
+    subject, _, rest = incident.summary.partition(" | ")
+    finding, _, rest = rest.partition(" | ")
+    rows = wording.verdict_rows(incident)
+    rows["Blind"] = rows["Blind"] or ["No blind spot was noted."]
+    rows["Done"] = [text for _, text in timeline(incident)[1:] if not text.startswith("The incident")][-1:]
+    rows.pop("Incident")
+    if incident.nodes:
+        rows["History"] = [joined(tag("span", link(node, "nodes", node=node), " ") for node in incident.nodes[:8])]
+    entries = (
+        joined([tag("dt", label), tag("dd", *(tag("div", line) for line in lines))])
+        for label, lines in rows.items()
+        if lines
+    )
+    size = [wording.count(exhibit.world_size, "rank")] if exhibit.world_size else []
+    about = [subject, *size, f"for {wording.whose(incident)}", f"opened {time_of(incident.opened_at)}"]
+    return tag(
+        "section",
+        tag("span", link("All incidents"), f" · {incident.id}", class_="sw-aside"),
+        badge(incident.severity, incident.severity),
+        badge(incident.status, "info"),
+        badge(f"cause: {incident.cause}", "info"),
+        tag(
+            "h1",
+            finding[:1].upper() + finding[1:] if finding.startswith(("rank", "the ", "every")) else finding or subject,
+        ),
+        tag("div", tag("b", rest.replace(" | ", " · "))),
+        note(" · ".join(about)),
+        tag("dl", *entries),
+        class_=f"sw-verdict sw-{incident.severity}",
+    )
+
+
+def _show_exhibit(exhibit: Exhibit) -> None:
+    if exhibit.waits:
+        write(
+            heading(
+                "Who waits on whom",
+                "An arrow points at the ranks that are waited for. Ranks in one position share a box.",
+            )
+        )
+        st.graphviz_chart(charts.wait_graph(exhibit.waits))
+    if (heatmap := exhibit.heatmap) and len(heatmap.steps) > 1:
+        shared = (
+            " A row of several ranks shows the latest of them."
+            if len(heatmap.bands) < (exhibit.world_size or 0)
+            else ""
+        )
+        step = wording.duration(heatmap.step_seconds)
+        write(heading("Lateness by rank and step", f"Own time beyond that of like ranks. A step takes {step}.{shared}"))
+        st.vega_lite_chart(spec=charts.heatmap(heatmap), width="stretch")
+    if sides := [side for side in (exhibit.timing, exhibit.devices) if side]:
+        culprit = ", ".join(side.culprit for side in sides if side.culprit)
+        keys = [tag("span", class_="sw-key sw-page"), culprit] if culprit else []
+        keys += [
+            tag("span", class_="sw-key sw-info"),
+            f"{'its peers' if culprit else 'all'}: the median, and the range",
+        ]
+        keys += [". The devices are stand-ins, with made-up readings."] if sides[-1].is_stand_in else []
+        unread = (
+            "" if exhibit.devices else note("No GPU or port was read, so there is no temperature, clock or counter.")
+        )
+        write(heading("The culprit against its peers" if culprit else "The job over time"), note(*keys), unread)
+        st.vega_lite_chart(spec=charts.comparison([item for side in sides for item in side.series]), width="stretch")
+    if exhibit.stacks:
+        explanation = "Ranks in one position are grouped. The innermost frame comes first, and your own code is bold."
+        write(heading("Stacks", explanation))
+        write(*map(_stack_group, exhibit.stacks))
+    if exhibit == Exhibit():
+        write(note("There is nothing to draw: no steps or device readings were kept for this incident."))
+
+
+def _stack_group(group: StackGroup) -> Html:
+    party = group.party
+    role = badge(party.role, "page" if party.role == "culprit" else "info") if party.role != "other" else ""
+    size = f" ({party.count:,} ranks)" if party.count > 2 else ""
+    parts = [note("No stack was taken from these ranks.")] if not group.stacks else []
+    for stack in group.stacks:
+        parts.append(note(f"Rank {group.sample}, {stack.thread}"))
+        parts += [
+            tag("div", f"{frame.file}:{frame.line} {frame.function}", class_="sw-frame" + " sw-own" * frame.is_users)
+            for frame in stack.frames
+        ]
+    summary = tag("summary", role, tag("b", party.ranks), f"{size} {party.doing}")
+    return tag("details", summary, *parts, class_="sw-stack", **({"open": ""} if party.role == "culprit" else {}))

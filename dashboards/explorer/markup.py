@@ -1,0 +1,65 @@
+"""HTML in which every plain string is escaped. Streamlit reads Markdown almost everywhere, so users' text goes here."""
+
+import html
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from urllib.parse import urlencode
+
+import streamlit as st
+
+from stallwatch.terminal import printable
+
+
+class Html(str):
+    """Markup that `tag` has made."""
+
+
+def tag(name: str, /, *children: str, **attributes: str) -> Html:
+    written = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
+    return Html(f"<{name}{written}>{joined(children)}</{name}>")
+
+
+def joined(children: Iterable[str]) -> Html:
+    return Html("".join(child if isinstance(child, Html) else html.escape(printable(child)) for child in children))
+
+
+def write(*children: str) -> None:
+    if markup := joined(children):
+        st.html(markup)
+
+
+def link(text: str, page: str = "", **query: str) -> Html:
+    return tag("a", text, href=f"./{page}{'?' if query else ''}{urlencode(query)}", target="_self")
+
+
+def badge(text: str, tone: str) -> Html:
+    return tag("span", text, class_=f"sw-badge sw-{tone}")
+
+
+def banner(tone: str, first: str, *rest: str) -> Html:
+    return tag("div", tag("div", first, class_="sw-first"), *rest, class_=f"sw-banner sw-{tone}", role="status")
+
+
+def heading(title: str, explanation: str = "") -> Html:
+    return joined([tag("h2", title, class_="sw-heading"), note(explanation) if explanation else ""])
+
+
+def note(*children: str) -> Html:
+    return tag("p", *children, class_="sw-note")
+
+
+def bullets(lines: Sequence[str], most: int | None = None) -> Html:
+    shown = lines if most is None or len(lines) <= most + 1 else [*lines[:most], f"... and {len(lines) - most:,} more"]
+    return tag("ul", *(tag("li", line) for line in shown)) if lines else Html()
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]], wide: str = "") -> Html:
+    """The column named `wide` takes the room that is left, and is the only one that wraps."""
+    classes = ["sw-wide" if name == wide else "" for name in columns]
+    body = (tag("tr", *(tag("td", cell, class_=c) for cell, c in zip(row, classes, strict=True))) for row in rows)
+    head = tag("thead", tag("tr", *(tag("th", name) for name in columns)))
+    return tag("div", tag("table", head, tag("tbody", *body)), class_="sw-table")
+
+
+def time_of(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"

@@ -1,0 +1,58 @@
+"""An incident as Markdown, to go on writing from."""
+
+import re
+from collections.abc import Iterator
+from datetime import timezone
+
+from stallwatch import wording
+from stallwatch.exhibit import Exhibit
+from stallwatch.incident import Incident
+from stallwatch.terminal import printable
+
+from .timeline import timeline
+
+_TITLES = {"Culprit": "Culprit", "Why": "Evidence", "Blind": "Blind spots", "Cost": "Cost", "Next": "Next steps"}
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)]|@(?=\w)")
+
+
+def postmortem(incident: Incident, exhibit: Exhibit) -> str:
+    return "\n\n".join(_sections(incident, exhibit)) + "\n"
+
+
+def _sections(incident: Incident, exhibit: Exhibit) -> Iterator[str]:
+    yield f"# Post-mortem of incident {incident.id}"
+    yield _text(incident.summary)
+    end = incident.resolved_at
+    lasted = wording.duration(max(0.0, (end - incident.opened_at).total_seconds())) if end else None
+    facts = {"job": incident.job, "ranks": exhibit.world_size, "kind": incident.kind, "cause": incident.cause}
+    facts |= {"owner": incident.owner, "severity": incident.severity, "status": incident.status, "open for": lasted}
+    yield _list([f"{name.capitalize()}: {value}" for name, value in {**incident.labels, **facts}.items() if value])
+    rows = wording.verdict_rows(incident)
+    for label, title in _TITLES.items():
+        yield from (f"## {title}", _list(rows[label])) if rows[label] else ()
+    if waits := exhibit.waits:
+        awaited = [
+            [waits.parties[b].ranks for a, b in waits.edges if a == index] for index in range(len(waits.parties))
+        ]
+        yield "## Who waited on whom"
+        yield _list(
+            [
+                f"{p.ranks}: {p.doing}" + (f", waiting on {'; '.join(on)}" if on else "")
+                for p, on in zip(waits.parties, awaited, strict=True)
+            ]
+        )
+    for group in exhibit.stacks:
+        for stack in group.stacks:
+            yield f"## Stack of rank {group.sample}, {_text(stack.thread)}"
+            yield "\n".join(f"    {printable(f'{f.file}:{f.line} {f.function}')}" for f in stack.frames)
+    yield "## Timeline"
+    yield _list([f"{at.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S} UTC: {text}" for at, text in timeline(incident)])
+    yield from ("## What we will change", "(To be written.)")
+
+
+def _list(lines: list[str]) -> str:
+    return "\n".join(f"- {_text(line)}" for line in lines)
+
+
+def _text(text: str) -> str:
+    return _SPECIAL.sub(lambda match: f"\\{match[0]}", printable(text))

@@ -1,0 +1,83 @@
+"""The frame of every page: navigation, the fleet's condition, and what is shown when the detector is away."""
+
+from collections.abc import Callable
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+
+import streamlit as st
+
+from stallwatch import wording
+from stallwatch.client import DetectorClient
+from stallwatch.errors import StallwatchError
+from stallwatch.overview import Overview
+
+from ..condition import condition
+from ..connection import Connection
+from . import fleet_pages, incident_list, incident_page
+from .markup import Html, banner, bullets, tag
+
+_REFRESH_SECONDS = 5
+
+
+class Source:
+    connection: Connection  # set before the server starts
+
+
+@cache
+def _client() -> DetectorClient:
+    return Source.connection.client()
+
+
+def show() -> None:
+    st.set_page_config("Stallwatch", layout="wide")
+    st.html(Path(__file__).with_name("style.css"))
+    pages = [
+        st.Page(_incidents, title="Incidents", default=True),
+        st.Page(_jobs, title="Jobs", url_path="jobs"),
+        st.Page(_nodes, title="Nodes", url_path="nodes"),
+    ]
+    st.navigation(pages, position="top").run()
+
+
+def _incidents() -> None:
+    if incident_id := st.query_params.get("incident"):
+        _live(lambda overview: incident_page.show(Source.connection, _client(), incident_id, overview), is_brief=True)
+    else:
+        _live(lambda overview: incident_list.show(_client().find("")))
+
+
+def _jobs() -> None:
+    _live(fleet_pages.show_jobs)
+
+
+def _nodes() -> None:
+    _live(lambda overview: fleet_pages.show_nodes(overview, _client().find(""), st.query_params.get("node")))
+
+
+@st.fragment(run_every=_REFRESH_SECONDS)
+def _live(page: Callable[[Overview], None], is_brief: bool = False) -> None:
+    top = st.empty()
+    try:
+        overview = _client().overview()
+        top.html(_condition(overview, is_brief))
+        page(overview)
+    except StallwatchError as error:
+        advice = "Jobs may be failing unseen. This page tries again by itself."
+        top.html(
+            banner(
+                "blind",
+                "The detector is away, so nothing is known now.",
+                bullets([wording.sentence(str(error)), advice]),
+            )
+        )
+
+
+def _condition(overview: Overview, is_brief: bool) -> Html:
+    tone, words = condition(overview)
+    remarks = [wording.sentence(text) if text.startswith(("no ", "the ")) else text for text in overview.blind_spots]
+    more = bullets([*remarks, *overview.notices], most=5)
+    since = tag("span", f"{Source.connection.title}, {datetime.now().astimezone():%H:%M:%S %Z}", class_="sw-aside")
+    if is_brief and more:
+        return banner(tone, tag("details", tag("summary", f"Now: {words}"), more))
+    return banner(tone, f"Now: {words}" if is_brief else words, since, more)

@@ -1,0 +1,1 @@
+"""The source of `grafana/`. `make grafana` writes it anew."""

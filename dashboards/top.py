@@ -1,0 +1,132 @@
+"""`stallwatch top`"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from stallwatch import wording
+from stallwatch.client import DetectorClient
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import SEVERITIES
+from stallwatch.overview import Overview
+from stallwatch.settings import load_settings
+from stallwatch.terminal import printable, wants_colour
+
+from .condition import JOB_COLUMNS, by_urgency, condition, job_cells, job_tone
+from .connection import connect
+
+_REFRESH_SECONDS = 1.0
+_UNLIMITED = 100_000
+_FRAME_LINES = 8
+_STYLES = {"page": "bold red", "ticket": "bold yellow", "blind": "bold magenta", "info": "cyan", "ok": "green"}
+
+
+def top(
+    *,
+    state_dir: Path | None = None,
+    detector: str | None = None,
+    once: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Show jobs, their step time and latest ranks, and open incidents, until Ctrl-C. A pipe gets one plain page.
+
+    Parameters
+    ----------
+    state_dir
+        Show the detectors that use this state directory. Default: ~/.local/state/stallwatch.
+    detector
+        Show the detector at this URL.
+    once
+        Print one page and exit.
+    """
+    is_live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not once
+    colours: Literal["standard"] | None = "standard" if wants_colour(sys.stdout.fileno()) else None
+    with connect(load_settings(state_dir=state_dir, detector=detector), state_dir, detector) as connection:
+        console = Console(
+            color_system=colours, force_terminal=is_live or bool(colours), width=None if is_live else _UNLIMITED
+        )
+        client = connection.client()
+        if not is_live:
+            with console.capture() as captured:
+                console.print(page(connection.title, client.overview(), _UNLIMITED))
+            print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+            return
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is given back
+        with contextlib.suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
+            while True:
+                live.update(_page_or_absence(connection.title, client, console.height), refresh=True)
+                time.sleep(_REFRESH_SECONDS)
+
+
+def _page_or_absence(title: str, client: DetectorClient, height: int) -> RenderableType:
+    try:
+        return page(title, client.overview(), height)
+    except StallwatchError as error:
+        return Group(_heading(title), _line("Blind: nothing is known now.", "blind"), Text(printable(str(error))))
+
+
+def page(title: str, overview: Overview, height: int) -> RenderableType:
+    """On a screen that is too short, each list gets its share and says how much is left out."""
+    tone, words = condition(overview)
+    room = max(height - _FRAME_LINES, 6)
+    remarks = [*(f"Blind  {spot}" for spot in overview.blind_spots), *(f"Note   {note}" for note in overview.notices)]
+    lines = [_line(remark) for remark in _cut(remarks, room // 4)]
+    now = datetime.now(timezone.utc)
+    incidents = [
+        [
+            Text(i.id),
+            _line(i.severity, i.severity),
+            Text(wording.duration(max((now - i.opened_at).total_seconds(), 1))),
+            _line(i.summary),
+        ]
+        for i in sorted(overview.incidents, key=lambda incident: -SEVERITIES.index(incident.severity))
+    ]
+    jobs = [
+        [
+            _line(cell, job_tone(job) if name == "State" else None)
+            for name, cell in zip(JOB_COLUMNS, job_cells(job), strict=True)
+        ]
+        for job in by_urgency(overview.jobs)
+    ]
+    room -= len(lines)
+    for_incidents = min(len(incidents), max(room // 2, room - len(jobs)))
+    tables = [
+        *_table(("Incident", "Severity", "Age", "Summary"), incidents, for_incidents),
+        *_table(JOB_COLUMNS, jobs, room - for_incidents),
+    ]
+    return Group(_heading(title), _line(words, tone), *lines, *tables)
+
+
+def _heading(title: str) -> Text:
+    return _line(f"stallwatch top  {wording.local_time(datetime.now())}  {title}")
+
+
+def _line(text: str, tone: str | None = None) -> Text:
+    return Text(printable(text), _STYLES[tone] if tone else "", no_wrap=True, overflow="ellipsis")
+
+
+def _cut(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"... and {len(lines) - most:,} more"]
+
+
+def _table(columns: tuple[str, ...], rows: list[list[Text]], most: int) -> list[RenderableType]:
+    if not rows:
+        return []
+    table = Table(box=None, pad_edge=False)
+    for name in columns:  # only the last gives way on a narrow screen
+        table.add_column(
+            name.upper(), no_wrap=name != columns[-1], max_width=40 if name == "Job" and most < 1000 else None
+        )
+    for row in rows[:most]:
+        table.add_row(*row)
+    return [Text(), table, *([Text(f"... and {len(rows) - most:,} more")] if len(rows) > most else [])]

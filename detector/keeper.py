@@ -1,0 +1,42 @@
+"""Writes what has changed to the database: an incident and the letters about it together, or neither."""
+
+import asyncio
+from collections.abc import Mapping
+
+from stallwatch.exhibit import Exhibit
+
+from .engine import Engine
+from .notify.outbox import Outbox
+from .notify.records import Key, Thread
+from .store import Database, ExhibitStore, IncidentStore, OutboxStore, StoredIncident
+
+
+class Keeper:
+    def __init__(self, database: Database, engine: Engine, outbox: Outbox) -> None:
+        self._database = database
+        self._engine = engine
+        self._outbox = outbox
+        self._saving = asyncio.Lock()
+
+    async def save(self) -> None:
+        """Raises StallwatchError. Then everything stays unsaved, as does what changes meanwhile."""
+        async with self._saving:
+            casebook, curator, outbox = self._engine.casebook, self._engine.curator, self._outbox
+            cases = [casebook.cases[incident_id] for incident_id in casebook.unsaved]
+            stored = [StoredIncident(case.incident, case.launch[1], sorted(case.exporters)) for case in cases]
+            threads, exhibits = {key: outbox.threads.get(key) for key in outbox.unsaved}, dict(curator.unsaved)
+            if not (stored or threads or exhibits):
+                return
+            await asyncio.to_thread(self._write, stored, threads, exhibits)
+            pairs = zip(cases, stored, strict=True)
+            casebook.unsaved -= {item.incident.id for case, item in pairs if case.incident is item.incident}
+            outbox.unsaved -= {key for key, thread in threads.items() if outbox.threads.get(key) is thread}
+            curator.unsaved = {name: item for name, item in curator.unsaved.items() if exhibits.get(name) is not item}
+
+    def _write(
+        self, stored: list[StoredIncident], threads: Mapping[Key, Thread | None], exhibits: Mapping[str, Exhibit]
+    ) -> None:
+        with self._database.writing() as connection:
+            IncidentStore(self._database).write(connection, stored)
+            OutboxStore(self._database).write(connection, threads)
+            ExhibitStore(self._database).write(connection, exhibits)

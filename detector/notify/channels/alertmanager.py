@@ -1,0 +1,41 @@
+"""Alertmanager's API v2. An alert's labels are its identity, so only those that routing needs may change."""
+
+import re
+from datetime import datetime, timedelta
+
+import msgspec
+
+from stallwatch.incident import Incident
+
+from ..records import Letter, Memo
+from .base import Channel, Request, details, first_line
+
+_LIFE = timedelta(minutes=4)
+
+
+class Alertmanager(Channel):
+    repeat_seconds = 60.0
+
+    def requests(self, letter: Letter, memo: Memo, now: datetime) -> list[Request]:
+        incident = letter.incident
+        labels = memo if memo and letter.is_closing else _labels(incident, memo)
+        words = "\n".join(f"{label}: {text}" for label, text in details(letter).items())
+        notes = {"summary": first_line(letter), "description": words, "kind": incident.kind, "cause": incident.cause}
+        # It refuses a start after the end, which a clock that was set back would give.
+        common = {"annotations": notes, "startsAt": min(incident.opened_at, now), "generatorURL": self.link(incident)}
+        alerts = [{**common, "labels": labels, "endsAt": now if letter.is_closing else now + _LIFE}]
+        if memo and memo != labels:
+            alerts.append({**common, "labels": memo, "endsAt": now})
+        return [Request(self.endpoint("/api/v2/alerts"), msgspec.json.encode(alerts), headers=self.bearer())]
+
+    def remember(self, letter: Letter, memo: Memo, answer: bytes) -> Memo:
+        return {} if letter.is_closing else _labels(letter.incident, memo)
+
+
+def _labels(incident: Incident, earlier: Memo) -> Memo:
+    own = {name: value for name, value in incident.labels.items() if re.fullmatch(r"[a-zA-Z]\w*", name, re.ASCII)}
+    node = incident.nodes[0] if len(incident.nodes) == 1 else ""
+    first = {**own, "alertname": "StallwatchIncident", "incident": incident.id}
+    first |= {"training_job": incident.job or "", "node": node}
+    labels = (earlier or first) | {"severity": incident.severity, "owner": incident.owner}
+    return {name: value for name, value in labels.items() if value}

@@ -1,0 +1,95 @@
+"""What a channel is: letters in, HTTP requests out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import ClassVar, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from stallwatch import wording
+from stallwatch.incident import Incident
+from stallwatch.routes import Route
+from stallwatch.terminal import printable
+
+from ..records import Letter, Memo
+from ..trimming import trimmed
+
+Failure = Literal["passing", "bad_message", "bad_route", "gone"]
+
+_PREFIXES = {"updated": "UPDATE ", "reopened": "AGAIN ", "resolved": "RESOLVED ", "rerouted": "REROUTED "}
+_BODY_BYTES = 19_000
+
+
+@dataclass(frozen=True)
+class Request:
+    url: str = field(repr=False)
+    body: bytes = field(repr=False)
+    method: str = "POST"
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+class Channel(ABC):
+    rate: ClassVar[tuple[int, float] | None] = None
+    """At most so many messages in so many seconds."""
+    repeat_seconds: ClassVar[float | None] = None
+    """How often an open incident is sent again, for a receiver that would forget it."""
+    throttled_seconds: ClassVar[float] = 5.0
+    """The pause after a 429 that names none."""
+
+    def __init__(self, route: Route, explorer_url: str) -> None:
+        self.route = route
+        self._explorer_url = explorer_url
+
+    @abstractmethod
+    def requests(self, letter: Letter, memo: Memo, now: datetime) -> list[Request]: ...
+
+    def remember(self, letter: Letter, memo: Memo, answer: bytes) -> Memo:
+        return memo
+
+    def failure(self, status: int) -> Failure:
+        if status >= 500 or status in (408, 429):
+            return "passing"
+        return "bad_message" if status in (400, 413, 422) else "bad_route"
+
+    def link(self, incident: Incident) -> str:
+        return wording.explorer_link(self._explorer_url, incident.id)
+
+    def endpoint(self, path: str, suffix: str = "") -> str:
+        """The route's URL may be the server's, or already end in `path`."""
+        parts = urlsplit(self.route.address)
+        return parts._replace(path=parts.path.rstrip("/").removesuffix(path) + path + suffix).geturl()
+
+    def bearer(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.route.key}"} if self.route.key else {}
+
+
+def first_line(letter: Letter) -> str:
+    incident = letter.incident
+    if letter.event == "rerouted":
+        rest = f"{incident.summary} | still open, now a {incident.severity} for {wording.whose(incident)}"
+    else:
+        rest = incident.summary if letter.is_closing else wording.headline(incident)
+    return printable(_PREFIXES.get(letter.event, "") + rest)
+
+
+def details(letter: Letter) -> dict[str, str]:
+    """The rows of the verdict that have something in them. A closing message only says how it ended."""
+    rows = wording.verdict_rows(letter.incident).items()
+    return {
+        label: "\n".join(map(printable, entries))
+        for label, entries in rows
+        if entries and not (letter.is_closing and label in ("Culprit", "Why", "Next"))
+    }
+
+
+def fitted(letter: Letter, document: Callable[[Letter], object]) -> bytes:
+    """Escapes make text grow, so the size is measured on the body itself."""
+
+    def body(incident: Incident) -> bytes:
+        return msgspec.json.encode(document(replace(letter, incident=incident)))
+
+    return body(trimmed(letter.incident, lambda incident: len(body(incident)) <= _BODY_BYTES))

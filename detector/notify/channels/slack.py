@@ -1,0 +1,40 @@
+"""Slack's incoming webhooks. Users' text goes only into `plain_text`, which has no markup and no mentions."""
+
+import html
+from datetime import datetime
+from functools import partial
+
+from ..records import Letter, Memo
+from ..trimming import clipped
+from .base import Channel, Request, details, first_line, fitted
+
+_TEXT_CHARACTERS = 3000
+_escape = partial(html.escape, quote=False)  # the three entities that Slack decodes
+
+
+class Slack(Channel):
+    rate = (1, 1.05)
+
+    def requests(self, letter: Letter, memo: Memo, now: datetime) -> list[Request]:
+        return [Request(self.route.address, fitted(letter, self._document))]
+
+    def _document(self, letter: Letter) -> object:
+        line = first_line(letter)
+        blocks: list[object] = [{"type": "section", "text": _plain(line)}]
+        for label, text in details(letter).items():
+            blocks += [
+                {"type": "context", "elements": [_markup(f"*{label}*")]},
+                {"type": "section", "text": _plain(text)},
+            ]
+        blocks.append(
+            {"type": "section", "text": _markup(f"<{_escape(self.link(letter.incident))}|Open in the explorer>")}
+        )
+        return {"text": clipped(line, _TEXT_CHARACTERS, _escape), "mrkdwn": False, "blocks": blocks}
+
+
+def _plain(text: str) -> object:
+    return {"type": "plain_text", "text": clipped(text, _TEXT_CHARACTERS, _escape), "emoji": False}
+
+
+def _markup(text: str) -> object:
+    return {"type": "mrkdwn", "text": text, "verbatim": True}

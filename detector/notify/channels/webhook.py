@@ -1,0 +1,33 @@
+"""Plain JSON, signed by the Standard Webhooks scheme."""
+
+import base64
+import hmac
+from datetime import datetime
+
+from stallwatch.routes import signing_keys
+
+from ..records import Letter, Memo
+from .base import Channel, Failure, Request, first_line, fitted
+
+
+class Webhook(Channel):
+    def requests(self, letter: Letter, memo: Memo, now: datetime) -> list[Request]:
+        body, timestamp = fitted(letter, self._document), str(int(now.timestamp()))
+        headers = {"webhook-id": letter.id, "webhook-timestamp": timestamp}
+        if keys := signing_keys(self.route.key):
+            signed = f"{letter.id}.{timestamp}.".encode() + body
+            digests = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)
+            headers["webhook-signature"] = " ".join(f"v1,{digest}" for digest in digests)
+        return [Request(self.route.address, body, headers=headers)]
+
+    def failure(self, status: int) -> Failure:
+        return "gone" if status == 410 else "passing"
+
+    def _document(self, letter: Letter) -> object:
+        return {
+            "type": f"incident.{letter.event}",
+            "timestamp": letter.at,
+            "headline": first_line(letter),
+            "url": self.link(letter.incident),
+            "data": letter.incident,
+        }

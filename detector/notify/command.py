@@ -1,0 +1,80 @@
+"""`stallwatch notify-test`"""
+
+import asyncio
+import secrets
+import sys
+from datetime import datetime, timezone
+
+from msgspec.structs import replace
+
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import SEVERITIES, Incident
+from stallwatch.routes import Route
+from stallwatch.settings import config_path, load_settings
+from stallwatch.terminal import printable
+
+from .post import Post
+from .records import Letter
+
+
+def notify_test(*, webhook: str | None = None, route: str | None = None) -> None:
+    """Send a sample incident and its resolve to each route, and say what came back. It does page whoever is on call.
+
+    Parameters
+    ----------
+    webhook
+        A URL for signed JSON, beside the routes of the settings.
+    route
+        Try only the route of this name.
+    """
+    settings = load_settings(webhook=webhook)
+    routes = settings.checked_routes()
+    if not routes:
+        raise StallwatchError(f"there is no route: give --webhook URL, or add a [routes.NAME] table to {config_path()}")
+    if route is not None and route not in routes:
+        raise StallwatchError(f"there is no route {route!r}; choose from {', '.join(routes)}")
+    chosen = {name: item for name, item in routes.items() if route in (None, name)}
+
+    async def try_all() -> list[tuple[bool, str]]:
+        return await asyncio.gather(*(_try(item, settings.explorer_url) for item in chosen.values()))
+
+    results, width = asyncio.run(try_all()), max(map(len, chosen))
+    for (name, item), (is_delivered, said) in zip(chosen.items(), results, strict=True):
+        print(f"{'ok' if is_delivered else 'FAILED':<6}  {printable(name):<{width}}  {item.type:<12}  {said}")
+    sys.exit(int(not all(is_delivered for is_delivered, _ in results)))
+
+
+async def _try(route: Route, explorer_url: str) -> tuple[bool, str]:
+    post, incident = Post(route, explorer_url), _sample(route)
+    try:
+        first = await post.deliver(Letter(f"msg_{secrets.token_hex(12)}", "opened", incident.opened_at, incident), {})
+        if first.failure:
+            return False, first.said
+        most, seconds = post.channel.rate or (0, 0.0)
+        await asyncio.sleep(seconds if most == 1 else 0)
+        now = datetime.now(timezone.utc)
+        ended = Letter(
+            f"msg_{secrets.token_hex(12)}", "resolved", now, replace(incident, status="resolved", resolved_at=now)
+        )
+        last = await post.deliver(ended, first.memo)
+        return (False, f"the sample went, but its resolve got: {last.said}") if last.failure else (True, first.said)
+    finally:
+        await post.close()
+
+
+def _sample(route: Route) -> Incident:
+    return Incident(
+        id=f"test-{secrets.token_hex(4)}",
+        job="notify-test",
+        status="open",
+        opened_at=datetime.now(timezone.utc),
+        kind="hang",
+        cause="unknown",
+        owner=route.owner[0] if route.owner else "unknown",
+        severity=max(route.severities, key=SEVERITIES.index),
+        action="none",
+        culprits=[],
+        summary="TEST notify-test | a sample from Stallwatch",
+        evidence=["Someone ran `stallwatch notify-test`. No job or node is affected."],
+        next_steps=["Nothing needs to be done."],
+    )

@@ -1,0 +1,52 @@
+"""The outbox and its couriers, as the service sees them."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from datetime import datetime, timezone
+
+from stallwatch import wording
+from stallwatch.incident import Incident
+from stallwatch.settings import Settings
+
+from ..remediation.ledger import Ledger
+from ..store import Database, OutboxStore, presence
+from .courier import Courier
+from .outbox import Outbox
+
+_FLUSH_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Notifier:
+    def __init__(self, settings: Settings, database: Database, owner: str, known: list[Incident]) -> None:
+        """Raises StallwatchError if a route is not usable."""
+        routes = settings.checked_routes()
+        self.outbox = Outbox(routes, owner, awaits_proposals=settings.mode != "dry-run")
+        self.couriers = [Courier(name, self.outbox, settings.explorer_url) for name in routes]
+        presence.claim(database.path.parent, owner)
+        stored = OutboxStore(database).load()
+        self.outbox.restore(stored, known, lambda other: presence.claim(database.path.parent, other))
+        stranded = Counter(t.route for t in stored for _ in t.waiting if t.owner == owner and t.route not in routes)
+        for name, count in stranded.items():
+            log.warning("route %s is no longer set up, and its outbox holds %s", name, wording.count(count, "message"))
+
+    def review(self, incidents: list[Incident], ledger: Ledger) -> None:
+        if self.couriers:
+            now = datetime.now(timezone.utc)
+            self.outbox.review(incidents, lambda incident: bool(ledger.silence_of(incident, now.timestamp())), now)
+
+    def problems(self) -> list[str]:
+        return [problem for courier in self.couriers if (problem := courier.problem)]
+
+    async def flush(self) -> None:
+        """Gives the couriers a last moment. What they do not deliver stays in the database."""
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while any(courier.waiting for courier in self.couriers) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        for courier in self.couriers:
+            if count := len(courier.waiting):
+                held = wording.count(count, "message")
+                log.warning("route %s keeps %s for the next detector on this state directory", courier.name, held)

@@ -1,0 +1,124 @@
+"""Decides what each route is told, and holds it until it is delivered. No I/O."""
+
+import hashlib
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+
+import msgspec
+from msgspec.structs import replace
+
+from stallwatch.incident import EVICTIONS, SEVERITIES, Incident
+from stallwatch.routes import Route
+
+from .records import Event, Key, Letter, Memo, Thread
+from .trimming import trimmed
+
+_PROPOSAL_SECONDS = 0.4
+_FIRST_PAUSE_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 600.0
+_MILESTONES = ("evict proposed", "stop proposed", "evicted", "stopped", "released")
+
+
+class Outbox:
+    def __init__(self, routes: Mapping[str, Route], owner: str, awaits_proposals: bool = False) -> None:
+        """`awaits_proposals`: remediation answers within a moment, and the first message should say how."""
+        self.routes = routes
+        self.threads: dict[Key, Thread] = {}
+        self.unsaved: set[Key] = set()  # one that is no longer in `threads` is to be deleted
+        self._owner = owner
+        self._awaits_proposals = awaits_proposals
+        self._others: set[Key] = set()
+        self._seen: dict[str, Incident] = {}
+        self._wanted_at: dict[Key, datetime] = {}
+
+    def restore(
+        self, stored: Iterable[Thread], known: Iterable[Incident], may_take_over: Callable[[str], bool]
+    ) -> None:
+        """Its own threads follow their route's name, so that a mended URL gets what the wrong one missed."""
+        self._seen = {incident.id: incident for incident in known}
+        for thread in stored:
+            route = self.routes.get(thread.route)
+            is_orphan = route and thread.destination == route.destination and (thread.waiting or not self._owner)
+            if route and (thread.owner == self._owner or (is_orphan and may_take_over(thread.owner))):
+                self.threads[thread.key] = thread
+            else:
+                self._others.add(thread.key)
+
+    def review(self, incidents: list[Incident], is_silenced: Callable[[Incident], bool], now: datetime) -> None:
+        """`incidents` are those that are open or were resolved lately."""
+        for incident in reversed(incidents):
+            before = self._seen.get(incident.id)
+            if incident.status == "open" or before is None or before.verdict != incident.verdict:
+                for name, route in self.routes.items():
+                    if (name, incident.id) not in self._others:
+                        self._follow((name, incident.id), route, incident, is_silenced(incident), now)
+        self._seen = {incident.id: incident for incident in incidents}
+        self._wanted_at = {key: at for key, at in self._wanted_at.items() if key[1] in self._seen}
+        for key, thread in list(self.threads.items()):
+            if key[1] in self._seen:
+                continue
+            if not thread.last.is_closing and self.follows(thread):
+                self._add(key, "resolved", replace(thread.last.incident, status="resolved", resolved_at=now), now)
+            elif thread.last.is_closing and not thread.waiting:
+                del self.threads[key]
+                self.unsaved.add(key)
+
+    def follows(self, thread: Thread) -> bool:
+        """A `run` delivers what an earlier one left, and knows nothing more of that incident."""
+        return self._owner in ("", thread.owner)
+
+    def settle(self, key: Key, memo: Memo) -> None:
+        """Its first letter is delivered, or given up."""
+        thread = self.threads[key]
+        self.threads[key] = replace(thread, waiting=thread.waiting[1:], memo=memo)
+        self.unsaved.add(key)
+
+    def _follow(self, key: Key, route: Route, incident: Incident, is_silenced: bool, now: datetime) -> None:
+        thread, is_open = self.threads.get(key), incident.status == "open"
+        if thread and not thread.last.is_closing:
+            if not is_open:
+                self._add(key, "resolved", incident, now)
+            elif not route.matches(incident):
+                self._add(key, "rerouted", incident, now)
+            elif not is_silenced and _is_worth_an_update(thread, incident, now):
+                self._add(key, "updated", incident, now)
+        elif route.matches(incident) and not is_silenced:
+            if is_open and not self._is_about_to_change(key, incident, now):
+                self._add(key, "reopened" if thread else "opened", incident, now)
+            elif not is_open and not thread and self._was_missed(key, route):
+                self._add(key, "opened", replace(incident, status="open", resolved_at=None), now)
+                self._add(key, "resolved", incident, now)
+
+    def _was_missed(self, key: Key, route: Route) -> bool:
+        """It came to concern the route and was resolved between two looks, as when a crash ends a `run`."""
+        before = self._seen.get(key[1])
+        return before is None or not route.matches(before) or key in self._wanted_at
+
+    def _is_about_to_change(self, key: Key, incident: Incident, now: datetime) -> bool:
+        if not self._awaits_proposals or incident.action not in EVICTIONS or incident.remediation:
+            return False
+        return 0 <= (now - self._wanted_at.setdefault(key, now)).total_seconds() < _PROPOSAL_SECONDS
+
+    def _add(self, key: Key, event: Event, incident: Incident, now: datetime) -> None:
+        letter = Letter(f"msg_{secrets.token_hex(12)}", event, now, trimmed(incident))
+        thread = self.threads.get(key) or Thread(key[0], self.routes[key[0]].destination, self._owner, letter, [])
+        waiting, updates = [*thread.waiting, letter], thread.updates + (event == "updated")
+        self.threads[key] = replace(thread, last=letter, waiting=waiting, gist=_gist(incident), updates=updates)
+        self.unsaved.add(key)
+
+
+def _gist(incident: Incident) -> str:
+    milestones = [part for part in incident.summary.split(" | ") if part in _MILESTONES]
+    return hashlib.sha256(msgspec.json.encode((incident.verdict, milestones))).hexdigest()[:16]
+
+
+def _is_worth_an_update(thread: Thread, incident: Incident, now: datetime) -> bool:
+    """A verdict that wavers is told less and less often. What makes it more urgent never waits."""
+    told = thread.last.incident
+    if thread.gist == _gist(incident):
+        return False
+    is_graver = SEVERITIES.index(incident.severity) > SEVERITIES.index(told.severity)
+    pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(thread.updates, 10), _LONGEST_PAUSE_SECONDS)
+    has_waited = not 0 <= (now - thread.last.at).total_seconds() < pause
+    return is_graver or incident.has_failed_action > told.has_failed_action or has_waited

@@ -1,0 +1,43 @@
+"""What the outbox keeps in the database. No URL or secret is among it."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from stallwatch.incident import Incident
+
+Event = Literal["opened", "updated", "resolved", "reopened", "rerouted"]
+Key = tuple[str, str]
+"""A route's name and an incident's id."""
+
+Memo = dict[str, str]
+"""What a channel remembers of its earlier deliveries about one incident."""
+
+
+class Letter(Struct, frozen=True):
+    id: str  # the same at every try
+    event: Event
+    at: datetime
+    incident: Incident
+
+    @property
+    def is_closing(self) -> bool:
+        return self.event in ("resolved", "rerouted")
+
+
+class Thread(Struct, frozen=True):
+    """All that one route is told about one incident, in order."""
+
+    route: str
+    destination: str
+    owner: str  # the `run` whose detector began it; "" for a site's
+    last: Letter  # the newest, delivered or not
+    waiting: list[Letter]
+    gist: str = ""  # changes with what is worth telling again
+    updates: int = 0
+    memo: Memo = {}
+
+    @property
+    def key(self) -> Key:
+        return self.route, self.last.incident.id

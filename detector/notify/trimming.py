@@ -1,0 +1,50 @@
+"""Cuts an incident down to what every receiver takes."""
+
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from stallwatch.incident import Incident
+
+LIMIT_BYTES = 14_000  # with a channel's own markup it stays under the 20 kB that Teams and Standard Webhooks advise
+_LISTS = ("evidence", "blind_spots", "next_steps")
+_CUTS = ((64, 2000), (16, 600), (8, 300), (4, 150), (2, 60), (1, 20))  # entries of a list, characters of a text
+
+
+def clipped(text: str, most: int, escape: Callable[[str], str] = str) -> str:
+    """The limit holds after `escape`, and no escape is cut in two."""
+    if len(whole := escape(text)) <= most:
+        return whole
+    parts, room = [], most - 1
+    for part in map(escape, text):
+        if (room := room - len(part)) < 0:
+            break
+        parts.append(part)
+    return "".join(parts) + "…"
+
+
+def trimmed(incident: Incident, fits: Callable[[Incident], bool] | None = None) -> Incident:
+    fits = fits or (lambda candidate: len(msgspec.json.encode(candidate)) <= LIMIT_BYTES)
+    candidate = incident
+    for entries, characters in _CUTS:
+        if fits(candidate):
+            break
+        candidate = _cut(incident, entries, characters)
+    return candidate
+
+
+def _cut(incident: Incident, entries: int, characters: int) -> Incident:
+    lists = {name: [clipped(line, characters) for line in getattr(incident, name)[:entries]] for name in _LISTS}
+    lists["evidence"].append(f"This is shortened. In full: stallwatch incidents {incident.id}")
+    return replace(
+        incident,
+        summary=clipped(incident.summary, max(characters, 500)),
+        culprits=[
+            replace(culprit, location=culprit.location and clipped(culprit.location, characters))
+            for culprit in incident.culprits[:entries]
+        ],
+        labels={name: clipped(value, max(characters, 64)) for name, value in list(incident.labels.items())[:8]},
+        remediation=[clipped(line, characters) for line in incident.remediation[-entries:]],
+        **lists,
+    )

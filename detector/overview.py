@@ -1,0 +1,72 @@
+"""The rows of `top`: each job's pace and latest ranks, and each node's state."""
+
+import heapq
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from stallwatch.incident import Incident
+from stallwatch.overview import JobPhase, JobRow, LateRank, NodeRow, NodeState
+from stallwatch.settings import Thresholds
+
+from .analysis import JobState
+from .analysis.roles import Roles
+from .fleet import Attempt, Fleet
+
+_LATEST = 3
+_NOTABLE_RATIO = 0.02  # of a step
+
+
+def job_row(attempt: Attempt, now: float, limits: Thresholds) -> JobRow:
+    job, views = attempt.job, attempt.job.ranks.values()
+    watched = job.world_size - len(job.unseen_ranks(now, limits.silent_seconds))
+    idle = min(view.activity.idle_seconds for view in views)
+    step_seconds = statistics.median(job.step_seconds) if job.step_seconds else None
+    states: dict[JobPhase, bool] = {
+        "ended": attempt.is_over,
+        "stalled": attempt.trouble is not None,
+        "blind": watched < job.world_size,
+        "starting": all(view.activity.starting_up for view in views),
+    }
+    is_still = idle > max(limits.stuck_seconds, limits.gap_multiple * job.normal_gap())
+    state = next((name for name, holds in states.items() if holds), "stalled" if is_still else "running")
+    latest = _latest(job, step_seconds) if step_seconds and state == "running" else []
+    step = max(view.report.activity.step for view in views)
+    return JobRow(
+        job.name, job.labels.get("user", ""), state, job.world_size, watched, step, step_seconds, idle, latest
+    )
+
+
+def _latest(job: JobState, step_seconds: float) -> list[LateRank]:
+    late = []
+    for role in Roles(job).members:
+        own = {rank: seconds for rank in role if (seconds := job.ranks[rank].own_seconds) is not None}
+        usual = statistics.median_low(own.values()) if own else 0.0
+        late += [
+            (seconds - usual, rank) for rank, seconds in own.items() if seconds - usual > _NOTABLE_RATIO * step_seconds
+        ]
+    return [LateRank(rank, job.ranks[rank].node, seconds) for seconds, rank in heapq.nlargest(_LATEST, late)]
+
+
+def faulty_nodes(incidents: Iterable[Incident]) -> set[str]:
+    blaming = (i for i in incidents if i.status == "open" and i.blames_hardware and i.severity != "info")
+    return {node for incident in blaming for node in incident.nodes}
+
+
+def blind_nodes(fleet: Fleet, now: float, silent_seconds: float) -> dict[str, bool]:
+    """For every node that has an exporter."""
+    is_blind: defaultdict[str, bool] = defaultdict(bool)
+    for state in fleet.exporters.values():
+        is_blind[state.node] |= bool(state.blind_spots) or now - state.heard_at > silent_seconds
+    return is_blind
+
+
+def node_rows(fleet: Fleet, is_blind: dict[str, bool], faulty: Collection[str], out: Collection[str]) -> list[NodeRow]:
+    rows = []
+    for name in sorted({*is_blind, *faulty, *out}):
+        state: NodeState = (
+            "evicted" if name in out else "faulty" if name in faulty else "blind" if is_blind[name] else "ok"
+        )
+        node = fleet.hardware.nodes.get(name)
+        rows.append(NodeRow(name, state, len(node.devices.gpus), len(node.ports)) if node else NodeRow(name, state))
+    return rows

@@ -1,0 +1,27 @@
+"""Reads and writes the outbox."""
+
+from collections.abc import Mapping
+
+import msgspec
+import sqlalchemy as sa
+
+from ..notify.records import Key, Thread
+from .database import Database
+from .schema import outbox
+
+
+class OutboxStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def load(self) -> list[Thread]:
+        with self._database.reading() as connection:
+            return [msgspec.convert(body, Thread) for body in connection.scalars(sa.select(outbox.c.body))]
+
+    def write(self, connection: sa.Connection, threads: Mapping[Key, Thread | None]) -> None:
+        for (route, incident), thread in threads.items():
+            connection.execute(outbox.delete().filter_by(route=route, incident=incident))
+            if thread:
+                connection.execute(
+                    outbox.insert().values(route=route, incident=incident, body=msgspec.to_builtins(thread))
+                )

@@ -1,0 +1,121 @@
+# promtool test rules alerts_test.yml
+rule_files: [recordings.yml, alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: a healthy site raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'up{job="d", instance="head"}', values: 1x800}
+      - {series: 'up{job="other", instance="x"}', values: 0x800}
+      - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="head"}', values: 0+60x800}
+      - {series: 'stallwatch_node_info{node="n1"}', values: 1x800}
+      - {series: 'stallwatch_detector_up', values: 1x800}
+      - {series: 'stallwatch_detector_errors_total{part="store"}', values: 0x9 1x790}
+      - {series: 'stallwatch_exporter_up{node="n1"}', values: 1x9 0 0 1x788}
+      - {series: 'stallwatch_node_blind{node="n1"}', values: 0x800}
+      - {series: 'stallwatch_blind_ranks{training_job="t"}', values: 0x800}
+      - {series: 'stallwatch_outbox_oldest_age_seconds{job="d", instance="head", route="r"}', values: 20x800}
+      - {series: 'stallwatch_notifications_total{route="r", result="failed"}', values: 0+1x800}
+      - {series: 'stallwatch_incident_opened_timestamp_seconds{job="d", instance="head", severity="page"}', values: 1x800}
+      - {series: 'stallwatch_actions_paused', values: 0x800}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[13h])', eval_time: 13h, exp_samples: []}
+
+  - name: Stallwatch goes away
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_watched_gpu_seconds_total', values: 0+60x4 stale}
+      - {series: 'stallwatch_node_info{node="n1"}', values: 1x4 stale}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: StallwatchDetectorAbsent, exp_alerts: []}
+      - eval_time: 7m
+        alertname: StallwatchDetectorAbsent
+        exp_alerts: [{exp_labels: {severity: page}, exp_annotations: {summary: "No detector is scraped, so no job is judged."}}]
+      - eval_time: 10m
+        alertname: StallwatchExportersAbsent
+        exp_alerts: [{exp_labels: {severity: ticket}, exp_annotations: {summary: "No exporter is scraped, so the dashboards are empty."}}]
+
+  - name: one of two detectors goes away
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="a"}', values: 0+60x10}
+      - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="b"}', values: 0+60x4 stale}
+      - {series: 'up{job="d", instance="b"}', values: 1x4 0x5}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: StallwatchDetectorDown
+        exp_alerts: [{exp_labels: {severity: page, job: d, instance: b}, exp_annotations: {summary: The detector at b is down.}}]
+
+  - name: it runs and cannot see
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_watched_gpu_seconds_total', values: 0x20}
+      - {series: 'stallwatch_detector_up', values: 0x20}
+      - {series: 'stallwatch_detector_errors_total{part="analysis"}', values: 0+5x20}
+      - {series: 'stallwatch_exporter_up{node="silent"}', values: 0x20}
+      - {series: 'stallwatch_node_blind{node="silent"}', values: 1x20}
+      - {series: 'stallwatch_exporter_up{node="no-log"}', values: 1x20}
+      - {series: 'stallwatch_node_blind{node="no-log"}', values: 1x20}
+      - {series: 'stallwatch_blind_ranks{training_job="t"}', values: 8x20}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: StallwatchDetectorUnreachable
+        exp_alerts:
+          - exp_labels: {severity: page}
+            exp_annotations: {summary: "The detector runs, but most exporters cannot report to it. Check its address and the token."}
+      - eval_time: 5m
+        alertname: StallwatchDetectorFailing
+        exp_alerts:
+          - exp_labels: {severity: page, part: analysis}
+            exp_annotations: {summary: The detector's analysis keeps failing. Its log has the cause.}
+      - eval_time: 5m
+        alertname: StallwatchExporterSilent
+        exp_alerts: [{exp_labels: {severity: ticket, node: silent}, exp_annotations: {summary: The exporter of silent is silent.}}]
+      - eval_time: 15m
+        alertname: StallwatchNodeBlind
+        exp_alerts:
+          - exp_labels: {severity: ticket, node: no-log}
+            exp_annotations: {summary: Something on no-log cannot be read. `stallwatch top` says what.}
+      - eval_time: 10m
+        alertname: StallwatchRanksBlind
+        exp_alerts: [{exp_labels: {severity: ticket, training_job: t}, exp_annotations: {summary: Ranks of t are not seen.}}]
+
+  - name: it sees and cannot tell
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_outbox_oldest_age_seconds{route="pager"}', values: 0+60x800}
+      - {series: 'stallwatch_notifications_total{route="pager", result="dropped"}', values: 0 0 1x10}
+      - {series: 'stallwatch_incident_opened_timestamp_seconds{incident="ab", kind="hang", cause="ecc", severity="page"}', values: 1x20}
+      - {series: 'stallwatch_actions_paused', values: 1x800}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: StallwatchPageUntold, exp_alerts: []}
+      - eval_time: 6m
+        alertname: StallwatchPageUntold
+        exp_alerts:
+          - exp_labels: {severity: page, incident: ab, kind: hang, cause: ecc}
+            exp_annotations: {summary: "hang, cause ecc: stallwatch incidents ab"}
+      - eval_time: 6m
+        alertname: StallwatchRouteStuck
+        exp_alerts: [{exp_labels: {severity: page, route: pager}, exp_annotations: {summary: Route pager has not delivered for 5 minutes.}}]
+      - eval_time: 3m
+        alertname: StallwatchMessageDropped
+        exp_alerts:
+          - exp_labels: {severity: ticket, route: pager, result: dropped}
+            exp_annotations: {summary: Route pager has dropped a message. The detector's log has the cause.}
+      - eval_time: 12h
+        alertname: StallwatchActionsPaused
+        exp_alerts: [{exp_labels: {severity: ticket}, exp_annotations: {summary: "Actions are still paused: stallwatch resume"}}]
+
+  - name: a rank that is 100 ms late in steps of 500 ms
+    interval: 30s
+    input_series:
+      - {series: 'stallwatch_rank_steps_total{training_job="t", rank="0"}', values: 0+60x10}
+      - {series: 'stallwatch_rank_time_seconds_total{training_job="t", rank="0", part="compute"}', values: 0+24x10}
+      - {series: 'stallwatch_rank_time_seconds_total{training_job="t", rank="0", part="blocked"}', values: 0+6x10}
+      - {series: 'stallwatch_rank_time_seconds_total{training_job="t", rank="1", part="compute"}', values: 0+24x10}
+      - {series: 'stallwatch_rank_time_seconds_total{training_job="t", rank="1", part="blocked"}', values: 0+6x10}
+      - {series: 'stallwatch_rank_time_seconds_total{training_job="t", rank="2", part="compute"}', values: 0+30x10}
+    promql_expr_test:
+      - expr: round(1000 * rank:stallwatch_lateness_seconds:mean) > 0
+        eval_time: 4m
+        exp_samples: [{labels: '{training_job="t", rank="2"}', value: 100}]

@@ -1,0 +1,14 @@
+global:
+  scrape_interval: 15s # at most 30s, since the recording rules look back two minutes
+  evaluation_interval: 15s
+rule_files: [recordings.yml, alerts.yml]
+scrape_configs:
+  - job_name: stallwatch-detector
+    honor_labels: true # a `node` label of the target must not replace Stallwatch's
+    # authorization: {credentials_file: stallwatch.token} # if the detector has a token
+    static_configs:
+      - targets: ["127.0.0.1:8747"]
+  - job_name: stallwatch-exporters
+    honor_labels: true
+    static_configs:
+      - targets: ["127.0.0.1:8748"] # one for each node

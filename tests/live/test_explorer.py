@@ -1,0 +1,127 @@
+"""The explorer in Chromium."""
+
+import importlib.util
+import signal
+
+import psutil
+import pytest
+
+from tests.browser import Tab, chromium
+from tests.feeds import hang_in_three_dimensions, stored_cluster
+from tests.rigs import SHORT_LIMITS, STALLWATCH, free_port, need, served, unavailable, wait_for
+from tests.unit.cluster import ECC, HOT
+
+NASTY = '<img src="http://127.0.0.1:1/x"> ![i](http://127.0.0.1:1/y) **b** :red[r] $x$ \\N "q" }'
+
+
+@pytest.fixture
+def tab():
+    if importlib.util.find_spec("streamlit") is None:
+        unavailable("streamlit is not installed")
+    with chromium(need("chromium")) as browser:
+        yield Tab(browser)
+
+
+def explorer(bench, *flags, **options):
+    process = bench.start(STALLWATCH, "explorer", "--listen", "127.0.0.1:0", *flags, **options)
+    process.url = process.find(r"explorer of .* at (http\S+)")
+    return process
+
+
+def act(tab, button, token, reason="a test"):
+    for label, text in (("Your name", "ada"), ("Operator's token", token), ("Reason", reason)):
+        tab.page.get_by_label(label, exact=True).fill(text)
+    tab.page.get_by_role("button", name=button, exact=True).click()
+
+
+def test_demo_ends_with_the_explorer_open_on_its_incident(bench, tab):
+    demo = bench.start(STALLWATCH, "demo", "--explore")
+    url = demo.find(r"at (http\S+\?incident=\w+)")
+    text = tab.open(url, charts=3).text
+    assert "Rank 2 is slow: GPU 0 of node-b is overheating (stand-in)" in tab.page.inner_text("h1")
+    for words in ("rank 2 (culprit)", "Temperature, °C", "SM clock, MHz", "Port traffic", "made-up readings", "Cost"):
+        assert words in text
+    assert "Now: Blind" in text
+    with tab.page.expect_download() as download:
+        tab.page.get_by_role("button", name="Download a post-mortem").click()
+    assert "## Evidence\n\n- GPU 0 of node-b is overheating" in download.value.path().read_text()
+    assert [asked for asked in tab.requested if not asked.startswith((url.split("?")[0], "blob:", "data:"))] == []
+    started = demo.descendants()
+    demo.popen.send_signal(signal.SIGTERM)
+    assert demo.wait() == 0
+    assert psutil.wait_procs(started, timeout=20)[1] == []
+
+
+def test_list_history_and_a_hang_of_4096_ranks(bench, tab):
+    """Simulated."""
+    with stored_cluster(bench.state, nodes=2048) as large:
+        large.train(3)
+        hang_in_three_dimensions(large, culprit=1234, seconds=1)
+    for fault in (HOT, ECC):
+        with stored_cluster(bench.state) as small:
+            small.train(10)
+            small.set_gpu(3, fault)
+            small.train(6, slow=[3] * (fault is HOT))
+    url = explorer(bench, "--state-dir", bench.state).url
+    assert "3 of 3 incidents" in tab.open(url).text
+    tab.page.get_by_label("Search").fill("node-617")
+    tab.page.keyboard.press("Enter")
+    assert tab.shows("1 of 3 incidents")
+    tab.page.get_by_role("link", name="rank 1234 is stopped").click()
+    assert tab.shows("rank 1234 (culprit)")
+    assert tab.has('[data-testid="stGraphVizChart"] .node') <= 12
+    assert "train.py:7 step" in tab.text
+    assert "(4,032 ranks) in all_reduce at train.py:212" in tab.text
+    offenders, nodes = tab.open(f"{url}/nodes").text.split("Repeat offenders")[1].split("\nNodes\n")
+    assert all(words in offenders for words in ("GPU-3", "2 times", "ecc (1)", "thermal (1)"))
+    assert "never" in nodes.split("node-617")[1]  # a stopped process is not the node's fault
+    assert "overheating" in tab.open(f"{url}/nodes?node=node-1").text
+    assert "No incident begins with <b>" in tab.open(f"{url}/?incident=<b>").text
+    tab.open(f"{url}/?incident={small.incident.id}")
+    act(tab, "Dismiss", (bench.state / "operator.token").read_text().strip())
+    assert tab.shows("ada (explorer): Dismissed: a test")
+
+
+def test_it_is_never_green_while_blind_and_users_text_stays_text(bench, tab, make_feed):
+    listen = f"127.0.0.1:{free_port()}"
+    server = explorer(bench, "--detector", f"http://{listen}")
+    assert "The detector is away" in tab.open(server.url).text
+    detector = bench.detector(listen)
+    assert tab.shows("No incidents yet")
+    assert "No exporter reports to this detector" in tab.text
+    assert not tab.has(".sw-ok")
+    feed = make_feed(detector.url, NASTY)
+    assert tab.shows("No open page or ticket. Watching 1 job")
+    assert tab.has(".sw-banner.sw-ok")
+    feed.hang()
+    (incident,) = wait_for(lambda: served(detector), "the hang")
+    for page, charts in (("jobs", 0), ("", 0), (f"?incident={incident['id']}", 1)):
+        assert NASTY in tab.open(f"{server.url}/{page}", charts).text
+    assert [asked for asked in tab.requested if "127.0.0.1:1/" in asked] == []
+    feed.recover()
+    tab.open(f"{server.url}/jobs").page.wait_for_selector(".sw-banner.sw-ok")
+    detector.kill()
+    assert tab.shows("The detector is away")
+    wait_for(lambda: not tab.has(".sw-ok"), "the green to go")
+    server.kill()
+    note = "getComputedStyle(document.querySelector('.sw-banner'), '::before').content.includes('out of date')"
+    tab.page.wait_for_function(note)
+
+
+def test_only_an_operators_token_approves_and_releases(bench, tab, make_node):
+    node, secret = make_node(), {"STALLWATCH_TOKEN": "the-operators-token"}
+    detector = bench.detector(env=SHORT_LIMITS | secret, flags=("--mode", "approve"))
+    bench.exporter("--detector", detector.url, env=node.environment | secret)
+    node.xid(0, 79)
+    incident = detector.find(r"Incident (\w+):")
+    url = explorer(bench, "--detector", detector.url, env=secret).url
+    assert tab.open(f"{url}/?incident={incident}").shows("evict proposed")
+    for token in ("", "a-guess"):
+        act(tab, "Approve", token)
+        assert tab.shows("That is not an operator's token")
+    assert "Approved" not in detector.err
+    act(tab, "Approve", secret["STALLWATCH_TOKEN"])
+    assert tab.shows("ada (explorer): Approved. Reason: a test")
+    act(tab, "Release", secret["STALLWATCH_TOKEN"])
+    assert tab.shows("Released node-0")
+    assert secret["STALLWATCH_TOKEN"] not in tab.text

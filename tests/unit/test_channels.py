@@ -1,0 +1,165 @@
+"""Each kind of receiver gets what its rules allow, and the couriers cope with receivers that misbehave."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from datetime import datetime, timedelta, timezone
+from email.utils import formatdate
+
+import pytest
+from msgspec.structs import replace
+from standardwebhooks import Webhook
+
+from stallwatch.detector.notify.channels import CHANNELS
+from stallwatch.detector.notify.courier import Courier
+from stallwatch.detector.notify.outbox import Outbox
+from stallwatch.detector.notify.post import Post
+from stallwatch.detector.notify.records import Letter
+from stallwatch.incident import Culprit
+from stallwatch.routes import Route
+from tests.receivers import PAGERDUTY_KEY, SECRET, SECRET_PATH
+from tests.unit.test_outbox import HANG, OVER
+
+EXPLORER = "http://127.0.0.1:8749"
+NASTY = "<!channel> @here *b* [x](http://e) {{DATE(2017-02-14T06:00:00Z)}} <script>&amp; \x1b[2J\n"
+
+
+class Line:
+    """An outbox with one route and its courier."""
+
+    def __init__(self, route):
+        self.outbox = Outbox({"route": Route(**{"severity": ["page", "ticket"], **route})}, "")
+        self.courier = Courier("route", self.outbox, EXPLORER)
+
+    def tell(self, *looks):
+        for incidents in looks:
+            incidents = incidents if isinstance(incidents, list) else [incidents]
+            self.outbox.review(incidents, lambda incident: False, datetime.now(timezone.utc))
+        return self
+
+    def run(self, until=None):
+        async def deliver():
+            task = asyncio.create_task(self.courier.run())
+            while not (until() if until else not self.courier.waiting):
+                self.outbox.unsaved.clear()
+                await asyncio.sleep(0.01)
+            task.cancel()
+            await self.courier.post.close()
+
+        asyncio.run(asyncio.wait_for(deliver(), 60))
+        self.courier.post = Post(self.outbox.routes["route"], EXPLORER)
+        return self
+
+
+def others(count, **fields):
+    return [replace(HANG, id=f"{number:08x}", **fields) for number in range(count)]
+
+
+@pytest.mark.parametrize("kind", ["webhook", "slack", "pagerduty", "teams", "grafana"])
+@pytest.mark.parametrize(
+    "text", [NASTY, "&" * 2000, "😀" * 2000, "\x01" * 2000], ids=["markup", "escapes", "wide", "control"]
+)
+def test_users_text_stays_text_and_any_incident_fits(make_receiver, kind, text):
+    lines, name = [text] * 100, text[:256]
+    huge = {
+        "job": name,
+        "summary": f"HANG {name} | {text}",
+        "evidence": lines,
+        "next_steps": lines,
+        "blind_spots": lines,
+    }
+    huge |= {
+        "culprits": [Culprit(rank, name, name, None, None, text) for rank in range(4096)],
+        "labels": {"user": text},
+    }
+    receiver = make_receiver(kind)
+    Line(receiver.route).tell(replace(HANG, **huge)).run()
+    (request,) = receiver.accepted
+    assert f"{EXPLORER}/?incident={HANG.id}".encode() in request.body
+
+
+def test_each_secret_of_a_rotation_signs():
+    second = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"
+    channel = CHANNELS["webhook"](Route(url="http://127.0.0.1/", secret=f"{SECRET} {second}"), EXPLORER)
+    (request,) = channel.requests(Letter("msg_1", "opened", HANG.opened_at, HANG), {}, datetime.now(timezone.utc))
+    for secret in (SECRET, second):
+        assert Webhook(secret).verify(request.body, request.headers)["data"]["id"] == HANG.id
+
+
+def test_pagerduty_is_woken_when_a_ticket_becomes_a_page_and_is_left_with_nothing_open(make_receiver):
+    receiver = make_receiver("pagerduty")
+    line = Line(receiver.route).tell(replace(HANG, severity="ticket"), HANG).run()
+    assert [alert["severity"] for alert in receiver.alerts.values()] == ["critical"]
+    line.tell(OVER).run()
+    assert receiver.alerts == {}
+
+
+def test_grafanas_mark_becomes_a_region_even_if_someone_deleted_it(make_receiver):
+    receiver = make_receiver("grafana")
+    line = Line(receiver.route).tell(HANG, OVER).run()
+    assert [note["timeEnd"] - note["time"] for note in receiver.annotations] == [60_000]
+    line.tell(HANG).run()
+    receiver.annotations.clear()
+    line.tell(OVER).run()
+    assert [note["text"].split()[0] for note in receiver.annotations] == ["RESOLVED"]
+
+
+def test_slack_gets_a_message_a_second_and_pages_first(make_receiver):
+    receiver = make_receiver("slack")
+    Line(receiver.route).tell([HANG, *others(2, severity="ticket", summary="SLOW")]).run()
+    assert [request.json["text"].split()[0] for request in receiver.accepted] == ["HANG", "SLOW", "SLOW"]
+
+
+def test_teams_gets_no_more_than_it_would_post(make_receiver):
+    receiver, looks = make_receiver("teams"), iter(range(20))
+    line = Line(receiver.route).tell(others(30))
+    line.run(until=lambda: len(receiver.accepted) >= 25 and next(looks, None) is None)
+    assert (len(receiver.accepted), len(line.courier.waiting)) == (25, 5)
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_failed_tries_keep_their_id_and_their_order_and_wait_as_long_as_asked(make_receiver, as_date):
+    receiver, until = make_receiver(), time.time() + 3
+    pause = formatdate(until + 1, usegmt=True) if as_date else 3
+    receiver.script = [(429, {"Retry-After": pause}, b""), (302, {"Location": receiver.url}, b"")]
+    Line(receiver.route).tell(HANG, OVER).run()
+    assert receiver.events() == ["opened", "resolved"]
+    assert receiver.requests[1].at >= until
+    assert len({request.headers["webhook-id"] for request in receiver.requests[:3]}) == 1
+
+
+def test_message_that_a_service_refuses_is_dropped_aloud_and_holds_up_nothing(make_receiver, caplog):
+    receiver = make_receiver("pagerduty")
+    receiver.script = [(400, {}, f"bad key {PAGERDUTY_KEY} at /hooks/{SECRET_PATH}".encode())]
+    line = Line(receiver.route).tell(HANG, OVER).run()
+    assert [request.json["event_action"] for request in receiver.requests] == ["trigger", "resolve"]
+    assert line.courier.results == {"dropped": 1, "delivered": 1}
+    assert "400 bad key *** at ***; a message about incident 0badcafe is dropped" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "status", "tries"), [("webhook", 410, 1), ("pagerduty", 404, 2)])
+def test_wrong_route_keeps_its_messages_and_is_not_hammered(make_receiver, kind, status, tries):
+    receiver, looks = make_receiver(kind), iter(range(150))
+    receiver.script = [(status, {}, b"")] * 9
+    line = Line(receiver.route).tell(others(2))
+    line.run(until=lambda: len(receiver.requests) >= tries and next(looks, None) is None)
+    assert len(receiver.requests) == tries
+    assert line.courier.problem == f"route route does not deliver: {status}; its outbox holds 2 messages"
+
+
+def test_message_is_given_up_after_a_week(make_receiver):
+    receiver = make_receiver()
+    receiver.script = [(500, {}, b"")]
+    line = Line(receiver.route)
+    line.outbox.review([HANG], lambda incident: False, datetime.now(timezone.utc) - timedelta(days=8))
+    assert line.run().courier.results == {"dropped": 1}
+
+
+def test_receiver_that_never_answers_is_a_failed_try(monkeypatch):
+    monkeypatch.setattr("stallwatch.detector.notify.post.TIMEOUT_SECONDS", 0.2)
+    with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as deaf:
+        line = Line({"url": f"http://127.0.0.1:{deaf.getsockname()[1]}/"}).tell(HANG)
+        line.run(until=lambda: line.courier.problem)
+    assert "no answer within" in line.courier.problem
+    assert len(line.courier.waiting) == 1
