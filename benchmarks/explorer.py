@@ -34,29 +34,28 @@ def load_times(runs: int) -> Iterator[Figure]:
 
 
 def _measure(url: str, incident: str, runs: int) -> Iterator[Figure]:
-    times: dict[str, list[float]] = {"list": [], "verdict": [], "charts": [], "again": []}
+    def timed(tab: Tab, charts: int, address: str = "") -> float:
+        began = time.monotonic()
+        if address:
+            tab.page.goto(address, wait_until="commit")
+        else:
+            tab.page.get_by_role("link", name="rank 1234 is stopped").click()
+        tab.settle(charts)
+        return time.monotonic() - began
+
+    link, rounds = f"{url}/?incident={incident}", []
     with chromium(shutil.which("chromium")) as browser:
         for _ in range(runs):
-            for name, address, charts in (("list", url, 0), ("charts", f"{url}/?incident={incident}", _CHARTS)):
-                tab = Tab(browser)  # with an empty cache
-                began = time.monotonic()
-                tab.page.goto(address, wait_until="commit")
-                if charts:
-                    tab.page.wait_for_selector(".sw-verdict")
-                    times["verdict"].append(time.monotonic() - began)
-                tab.settle(charts)
-                times[name].append(time.monotonic() - began)
-                if charts:
-                    tab.open(url)
-                    began = time.monotonic()
-                    tab.page.get_by_role("link", name="rank 1234 is stopped").click()
-                    tab.settle(charts)
-                    times["again"].append(time.monotonic() - began)
-                tab.page.close()
-    yield Figure("First visit, to the list, which has no chart", "s", times["list"], None, True)
-    yield Figure("First visit, to the incident's verdict", "s", times["verdict"], 2, True)
-    yield Figure("First visit, to its last chart", "s", times["charts"], 2, True)
-    yield Figure("From a click in the list to the last chart", "s", times["again"], 2, True)
+            one, other = Tab(browser), Tab(browser)  # each with an empty cache
+            times = [timed(one, 0, url), timed(one, _CHARTS)]
+            one.page.close()
+            rounds.append([*times, timed(other, _CHARTS, link), timed(other, _CHARTS, link)])
+            other.page.close()
+    listed, clicked, cold, warm = map(list, zip(*rounds, strict=True))
+    yield Figure("From a click in the list to the whole incident", "s", clicked, 2, True)
+    yield Figure("From its link, in a browser that has been there", "s", warm, 2, True)
+    yield Figure("From its link, with an empty cache", "s", cold, 2, True)
+    yield Figure("  the list, which has no chart, with an empty cache", "s", listed, None, True)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ _RECUR_SECONDS = 3600.0
 _CRASH_OPEN_SECONDS = 600.0
 _HEALTHY_RESTART_SECONDS = 60.0
 _ADOPTION_SECONDS = 15.0
-_UNWATCHED_FROM_NOW = "this is closed because its `run` has ended; nothing says that the device is mended"
+_UNWATCHED_FROM_NOW = "this is resolved only because Stallwatch stopped watching; the device may still be at fault"
 _HOLD_SECONDS = {"stop": 1.0, "slow": 10.0, "pipeline": 60.0}
 
 

@@ -6,7 +6,7 @@ from playwright.sync_api import sync_playwright
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _SETTLED = """charts => document.querySelector('[data-test-script-state="notRunning"] .sw-banner')
-    && document.querySelectorAll('.stVegaLiteChart :is(canvas, svg.marks), .stGraphVizChart svg').length >= charts"""
+    && document.querySelectorAll('.sw-chart, .stGraphVizChart svg').length >= charts"""
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ class Feed:
 @contextlib.contextmanager
 def stored_cluster(state_dir, nodes=4, **settings):
     """What happens in the cluster ends up in the state directory."""
-    service, cluster = Service(Settings(**settings), Database(state_dir)), Cluster(nodes)
+    service, cluster = Service(Settings(**settings), Database(state_dir), "run-simulated"), Cluster(nodes)
     cluster.engine = service.engine
     cluster.keep_wall_clock(datetime.now(timezone.utc) - timedelta(minutes=10))
     yield cluster

@@ -1,123 +1,126 @@
-"""An exhibit as Graphviz and Vega-Lite. Only `wait_graph` is given users' text."""
+"""The heatmap and the comparison, drawn on the server. Loading a chart library would double the page's wait."""
 
-import html
-import textwrap
-from typing import Any
+import base64
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from stallwatch.exhibit import Heatmap, Party, Series, Waits
-from stallwatch.terminal import printable
+from stallwatch.exhibit import Band, Heatmap, Series
 
-Spec = dict[str, Any]
+from .markup import Html, joined, tag
 
-_CULPRIT, _PEERS = "#d62d2d", "#6e7887"
-_FILLS = {"culprit": ("#fbe0e0", _CULPRIT), "waiting": ("#e3ecfb", "#2f6fde"), "unseen": ("#ece3f8", "#8454c4")}
-_LABEL_CHARACTERS = 36
-_AXIS_PIXELS = 110
-_LEAST_LATE_RATIO = 0.2  # of a step; with a scale that always fits, noise would look like a fault
+Value = TypeVar("Value")
 
-
-def wait_graph(waits: Waits) -> str:
-    nodes = [f"p{index} {_box(party)};" for index, party in enumerate(waits.parties)]
-    edges = [f"p{source} -> p{target};" for source, target in waits.edges]
-    style = (
-        'graph [rankdir=LR, bgcolor=transparent, nodesep=0.2, ranksep=0.6]; edge [color="#8a93a2", penwidth=1.4];'
-        'node [shape=box, style="rounded,filled", fontname=Helvetica, fontsize=10, fontcolor="#1c2330"];'
-        'node [margin="0.25,0.1"];'
-    )
-    return f"digraph {{ {style} {' '.join((*nodes, *edges))} }}"
+_CULPRIT, _PEERS, _UNSEEN = "#d62d2d", "#7d8796", "#8454c4"
+_LEAST_LATE_RATIO = 0.3  # of a step; on a scale that always fits, noise would look like a fault
+_TICKS = 8
+_SIZE = 1000  # of a picture's own coordinates; the page stretches it
 
 
-def _box(party: Party) -> str:
-    fill, line = _FILLS.get(party.role, ("#eceef1", _PEERS))
-    title = party.ranks if party.count <= 2 else f"{party.count:,} ranks"
-    lines = [*_wrapped(party.doing), *(_wrapped(party.ranks.removeprefix("ranks ")) if party.count > 2 else ())]
-    title += " (culprit)" if party.role == "culprit" else ""
-    return f'[label=<<b>{title}</b><br/>{"<br/>".join(lines)}>, fillcolor="{fill}", color="{line}", tooltip=" "]'
-
-
-def _wrapped(text: str) -> list[str]:
-    lines = textwrap.wrap(printable(text), _LABEL_CHARACTERS, max_lines=3, placeholder=" …", break_on_hyphens=False)
-    return [html.escape(line).replace("\\", "\\\\") for line in lines]
-
-
-def heatmap(table: Heatmap) -> Spec:
-    names = [band.ranks + " ▶" * band.is_culprit for band in table.bands]
+def heatmap(table: Heatmap) -> Html:
     ends = [*table.steps[1:], 2 * table.steps[-1] - table.steps[-2]]
-    cells = [
-        {"ranks": name, "step": step, "end": end, "late": round(late * 1000, 1)}
-        for name, band in zip(names, table.bands, strict=True)
-        for step, end, late in zip(table.steps, ends, band.late_seconds, strict=True)
-        if late is not None
+    axis = _Axis(table.steps[0], ends[-1])
+    cells = sorted(late for band in table.bands for late in band.late_seconds if late is not None)
+    top = max(cells[-1 - len(cells) // 500] if cells else 0.0, _LEAST_LATE_RATIO * table.step_seconds, 1e-6)
+
+    def row(band: Band) -> Html:
+        boxes = (
+            f'<rect x="{axis.place(step):.1f}" width="{axis.place(end) - axis.place(step):.1f}" height="{_SIZE}" '
+            + (
+                f'fill="{_CULPRIT}" opacity="{min(late / top, 1):.2f}"/>'
+                if late is not None
+                else f'fill="{_UNSEEN}" opacity=".4"/>'
+            )
+            for step, end, late in zip(table.steps, ends, band.late_seconds, strict=True)
+            if late is None or late > top / 50
+        )
+        known = [late for late in band.late_seconds if late is not None]
+        mean = f"{round(statistics.fmean(known) * 1000, 1) + 0.0:+g} ms" if known else "not seen"
+        style = "sw-blamed" if band.is_culprit else ""
+        picture = _picture(boxes, f"Lateness of {band.ranks}", "sw-band" + " sw-tall" * (len(table.bands) <= 8))
+        return joined([tag("div", band.ranks, class_=f"sw-left {style}"), picture, tag("div", mean, class_=style)])
+
+    scale = ["on time", tag("span", class_="sw-scale"), f"{top * 1000:.3g} ms late or more"]
+    scale += [". Purple is not measured."] * any(None in band.late_seconds for band in table.bands)
+    head = [tag("div"), tag("div", *scale), tag("div", "mean")]
+    return tag("div", *head, *map(row, table.bands), axis.labels("step"), class_="sw-chart")
+
+
+def comparison(panels: list[Series]) -> Html:
+    times = [second for panel in panels for second in panel.seconds]
+    times += [0.0] * (max(times) < 0)  # a hung job's last step lies before the opening
+    axis = _Axis(min(times), max(times))
+    lanes = (_lane(panel, axis) for panel in panels)
+    return tag("div", *lanes, axis.labels("seconds from the incident's opening"), class_="sw-chart")
+
+
+def _lane(panel: Series, axis: "_Axis") -> Html:
+    highs = (spread[2] for spread in panel.peers if spread)
+    top = _round_up(max(filter(None, (*panel.culprit, *highs)), default=1.0), (1, 1.5, 2, 3, 4, 6, 8, 10))
+
+    def points(run: Iterable[tuple[float, float]]) -> str:
+        return " ".join(f"{axis.place(second):.1f},{_SIZE * (0.97 - 0.94 * value / top):.0f}" for second, value in run)
+
+    def line(run: Sequence[tuple[float, float]], colour: str, style: str) -> str:
+        # A point that stands alone is drawn twice, and so shows as a dot.
+        shape = f'points="{points((run[0], *run))}" fill="none" stroke-linecap="round"'
+        return f'<polyline {shape} stroke="{colour}" {style} vector-effect="non-scaling-stroke"/>'
+
+    shapes = [line([(0, 0), (0, top)], _PEERS, 'stroke-dasharray="3 4"')]
+    for run in _runs(panel.seconds, panel.peers):
+        outline = [
+            *((second, spread[0]) for second, spread in run),
+            *((second, spread[2]) for second, spread in run[::-1]),
+        ]
+        shapes.append(f'<polygon points="{points(outline)}" fill="{_PEERS}" opacity=".25"/>')
+        shapes.append(line([(second, spread[1]) for second, spread in run], _PEERS, 'stroke-width="4" opacity=".7"'))
+    shapes += [line(run, _CULPRIT, 'stroke-width="2"') for run in _runs(panel.seconds, panel.culprit)]
+    own, spread = panel.culprit[-1], panel.peers[-1]
+    latest = [
+        tag("div", f"{own:,g}", class_="sw-blamed") if own is not None else "",
+        f"{spread[1]:,g}" if spread else "",
     ]
-    ordered = sorted(float(str(cell["late"])) for cell in cells)
-    top = max(ordered[-1 - len(ordered) // 500], _LEAST_LATE_RATIO * table.step_seconds * 1000)
-    scale = {"domain": [0, top], "range": ["#eef1f5", _CULPRIT], "clamp": True, "interpolate": "rgb"}
-    steps = {"domain": [table.steps[0], ends[-1]], "nice": False}
-    return {
-        "data": {"values": cells},
-        "height": {"step": 24 if len(names) <= 8 else 13},
-        "mark": {"type": "rect", "aria": False},
-        "encoding": {
-            "x": {
-                "field": "step",
-                "type": "quantitative",
-                "title": "step",
-                "scale": steps,
-                "axis": {"grid": False, "format": ",d"},
-            },
-            "x2": {"field": "end"},
-            "y": {
-                "field": "ranks",
-                "type": "ordinal",
-                "scale": {"domain": names},
-                "title": None,
-                "axis": {"minExtent": _AXIS_PIXELS, "labelOverlap": False},
-            },
-            "color": {"field": "late", "type": "quantitative", "title": "ms late", "scale": scale},
-            "tooltip": [{"field": "ranks"}, {"field": "step"}, {"field": "late", "title": "ms late"}],
-        },
-        "usermeta": {"embedOptions": {"renderer": "canvas"}},
-    }
+    return joined(
+        [
+            tag("div", panel.title, class_="sw-title"),
+            tag("div", tag("span", f"{top:,g}"), tag("span", "0"), class_="sw-left sw-range"),
+            _picture(shapes, panel.title, "sw-lane"),
+            tag("div", *latest, title="The last values"),
+        ]
+    )
 
 
-def comparison(panels: list[Series]) -> Spec:
-    """One under the other, on one time axis."""
-    times = [0.0, *(second for panel in panels for second in panel.seconds)]
-    domain = [min(times), max(times)]
-    return {"vconcat": [_panel(panel, domain, panel is panels[-1]) for panel in panels], "spacing": 14}
+def _runs(seconds: list[float], values: Sequence[Value | None]) -> Iterator[list[tuple[float, Value]]]:
+    """A line breaks where a value is missing."""
+    for _, pairs in itertools.groupby(zip(seconds, values, strict=True), key=lambda pair: pair[1] is None):
+        if run := [(second, value) for second, value in pairs if value is not None]:
+            yield run
 
 
-def _panel(series: Series, domain: list[float], is_last: bool) -> Spec:
-    rows = [
-        {"s": second, "culprit": own, **dict(zip(("low", "median", "high"), spread or (None,) * 3, strict=True))}
-        for second, own, spread in zip(series.seconds, series.culprit, series.peers, strict=True)
-    ]
-    axis = {"labels": is_last, "title": "seconds from the incident's opening" if is_last else None}
-    x = {"field": "s", "type": "quantitative", "scale": {"domain": domain, "nice": False}, "axis": axis}
-    highest = max((value for row in rows for name in ("culprit", "high") if (value := row[name])), default=1.0)
+def _picture(shapes: Iterable[str], description: str, style: str) -> Html:
+    frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_SIZE} {_SIZE}" preserveAspectRatio="none"'
+    encoded = base64.b64encode(f"<svg {frame}>{''.join(shapes)}</svg>".encode()).decode()
+    return tag("img", src=f"data:image/svg+xml;base64,{encoded}", alt=description, class_=style)
 
-    def layer(mark: Spec, field: str, **more: Spec) -> Spec:
-        y = {
-            "field": field,
-            "type": "quantitative",
-            "title": None,
-            "scale": {"domain": [0, 1.1 * highest], "nice": False},
-        }
-        y["axis"] = {"minExtent": 50, "tickCount": 3}
-        return {"mark": {**mark, "aria": False}, "encoding": {"x": x, "y": y, **more}}
 
-    return {
-        "title": {"text": series.title, "anchor": "start", "fontSize": 13, "offset": 2},
-        "height": 64,
-        "data": {"values": rows},
-        "layer": [
-            layer({"type": "area", "color": _PEERS, "opacity": 0.2}, "low", y2={"field": "high"}),
-            layer({"type": "line", "color": _PEERS, "strokeWidth": 1.5}, "median"),
-            layer({"type": "line", "color": _CULPRIT, "strokeWidth": 2, "tooltip": True}, "culprit"),
-            {
-                "data": {"values": [{"s": 0}]},
-                "mark": {"type": "rule", "color": _PEERS, "strokeDash": [3, 3]},
-                "encoding": {"x": x},
-            },
-        ],
-    }
+class _Axis:
+    def __init__(self, start: float, end: float) -> None:
+        self._start, self._end = start, max(end, start + 1)
+
+    def place(self, value: float) -> float:
+        return _SIZE * (value - self._start) / (self._end - self._start)
+
+    def labels(self, title: str) -> Html:
+        gap = max(_round_up((self._end - self._start) / _TICKS, (1, 2, 5, 10)), 1)
+        values = (number * gap for number in range(math.ceil(self._start / gap), math.floor(self._end / gap) + 1))
+        ticks = (
+            tag("span", f"{value:,.0f}", style=f"left: {100 * self.place(value) / _SIZE:.2f}%") for value in values
+        )
+        return tag("div", *ticks, tag("div", title), class_="sw-axis")
+
+
+def _round_up(value: float, multiples: tuple[float, ...]) -> float:
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next((multiple * unit for multiple in multiples if multiple * unit >= value), value)

@@ -33,7 +33,8 @@ _OPTIONS = {
     "client.showErrorLinks": False,
     "logger.level": "warning",
     "logger.hideWelcomeMessage": True,
-    "theme.primaryColor": "#2f6fde",
+    "theme.light.primaryColor": "#2f6fde",
+    "theme.dark.primaryColor": "#2f7fe8",
 }
 
 

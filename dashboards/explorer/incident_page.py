@@ -10,6 +10,7 @@ from stallwatch.overview import Overview
 
 from ..connection import Connection
 from . import charts, desk
+from .graph import wait_graph
 from .markup import Html, badge, heading, joined, link, note, table, tag, time_of, write
 from .postmortem import postmortem
 from .timeline import timeline
@@ -77,7 +78,7 @@ def _show_exhibit(exhibit: Exhibit) -> None:
                 "An arrow points at the ranks that are waited for. Ranks in one position share a box.",
             )
         )
-        st.graphviz_chart(charts.wait_graph(exhibit.waits))
+        st.graphviz_chart(wait_graph(exhibit.waits))
     if (heatmap := exhibit.heatmap) and len(heatmap.steps) > 1:
         shared = (
             " A row of several ranks shows the latest of them."
@@ -86,7 +87,7 @@ def _show_exhibit(exhibit: Exhibit) -> None:
         )
         step = wording.duration(heatmap.step_seconds)
         write(heading("Lateness by rank and step", f"Own time beyond that of like ranks. A step takes {step}.{shared}"))
-        st.vega_lite_chart(spec=charts.heatmap(heatmap), width="stretch")
+        write(charts.heatmap(heatmap))
     if sides := [side for side in (exhibit.timing, exhibit.devices) if side]:
         culprit = ", ".join(side.culprit for side in sides if side.culprit)
         keys = [tag("span", class_="sw-key sw-page"), culprit] if culprit else []
@@ -99,7 +100,7 @@ def _show_exhibit(exhibit: Exhibit) -> None:
             "" if exhibit.devices else note("No GPU or port was read, so there is no temperature, clock or counter.")
         )
         write(heading("The culprit against its peers" if culprit else "The job over time"), note(*keys), unread)
-        st.vega_lite_chart(spec=charts.comparison([item for side in sides for item in side.series]), width="stretch")
+        write(charts.comparison([item for side in sides for item in side.series]))
     if exhibit.stacks:
         explanation = "Ranks in one position are grouped. The innermost frame comes first, and your own code is bold."
         write(heading("Stacks", explanation))

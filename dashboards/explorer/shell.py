@@ -32,6 +32,7 @@ def _client() -> DetectorClient:
 def show() -> None:
     st.set_page_config("Stallwatch", layout="wide")
     st.html(Path(__file__).with_name("style.css"))
+    st.html(f"<script>{Path(__file__).with_name('links.js').read_text()}</script>", unsafe_allow_javascript=True)
     pages = [
         st.Page(_incidents, title="Incidents", default=True),
         st.Page(_jobs, title="Jobs", url_path="jobs"),

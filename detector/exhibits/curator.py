@@ -24,6 +24,7 @@ from .waits import draw_slow_waits, draw_waits
 
 _AGAIN_AFTER_SECONDS = (2.0, 5.0, 15.0)
 _LEAD_SECONDS = 60.0
+_QUICK_RANKS = 512  # the steps of a larger job take tenths of a second to draw
 _WAVERING_SECONDS = 1.0
 
 
@@ -32,7 +33,9 @@ class _Sitting:
     verdict: object
     drawn_at: float
     due: list[float]
+    stacks: int = 0
     has_live_graph: bool = False
+    is_urgent: bool = False  # the verdict is new, and its page waits for this drawing
 
 
 class Curator:
@@ -56,15 +59,18 @@ class Curator:
     def review(self, case: Case, scene: Scene, wall_clock: datetime) -> None:
         """Call it for a case that was found just now."""
         incident, now = case.incident, scene.now
-        sitting = self._sittings.setdefault(incident.id, _Sitting(None, float("-inf"), []))
+        # A restarted detector has no past to draw, and would paint over what its predecessor saw.
+        known = None if case.remembered_until is None else incident.verdict
+        sitting = self._sittings.setdefault(incident.id, _Sitting(known, float("-inf"), []))
         is_last_look = case.attempt is not None and case.attempt.job.is_closed
         if sitting.verdict != incident.verdict and (now - sitting.drawn_at >= _WAVERING_SECONDS or is_last_look):
             sitting.verdict, sitting.due = incident.verdict, [now + delay for delay in _AGAIN_AFTER_SECONDS]
         elif sitting.due and (now >= sitting.due[0] or is_last_look):
             sitting.due = [due for due in sitting.due[1:] if due > now]
-        else:
-            return
-        sitting.drawn_at = now
+        elif not (sitting.due and sitting.has_live_graph and _count_stacks(case) > sitting.stacks):
+            return  # else stacks have come in, and the job may be ended before the next drawing is due
+        sitting.stacks = _count_stacks(case)
+        sitting.drawn_at, sitting.is_urgent = now, len(sitting.due) == len(_AGAIN_AFTER_SECONDS) and not is_last_look
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore", RuntimeWarning)  # NaN is how missing data is meant to spread
             exhibit = self._draw(case, sitting, scene, now - (wall_clock - incident.opened_at).total_seconds())
@@ -77,10 +83,11 @@ class Curator:
         if job is None:
             return exhibit
         culprits = sorted(rank for rank in case.ranks if rank < job.world_size)
-        heatmap, timing = draw_timing(job, culprits, opened_at)
+        must_wait = sitting.is_urgent and job.world_size > _QUICK_RANKS
+        heatmap, timing = (None, None) if must_wait else draw_timing(job, culprits, opened_at)
         exhibit = replace(exhibit, world_size=job.world_size, heatmap=heatmap, timing=timing)
         if case.incident.kind == "straggler":
-            return replace(exhibit, waits=draw_slow_waits(job, culprits))
+            return replace(exhibit, waits=None if must_wait else draw_slow_waits(job, culprits))
         is_ending = any(view.ending and view.rank not in case.ranks for view in job.ranks.values())
         if case.topic != "stop" or case.attempt is None or (is_ending and sitting.has_live_graph):
             return exhibit
@@ -102,3 +109,7 @@ class Curator:
             seats = {**({home: set()} if home else {}), **seats}
         since = scene.now - 2 * (case.lasted_seconds or 0.0) - _LEAD_SECONDS
         return draw_devices(culprit, home, seats, self._traces, since, opened_at)
+
+
+def _count_stacks(case: Case) -> int:
+    return sum(bool(view.stacks) for view in case.attempt.job.ranks.values()) if case.attempt else 0

@@ -13,7 +13,7 @@ from ..analysis.wait_graph import WaitGraph
 from .positions import position_of
 
 _NAMED_CULPRITS = 4
-_DEPTH = 3
+_DEPTH = 2
 _BOXES_AT_A_DEPTH = 3
 _LATEST_STEPS = 15
 
@@ -34,12 +34,12 @@ def draw_waits(job: JobState, graph: WaitGraph, culprits: list[int]) -> Waits | 
         members[min(depths.get(rank, _DEPTH + 1), _DEPTH + 1), role, position_of(graph, rank), alone].append(rank)
     boxes = _fewer(members)
     place = {rank: index for index, ranks in enumerate(boxes.values()) for rank in ranks}
-    edges = set()
+    edges, blamed = set(), {place[rank] for rank in culprits}
     for meeting in graph.meetings:
         # In a mismatch everyone has arrived, and those who are right wait on those who are wrong.
         awaited = meeting.absent or [rank for rank in meeting.waiters if rank in culprits]
         sources, targets = ({place[rank] for rank in ranks if rank in place} for ranks in (meeting.waiters, awaited))
-        edges |= {(a, b) for a in sources for b in targets if meeting.absent or a != b}
+        edges |= {(a, b) for a in sources for b in targets if a != b or (meeting.absent and a in blamed)}
     ordered = list(boxes)
     # Nearly everyone waits on nearly everyone further in. Only the shortest ways to the culprit are drawn.
     direct = [

@@ -40,6 +40,7 @@ def ask(bench, *words):
 
 
 @pytest.mark.parametrize("model", ["ddp", "fsdp2"])
+@pytest.mark.thorough(but=("ddp",))
 def test_hot_gpu_is_evicted_and_the_resumed_job_is_bit_identical(bench, job, node, model):
     run = start(bench, job, node, model=model, every=16, stage=bench.folder / "nvme")
     metrics = run.find(r"metrics at (\S+)")
@@ -92,6 +93,7 @@ def test_job_that_cannot_save_is_stopped_only_with_approval(bench, job, node):
 
 
 @pytest.mark.parametrize("saver", ["own", "signal"])
+@pytest.mark.thorough(but=("signal",))
 def test_job_with_its_own_checkpoints_is_evicted_by_hand_under_torchrun(bench, job, node, saver):
     flags = ("--mode", "approve", *(("--checkpoint-signal", "USR1") if saver == "signal" else ()))
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=2"]
@@ -150,7 +152,7 @@ def test_hung_job_is_restarted_from_its_last_checkpoint(bench, job):
 
 
 @pytest.mark.parametrize(("limit", "attempts"), [(1, 2), (9, 3)])
-@pytest.mark.thorough(but=("9-3",))
+@pytest.mark.thorough
 def test_restarts_end_at_their_limit_or_when_they_do_not_help(bench, job, limit, attempts):
     command = job.command(ranks=2, every=5, fail_at=14, failure="stop")
     run = bench.run(*command, flags=("--on-hang", "restart", "--max-restarts", limit))
@@ -159,6 +161,7 @@ def test_restarts_end_at_their_limit_or_when_they_do_not_help(bench, job, limit,
     assert ("fails after step 14 every time" in run.only_incident()["summary"]) == (limit == 9)
 
 
+@pytest.mark.thorough
 def test_job_that_torchrun_restarts_into_the_same_failure_is_stopped_and_no_node_is_evicted(bench, job, node):
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=9"]
     command = job.command(launcher, every=5, fail_at=14, failure="raise")
@@ -189,6 +192,7 @@ def test_example_is_evicted_by_hand_and_resumes(bench):
     assert (resumed.wait(), resumed.out.count("loss")) == (0, 1)
 
 
+@pytest.mark.thorough
 def test_weights_that_differ_between_ranks_are_kept_apart(bench, job):
     unbroken = SavingJob(bench.folder / "unbroken")
     for each, steps in ((job, 7), (job, 10), (unbroken, 10)):

@@ -56,7 +56,7 @@ def test_list_history_and_a_hang_of_4096_ranks(bench, tab):
     """Simulated."""
     with stored_cluster(bench.state, nodes=2048) as large:
         large.train(3)
-        hang_in_three_dimensions(large, culprit=1234, seconds=1)
+        hang_in_three_dimensions(large, culprit=1234, seconds=2.5)
     for fault in (HOT, ECC):
         with stored_cluster(bench.state) as small:
             small.train(10)

@@ -21,7 +21,7 @@ def start(request, bench):
     )
 
 
-@pytest.mark.thorough(but=("spawn",))
+@pytest.mark.thorough
 def test_healthy(start):
     run = start("none")
     assert run.wait() == 0, run.err
@@ -32,7 +32,7 @@ def test_healthy(start):
 @pytest.mark.parametrize(
     ("fault", "cause", "severity"), [("hang", "data_loader", "page"), ("crash", "exception", None)]
 )
-@pytest.mark.thorough(but=("spawn-crash", "lightning-hang"))
+@pytest.mark.thorough(but=("spawn-crash",))
 def test_fault_in_the_dataset(start, fault, cause, severity):
     run = start(fault)
     assert run.wait() != 0
@@ -47,6 +47,7 @@ def test_slow_loader(start):
 
 
 @pytest.mark.parametrize("start", ["trainer", "lightning"], indirect=True)
+@pytest.mark.thorough(but=("lightning",))
 def test_callback_survives_a_failed_save_and_then_saves_for_an_eviction(start, bench):
     bench.environment["STALLWATCH_NODE"] = "node-0"
     run, job = start("evict", "--mode", "approve"), SavingJob(bench.folder)

@@ -35,7 +35,7 @@ def test_job_that_simply_ends_raises_nothing(bench, ranks):
         ("tokenises_at_start", 0, "has not finished a training step"),
     ],
 )
-@pytest.mark.thorough(but=("evaluates", "waits_for"))
+@pytest.mark.thorough(but=("evaluates",))
 def test_rank_that_works_alone_is_named_but_never_pages(bench, scenario, culprit, said):
     (hang,) = [incident for incident in finished(bench, scenario, culprit=culprit) if incident["kind"] == "hang"]
     assert (blamed(hang), hang["action"], hang["status"]) == ([culprit], "none", "resolved")
@@ -56,11 +56,12 @@ def test_rank_that_works_alone_is_named_but_never_pages(bench, scenario, culprit
         ("joins_early", {"steps": 160}),
     ],
 )
-@pytest.mark.thorough(but=("declares", "one_rank_finishes", "saves_in", "joins_early"))
+@pytest.mark.thorough(but=("declares", "saves_in"))
 def test_look_alike_is_no_hang_and_no_ticket(bench, scenario, settings):
     assert [incident for incident in finished(bench, scenario, **settings) if incident["kind"] == "hang"] == []
 
 
+@pytest.mark.thorough
 def test_steps_longer_than_the_quiet_limit_are_learned(bench):
     assert finished(bench, "long_steps", ranks=2, seconds=12) == []
 

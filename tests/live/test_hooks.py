@@ -46,7 +46,7 @@ def broken_by(bench, code):
         ("compiled", 2, {"all_reduce": 24}),
     ],
 )
-@pytest.mark.thorough(but=("ddp", "fsdp2", "compiled"))
+@pytest.mark.thorough(but=("ddp", "fsdp2"))
 def test_operations_are_timed_and_training_is_bit_identical(bench, scenario, ranks, expected):
     plain, _ = train(bench, scenario, env={}, ranks=ranks)
     hooked, warnings = train(bench, scenario, ranks=ranks)
@@ -76,7 +76,7 @@ def test_every_kind_of_operation_is_timed(bench):
 @pytest.mark.parametrize(
     ("scenario", "ranks"), [("fsdp2", 3), ("tensor_parallel", 2), ("pipeline", 3), ("compiled", 2)]
 )
-@pytest.mark.thorough(but=("fsdp2", "pipeline"))
+@pytest.mark.thorough(but=("pipeline",))
 def test_hang_is_found_under_each_kind_of_parallelism(bench, scenario, ranks):
     job = bench.job("parallel.py", scenario, ranks=ranks, culprit=ranks - 1, fault="hang")
     run = bench.run(*job, flags=("--on-hang", "stop"))
@@ -114,7 +114,7 @@ NO_DISPATCHER = "import torch; torch._C._dispatch_get_all_op_names = lambda: []"
     ],
     ids=["bug", "newer torch", "older torch", "no dispatcher"],
 )
-@pytest.mark.thorough(but=("bug", "no dispatcher"))
+@pytest.mark.thorough(but=("bug",))
 def test_trouble_in_the_hooks_costs_one_warning_per_rank_and_nothing_else(bench, code, said):
     plain, _ = train(bench, env={}, ranks=2)
     hooked, warnings = train(bench, env={"PYTHONPATH": f"{ATTACHED['PYTHONPATH']}:{broken_by(bench, code)}"}, ranks=2)

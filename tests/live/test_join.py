@@ -38,6 +38,7 @@ def test_slow_rank_on_an_overheating_gpu(bench, node):
     assert "rank 1 is slow: GPU 0 of node-0 is overheating" in incident["summary"]
 
 
+@pytest.mark.thorough
 def test_slow_rank_is_not_joined_to_the_hot_gpu_that_has_its_number(bench, node):
     node.set_all({"reasons": POWER_CAP, UNCORRECTED: 2, LIFETIME_UNCORRECTED: 40})
     node.set_gpu(1, HOT)

@@ -183,6 +183,7 @@ def test_gpu_that_does_not_answer_is_down_while_the_others_go_on_and_comes_back(
     assert len(exporter.descendants()) == 1
 
 
+@pytest.mark.thorough
 def test_many_hung_gpus_are_one_incident_and_a_bounded_number_of_processes(bench, make_node):
     node = make_node(gpus=7)
     detector, exporter = watch(bench, node, STALLWATCH_NVML_DEADLINE_SECONDS="1")

@@ -177,7 +177,7 @@ def test_metrics_of_a_run_show_each_ranks_collectives(bench):
         ("healthy", "step 160"),
     ],
 )
-@pytest.mark.thorough(but=("stopped", "healthy"))
+@pytest.mark.thorough(but=("healthy",))
 def test_demo(bench, scenario, said):
     assert scenario in bench.stallwatch("demo", "--list").out
     demo = bench.start(STALLWATCH, "demo", scenario, env={"STALLWATCH_THRESHOLDS__STALL_SECONDS": "4"})

@@ -122,6 +122,7 @@ def test_buffer_is_bounded_and_keeps_the_newest():
 
 
 @pytest.mark.parametrize("is_hung", [False, True])
+@pytest.mark.thorough(but=("True",))
 def test_silent_exporter_is_a_blind_spot_and_never_a_guilty_rank(bench, is_hung):
     detector = bench.detector()
     exporters = []

@@ -79,6 +79,7 @@ def test_detector_that_is_killed_at_every_step_finishes_the_action_once(bench, p
     assert (story.job.has_lost_no_step(), len(story.job.checkpoints())) == (True, 1)
 
 
+@pytest.mark.thorough
 def test_scheduler_that_refuses_is_asked_again_and_then_pages_while_the_job_goes_on(bench, program, make_node):
     story = Story(bench, program, make_node(ports=0))
     (bench.folder / "refuse-restart").touch()
@@ -116,6 +117,7 @@ def test_names_reach_the_program_as_they_are_and_a_stuck_one_is_ended(bench, pro
         )
 
 
+@pytest.mark.thorough
 def test_demo_tells_the_whole_story(bench):
     demo = bench.stallwatch("demo", "evict")
     assert demo.wait() == 0, demo.err

@@ -41,6 +41,7 @@ def test_detector_that_is_away_is_an_error_in_a_pipe(bench):
 
 
 @pytest.mark.parametrize("no_colour", ["", "1"])
+@pytest.mark.thorough(but=("1",))
 def test_terminal_follows_the_detector_and_is_given_back(bench, make_feed, no_colour):
     detector = bench.detector()
     feed, (terminal, device), shown = make_feed(detector.url), pty.openpty(), bytearray()

@@ -1,0 +1,40 @@
+"""The wait-for graph, in Graphviz's language."""
+
+import html
+import textwrap
+
+from stallwatch.exhibit import Party, Waits
+from stallwatch.terminal import printable
+
+_FILLS = {
+    "culprit": ("#fbe0e0", "#d62d2d"),
+    "waiting": ("#e3ecfb", "#2f6fde"),
+    "unseen": ("#ece3f8", "#8454c4"),
+    "other": ("#eceef1", "#6e7887"),
+}
+_LABEL_CHARACTERS = 32
+
+
+def wait_graph(waits: Waits) -> str:
+    nodes = [f"p{index} {_box(party)};" for index, party in enumerate(waits.parties)]
+    edges = [f"p{source} -> p{target};" for source, target in waits.edges]
+    style = (
+        'graph [rankdir=LR, bgcolor=transparent, nodesep=0.2, ranksep=0.45]; edge [color="#8a93a2", penwidth=1.4];'
+        'node [shape=box, style="rounded,filled", fontname=Helvetica, fontsize=11, fontcolor="#1c2330"];'
+        'node [margin="0.15,0.1"];'
+    )
+    return f"digraph {{ {style} {' '.join((*nodes, *edges))} }}"
+
+
+def _box(party: Party) -> str:
+    fill, line = _FILLS[party.role]
+    title = party.ranks if len(party.ranks) <= _LABEL_CHARACTERS - 8 else f"{party.count:,} ranks"
+    lines = _wrapped(party.doing)
+    title += " (culprit)" if party.role == "culprit" else ""
+    label = "<br/>".join((f"<b>{title}</b>", *lines))
+    return f'[label=<{label}>, fillcolor="{fill}", color="{line}", tooltip="{party.ranks}"]'
+
+
+def _wrapped(text: str) -> list[str]:
+    lines = textwrap.wrap(printable(text), _LABEL_CHARACTERS, max_lines=3, placeholder=" …", break_on_hyphens=False)
+    return [html.escape(line).replace("\\", "\\\\") for line in lines]
