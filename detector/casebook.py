@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from msgspec.structs import replace
 
 from stallwatch import wording
-from stallwatch.incident import FAMILIES, SEVERITIES, Cost, Incident
+from stallwatch.incident import FAMILIES, JOB_ENDED, SEVERITIES, Cost, Incident
 
 from .analysis import Finding
 from .case import Case, parts_of, topic_of
@@ -184,6 +184,8 @@ class Casebook:
     def resolve(self, case: Case, now: float) -> None:
         old = case.incident
         cost = old.cost and self._cost(case, old.cost.gpu_hours_per_hour, old.cost.has_gpus)
+        if case.job_has_ended and old.kind != "crash" and not case.parts:
+            old = replace(old, evidence=[*old.evidence, JOB_ENDED])
         self.reword(case, replace(old, status="resolved", resolved_at=self.wall_clock(), cost=cost), now)
         case.attempt = None
 

@@ -67,7 +67,9 @@ class Reader:
                 spots.append(f"the news of {who} cannot be read")
             elif item.age > _STALE_SECONDS:
                 jobs = wording.names([row.job for row in item.overview.jobs])
-                spots.append(f"{who} has been silent for {wording.duration(item.age)}{jobs and f'; it watched {jobs}'}")
+                silence = f"{who} has been silent for {wording.duration(item.age)}"
+                # A `run` with no job to watch does not wait for its detector to tidy up.
+                spots += [f"{silence}; it watched {jobs}"] if jobs else [silence] * (item.owner == "site")
             else:
                 fresh.append(item.overview)
         if not fresh:

@@ -16,6 +16,7 @@ from cyclopts import Parameter
 
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
+from stallwatch.extras import require_streamlit
 from stallwatch.helpers import OWN_PROGRAM
 from stallwatch.incident import SEVERITIES, Incident
 from stallwatch.settings import STAND_IN_VARIABLE, Settings, load_settings
@@ -84,8 +85,8 @@ def demo(
         raise StallwatchError(f"there is no scenario {scenario!r}; choose from {', '.join(SCENARIOS)}")
     if importlib.util.find_spec("torch") is None:
         raise StallwatchError(f"the demo needs PyTorch: {sys.executable} -m pip install torch")
-    if explore and importlib.util.find_spec("streamlit") is None:
-        raise StallwatchError(f"--explore needs Streamlit: {sys.executable} -m pip install streamlit")
+    if explore:
+        require_streamlit()
     report_file = ReportFile(report) if report else None
     print(f"Four gloo ranks train on the CPU, and {SCENARIOS[scenario]}. The detector is not told.", flush=True)
     if scenario in WITH_DEVICES:

@@ -20,6 +20,8 @@ SEVERITIES: Final[tuple[Severity, ...]] = ("info", "ticket", "page")
 EVICTIONS: Final = ("evict", "checkpoint_and_evict")
 FAILED_TAGS: Final = ("eviction failed", "stop failed")
 
+JOB_ENDED: Final = "This was resolved because the job ended, and not because it recovered."
+
 FAMILIES: Final = {
     **dict.fromkeys(("ecc", "row_remap", "xid", "gpu_lost", "driver_hung", "nvlink", "pcie"), "gpu"),
     **dict.fromkeys(("thermal", "power_brake"), "throttle"),

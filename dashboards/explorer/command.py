@@ -1,10 +1,7 @@
 """`stallwatch explorer`"""
 
 import contextlib
-import importlib
-import importlib.util
 import os
-import sys
 import threading
 import time
 import webbrowser
@@ -13,7 +10,7 @@ from pathlib import Path
 import httpx
 
 from stallwatch import wording
-from stallwatch.errors import StallwatchError
+from stallwatch.extras import require_streamlit
 from stallwatch.settings import load_settings
 from stallwatch.sockets import is_loopback, listen_on, url_of
 from stallwatch.supervision import OPENS_VARIABLE
@@ -50,8 +47,7 @@ def explorer(*, listen: str | None = None, state_dir: Path | None = None, detect
     detector
         Show the detector at this URL.
     """
-    if importlib.util.find_spec("streamlit") is None:
-        raise StallwatchError(f"the explorer needs Streamlit: {sys.executable} -m pip install streamlit")
+    require_streamlit()
     settings = load_settings(explorer_listen=listen, state_dir=state_dir, detector=detector)
     with listen_on(settings.explorer_listen or _DEFAULT_LISTEN) as trial:  # Streamlit binds by itself
         url, (host, port) = url_of(trial), trial.getsockname()[:2]
@@ -73,7 +69,6 @@ def explorer(*, listen: str | None = None, state_dir: Path | None = None, detect
 
 
 def _announce(url: str, title: str) -> None:
-    importlib.import_module("pandas")  # Streamlit would import it while the first visitor waits
     while not _is_up(url):
         time.sleep(0.1)
     opens = os.environ.get(OPENS_VARIABLE)

@@ -24,7 +24,7 @@ def rests_on_timing(incident: Incident) -> bool:
 
 
 def nodes_of(incident: Incident) -> list[str]:
-    return sorted({culprit.node for culprit in incident.culprits if culprit.node})
+    return sorted(incident.nodes)
 
 
 def own_incident(node: str, headline: str, evidence: list[str], now: float, gpu_uuid: str | None = None) -> Incident:

@@ -43,6 +43,8 @@ def read_all(state_dir: Path) -> list[Bulletin]:
             age = time.time() - path.stat().st_mtime
             if age < _FORGET_SECONDS:
                 found.append(Bulletin(path.stem, age, msgspec.msgpack.decode(path.read_bytes(), type=Overview)))
+            else:
+                withdraw(state_dir, path.stem)
         except FileNotFoundError:
             pass
         except (OSError, msgspec.MsgspecError):

@@ -56,6 +56,7 @@ def test_crash_that_ends_a_run_is_told_and_what_a_dead_receiver_missed_comes_wit
     told = [(request.json["type"], request.json["data"]["id"]) for request in receiver.accepted]
     ids = [run.only_incident()["id"] for run in (first, second)]
     assert told == [(f"incident.{event}", name) for name in ids for event in ("opened", "resolved")]
+    assert receiver.accepted[-1].json["headline"].endswith("| the job has ended")
     assert SECRET_PATH not in first.err + second.err
 
 

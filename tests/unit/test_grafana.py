@@ -1,8 +1,10 @@
 """The generated files, without a running job."""
 
+import importlib
 import json
 import re
 import subprocess
+import sys
 
 import jsonschema
 import pytest
@@ -10,11 +12,16 @@ import yaml
 
 from stallwatch import metrics
 from stallwatch.dashboards.grafana import alerts, recordings
-from stallwatch.dashboards.grafana.files import generated
 from tests.rigs import ROOT, need, unavailable
 
 GRAFANA = ROOT / "grafana"
 BOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((GRAFANA / "dashboards").glob("*.json"))}
+
+
+def generated():
+    if sys.version_info < (3, 11):
+        unavailable("Grafana's SDK needs Python 3.11")
+    return importlib.import_module("stallwatch.dashboards.grafana.files").generated()
 
 
 def problems(document, schema, definition=None):

@@ -3,7 +3,6 @@
 from datetime import datetime, timedelta, timezone
 
 import pytest
-import tomllib
 from msgspec.structs import replace
 
 from stallwatch import wording
@@ -13,7 +12,7 @@ from stallwatch.detector.remediation.records import Silence
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Culprit, Incident
 from stallwatch.routes import Route
-from stallwatch.settings import Settings, load_settings
+from stallwatch.settings import load_settings
 from tests.rigs import ROOT
 
 START = datetime(2026, 1, 1, tzinfo=timezone.utc)
@@ -35,8 +34,8 @@ OVER = replace(HANG, status="resolved", resolved_at=START + timedelta(minutes=1)
 
 
 class Told:
-    def __init__(self, owner="", proposals=False, **route):
-        self.outbox = Outbox({"route": Route(url="http://127.0.0.1/", **route)}, owner, proposals)
+    def __init__(self, run="", proposals=False, **route):
+        self.outbox = Outbox({"route": Route(url="http://127.0.0.1/", **route)}, run, proposals)
         self.now, self.is_silenced = START, False
 
     def after(self, *incidents, seconds=0.2):
@@ -100,8 +99,7 @@ def test_first_message_waits_a_moment_for_the_proposal_and_no_longer():
 
 
 def test_route_that_no_longer_matches_is_closed_and_hears_no_more():
-    told = Told(owner="")
-    told.outbox.routes = {"route": Route(url="http://127.0.0.1/", owner=["unknown"])}
+    told = Told(owner=["unknown"])
     assert told.after(replace(HANG, owner="unknown")) == ["opened"]
     assert [told.after(HANG), told.after(HANG), told.after(OVER)] == [["rerouted"], [], []]
 
@@ -145,7 +143,7 @@ def test_silence_covers_a_job_an_id_or_all_the_blamed_nodes_until_it_ends(names,
 
 
 def test_what_another_run_left_is_taken_over_only_for_the_same_receiver_and_when_that_run_is_gone():
-    first = Told(owner="run-1").outbox
+    first = Told(run="run-1").outbox
     first.review([HANG], lambda incident: False, START)
     for url, is_gone, takes in (
         ("http://127.0.0.1/", True, 1),
@@ -172,8 +170,9 @@ def test_route_matches_all_that_it_names(route, matches):
     assert Route(**route).matches(HANG) == matches
 
 
-def test_shipped_example_never_wakes_operations_for_a_job_and_leaves_no_page_untold():
-    routes = Settings(**tomllib.loads((ROOT / "examples/stallwatch.toml").read_text())).routes
+def test_shipped_example_never_wakes_operations_for_a_job_and_leaves_no_page_untold(monkeypatch):
+    monkeypatch.setenv("STALLWATCH_CONFIG", str(ROOT / "examples/stallwatch.toml"))
+    routes = load_settings().routes
     pagers = {name for name, route in routes.items() if name.startswith("operations")}
     for owner in ("job", "node", "infrastructure", "unknown"):
         for labels in ({}, {"account": "vision"}):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from stallwatch import wording
-from stallwatch.incident import Incident
+from stallwatch.incident import JOB_ENDED, Incident
 from stallwatch.routes import Route
 from stallwatch.terminal import printable
 
@@ -71,8 +71,10 @@ def first_line(letter: Letter) -> str:
     incident = letter.incident
     if letter.event == "rerouted":
         rest = f"{incident.summary} | still open, now a {incident.severity} for {wording.whose(incident)}"
+    elif letter.event == "resolved":
+        rest = incident.summary + " | the job has ended" * (JOB_ENDED in incident.evidence)
     else:
-        rest = incident.summary if letter.is_closing else wording.headline(incident)
+        rest = wording.headline(incident)
     return printable(_PREFIXES.get(letter.event, "") + rest)
 
 

@@ -1,0 +1,19 @@
+"""The optional libraries."""
+
+import re
+import sys
+from importlib import metadata
+
+from stallwatch.errors import StallwatchError
+
+_STREAMLIT = (1, 69)
+
+
+def require_streamlit() -> None:
+    try:
+        found = tuple(map(int, re.findall(r"[0-9]+", metadata.version("streamlit"))))
+    except metadata.PackageNotFoundError:
+        found = ()
+    if found < _STREAMLIT:
+        way = f"{sys.executable} -m pip install 'streamlit>={_STREAMLIT[0]}.{_STREAMLIT[1]}'"
+        raise StallwatchError(f"the explorer needs Python 3.11 or later, and Streamlit: {way}")
