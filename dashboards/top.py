@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import textwrap
 import time
 from datetime import datetime, timezone
 from pathlib import Path
@@ -29,6 +30,9 @@ from .connection import connect
 _REFRESH_SECONDS = 1.0
 _UNLIMITED = 100_000
 _FRAME_LINES = 8
+_BEFORE_SUMMARY = 30  # columns
+_SUMMARY_LINES = 3
+_NAME_SHARES = {"Job": 5, "User": 10}  # a name gets at most this part of the width
 _STYLES = {"page": "bold red", "ticket": "bold yellow", "blind": "bold magenta", "info": "cyan", "ok": "green"}
 
 
@@ -58,36 +62,37 @@ def top(
         client = connection.client()
         if not is_live:
             with console.capture() as captured:
-                console.print(page(connection.title, client.overview(), _UNLIMITED))
+                console.print(page(connection.title, client.overview(), _UNLIMITED, _UNLIMITED))
             print("\n".join(line.rstrip() for line in captured.get().splitlines()))
             return
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is given back
         with contextlib.suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
             while True:
-                live.update(_page_or_absence(connection.title, client, console.height), refresh=True)
+                live.update(_page_or_absence(connection.title, client, console.height, console.width), refresh=True)
                 time.sleep(_REFRESH_SECONDS)
 
 
-def _page_or_absence(title: str, client: DetectorClient, height: int) -> RenderableType:
+def _page_or_absence(title: str, client: DetectorClient, height: int, width: int) -> RenderableType:
     try:
-        return page(title, client.overview(), height)
+        return page(title, client.overview(), height, width)
     except StallwatchError as error:
         return Group(_heading(title), _line("Blind: nothing is known now.", "blind"), Text(printable(str(error))))
 
 
-def page(title: str, overview: Overview, height: int) -> RenderableType:
+def page(title: str, overview: Overview, height: int, width: int) -> RenderableType:
     """On a screen that is too short, each list gets its share and says how much is left out."""
     tone, words = condition(overview)
     room = max(height - _FRAME_LINES, 6)
     remarks = [*(f"Blind  {spot}" for spot in overview.blind_spots), *(f"Note   {note}" for note in overview.notices)]
     lines = [_line(remark) for remark in _cut(remarks, room // 4)]
     now = datetime.now(timezone.utc)
+    summary_lines = _SUMMARY_LINES if len(overview.incidents) * _SUMMARY_LINES <= room // 2 else 1
     incidents = [
         [
             Text(i.id),
             _line(i.severity, i.severity),
             Text(wording.duration(max((now - i.opened_at).total_seconds(), 1))),
-            _line(i.summary),
+            _wrapped(i.summary, max(width - _BEFORE_SUMMARY, 20), summary_lines),
         ]
         for i in sorted(overview.incidents, key=lambda incident: -SEVERITIES.index(incident.severity))
     ]
@@ -98,11 +103,11 @@ def page(title: str, overview: Overview, height: int) -> RenderableType:
         ]
         for job in by_urgency(overview.jobs)
     ]
-    room -= len(lines)
+    room -= len(lines) + sum(row[-1].plain.count("\n") for row in incidents)
     for_incidents = min(len(incidents), max(room // 2, room - len(jobs)))
     tables = [
-        *_table(("Incident", "Severity", "Age", "Summary"), incidents, for_incidents),
-        *_table(JOB_COLUMNS, jobs, room - for_incidents),
+        *_table(("Incident", "Severity", "Age", "Summary"), incidents, for_incidents, width),
+        *_table(JOB_COLUMNS, jobs, room - for_incidents, width),
     ]
     return Group(_heading(title), _line(words, tone), *lines, *tables)
 
@@ -115,17 +120,22 @@ def _line(text: str, tone: str | None = None) -> Text:
     return Text(printable(text), _STYLES[tone] if tone else "", no_wrap=True, overflow="ellipsis")
 
 
+def _wrapped(text: str, width: int, most: int) -> Text:
+    lines = textwrap.wrap(printable(text), width, max_lines=most, placeholder="…")
+    return Text("\n".join(lines), no_wrap=True, overflow="ellipsis")
+
+
 def _cut(lines: list[str], most: int) -> list[str]:
     return lines if len(lines) <= most + 1 else [*lines[:most], f"... and {len(lines) - most:,} more"]
 
 
-def _table(columns: tuple[str, ...], rows: list[list[Text]], most: int) -> list[RenderableType]:
+def _table(columns: tuple[str, ...], rows: list[list[Text]], most: int, width: int) -> list[RenderableType]:
     if not rows:
         return []
     table = Table(box=None, pad_edge=False)
     for name in columns:  # only the last gives way on a narrow screen
         table.add_column(
-            name.upper(), no_wrap=name != columns[-1], max_width=40 if name == "Job" and most < 1000 else None
+            name.upper(), no_wrap=name != columns[-1], max_width=max(width // _NAME_SHARES.get(name, 1), 4)
         )
     for row in rows[:most]:
         table.add_row(*row)

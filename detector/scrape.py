@@ -75,6 +75,7 @@ class DetectorCollector(Collector):
         yield metrics.NOTIFICATIONS.family(
             ((c.name, result), c.results[result]) for c in couriers for result in results
         )
+        yield metrics.UNROUTED.family(((page,), 1) for page in self._service.notifier.unrouted)
         ages = {c.name: [time.time() - letter.at.timestamp() for letter in c.waiting] for c in couriers}
         yield metrics.OUTBOX_MESSAGES.family(((name,), len(waiting)) for name, waiting in ages.items())
         yield metrics.OUTBOX_AGE.family(((name,), max([0.0, *waiting])) for name, waiting in ages.items())

@@ -62,7 +62,7 @@ class Service:
             if run_id is None or run_id in stored.exporters:
                 self.engine.casebook.adopt(stored.incident, stored.launch, stored.exporters, time.monotonic())
         self._told = {incident.id: incident.verdict for incident in self.current()}
-        self.notifier = Notifier(settings, database, run_id or "", self.current())
+        self.notifier = Notifier(settings, database, run_id or "", self.current(), self.remediator.ledger)
         self._keeper = Keeper(database, self.engine, self.notifier.outbox)
         self._exhibits, self._state_dir = ExhibitStore(database), database.path.parent
         self._job_rows: tuple[float, list[JobRow]] = (float("-inf"), [])  # and until when they serve

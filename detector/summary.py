@@ -52,7 +52,7 @@ def text(incidents: list[Incident], found: list[Outcome], since: str | None) -> 
     split = ", ".join(f"{severities[severity]} {severity}" for severity in reversed(SEVERITIES))
     hours = sum(incident.cost.gpu_hours for incident in incidents if incident.cost and incident.cost.has_gpus)
     lines = [f"{wording.count(len(incidents), 'incident')}{f' in the last {since}' if since else ''}: {split}."]
-    lines[0] += f" {hours:,.3g} GPU-hours were lost." if hours else ""
+    lines[0] += f" {wording.amount(hours)} GPU-hours were lost." if hours else ""
     if not found:
         return f"{lines[0]}\nNone called for an action: auto would have evicted nothing."
     results = Counter(outcome.result for outcome in found)

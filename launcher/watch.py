@@ -18,7 +18,7 @@ from stallwatch import ring
 from stallwatch.client import DetectorClient
 from stallwatch.helpers import Helper
 from stallwatch.incident import Incident
-from stallwatch.settings import Settings
+from stallwatch.settings import Settings, without_routes
 from stallwatch.sockets import listen_on
 from stallwatch.terminal import say
 
@@ -134,7 +134,11 @@ class Watch:
         own |= {ring.RESTARTS_VARIABLE: str(self._hangs.count)} if self._hangs.count else {}
         # With the agent's store, which keeps an earlier attempt's keys, two or more survivors never meet again.
         restarts = any(re.search(r"--max[-_]restarts", word) for word in command) or "PET_MAX_RESTARTS" in environment
-        return {**({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}), **environment, **own}
+        return {
+            **({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}),
+            **without_routes(environment),
+            **own,
+        }
 
     def _helper_pids(self) -> list[int | None]:
         return [helper.pid for helper in self._helpers]

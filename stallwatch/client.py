@@ -74,11 +74,13 @@ class DetectorClient:
             response = self._http.request(method, f"/api/v1/{path}", **options)
         except httpx.HTTPError as error:
             raise DetectorError(f"no answer from the detector at {self.url}: {error}") from error
-        if response.status_code == 409:  # a command that it refuses, with the reason
-            with contextlib.suppress(msgspec.MsgspecError, KeyError):
-                raise DetectorError(msgspec.json.decode(response.content, type=dict[str, str])["error"], 409)
         if not response.is_success:
-            reason = f"{response.status_code} {response.text[:300].strip()}"
+            said = response.text
+            with contextlib.suppress(msgspec.MsgspecError, KeyError):
+                said = msgspec.json.decode(response.content, type=dict[str, str])["error"]
+                if response.status_code == 409:  # a command that it refuses, with the reason
+                    raise DetectorError(said, 409)
+            reason = f"{response.status_code} {said[:300].strip()}"
             raise DetectorError(f"the detector at {self.url} answered {reason}", response.status_code)
         try:
             return msgspec.json.decode(response.content, type=answer)

@@ -242,6 +242,7 @@ _ROUTE = ("route",)
 NOTIFICATIONS = Metric(
     "stallwatch_notifications_total", "counter", "Tries: delivered, failed or dropped for good.", (*_ROUTE, "result")
 )
+UNROUTED = Metric("stallwatch_incident_unrouted", "gauge", "An open page that no route tells anyone of.", ("incident",))
 OUTBOX_MESSAGES = Metric("stallwatch_outbox_messages", "gauge", "Messages that wait.", _ROUTE)
 OUTBOX_AGE = Metric("stallwatch_outbox_oldest_age_seconds", "gauge", "How long the oldest has waited.", _ROUTE)
 
@@ -249,5 +250,5 @@ DETECTOR_METRICS: Final = (
     *(OPEN_INCIDENTS, EXPORTER_UP, BLIND_RANKS, BATCHES, DETECTOR_ERRORS),
     *(ACTIONS, NODE_EVICTED, ACTIONS_PAUSED),
     *(INCIDENT_INFO, NODE_UNHEALTHY, NODE_BLIND, WATCHED_TIME, LOST_TIME, PRICE, EXPLORER_INFO),
-    *(NOTIFICATIONS, OUTBOX_MESSAGES, OUTBOX_AGE),
+    *(NOTIFICATIONS, UNROUTED, OUTBOX_MESSAGES, OUTBOX_AGE),
 )

@@ -36,7 +36,7 @@ class Route(BaseModel):
     secret: SecretStr | None = None
     severity: Annotated[list[Severity] | None, NoDecode, _Several, Field(min_length=1)] = None
     owner: Annotated[list[Owner] | None, NoDecode, _Several, Field(min_length=1)] = None
-    labels: dict[str, _Patterns] = {}
+    labels: dict[Literal["job", "user", "account", "cluster", "namespace"], _Patterns] = {}
 
     @property
     def address(self) -> str:

@@ -6,7 +6,7 @@ import shlex
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -26,6 +26,7 @@ else:
     import tomli as tomllib
 
 CONFIG_VARIABLE = "STALLWATCH_CONFIG"
+_ROUTE_VARIABLES = ("STALLWATCH_WEBHOOK", "STALLWATCH_ROUTES")
 STAND_IN_VARIABLE = "STALLWATCH_STAND_IN_GPUS"  # private: the demo's made-up readings
 
 
@@ -290,3 +291,8 @@ def load_settings(**flags: Any) -> Settings:
     if "node" not in settings.model_fields_set and (slurm_node := os.environ.get("SLURMD_NODENAME")):
         return settings.model_copy(update={"node": slurm_node})
     return settings
+
+
+def without_routes(environment: Mapping[str, str]) -> dict[str, str]:
+    """Jobs log their environment, and a route's URL lets anyone page the on-call."""
+    return {name: value for name, value in environment.items() if not name.upper().startswith(_ROUTE_VARIABLES)}

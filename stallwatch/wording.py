@@ -95,15 +95,15 @@ def culprit_line(culprit: Culprit) -> str:
 
 def cost_line(cost: Cost, ongoing: bool) -> str:
     unit = "GPU-hours" if cost.has_gpus else "rank-hours"
-    lost = f"{_amount(cost.gpu_hours)} {unit} lost"
+    lost = f"{amount(cost.gpu_hours)} {unit} lost"
     if cost.money is not None:
         lost += f" ({cost.money:,.2f} at your price)"
     if not cost.gpu_hours_per_hour:
         return lost
-    return f"{lost}{' so far' if ongoing else ''}, at {_amount(cost.gpu_hours_per_hour)} per hour"
+    return f"{lost}{' so far' if ongoing else ''}, at {amount(cost.gpu_hours_per_hour)} per hour"
 
 
-def _amount(value: float) -> str:
+def amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}" if value >= 0.001 else "under 0.001"
 
 

@@ -29,14 +29,14 @@ def show(connection: Connection, client: DetectorClient, incident: Incident, ove
         }
         with st.container(horizontal=True):
             for verb, (subjects, meaning) in choices.items():
-                label, arguments = verb.capitalize(), (connection, verb, subjects)
+                label, arguments = verb.capitalize(), (connection, incident.id, verb, subjects)
                 st.form_submit_button(label, help=meaning, disabled=not subjects, on_click=_act, args=arguments)
-    if answer := st.session_state.get("answer"):
+    if answer := st.session_state.get(f"answer-{incident.id}"):
         tone, first, lines = answer
         write(tag("div", tag("b", first), bullets(lines), class_=f"sw-banner sw-{tone}", role="alert"))
 
 
-def _act(connection: Connection, verb: Verb, subjects: list[str]) -> None:
+def _act(connection: Connection, incident_id: str, verb: Verb, subjects: list[str]) -> None:
     actor, token, reason = (st.session_state[key].strip() for key in ("actor", "token", "reason"))
     try:
         if not actor:
@@ -45,9 +45,9 @@ def _act(connection: Connection, verb: Verb, subjects: list[str]) -> None:
         for subject in subjects:
             receipt = client.command(Command(verb, f"{actor} (explorer)", subject, reason))
             lines += [entry.text for entry in client.audit(receipt.after)[: receipt.entries]]
-        st.session_state["answer"] = ("info", "Recorded. The timeline shows what follows.", lines)
+        st.session_state[f"answer-{incident_id}"] = ("info", "Recorded. The timeline shows what follows.", lines)
     except StallwatchError as error:
-        st.session_state["answer"] = ("page", "Not done.", [wording.sentence(str(error))])
+        st.session_state[f"answer-{incident_id}"] = ("page", "Not done.", [wording.sentence(str(error))])
 
 
 def _operators_client(connection: Connection, token: str) -> DetectorClient:

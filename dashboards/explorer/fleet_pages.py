@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from datetime import timedelta
 
 import streamlit as st
 
@@ -15,7 +16,11 @@ from .markup import Html, badge, heading, joined, link, note, table, time_of, wr
 
 _MOST_ROWS = 200
 _TONES = {"evicted": "page", "faulty": "page", "blind": "blind", "ok": "ok"}
-_COUNTED = "Counted are pages and tickets with a cause in the hardware, or none found, that were not dismissed."
+_COUNTED = (
+    "Counted are pages and tickets with a cause in the hardware, or none found, that were not dismissed. "
+    "Those of one cause that touch in time count once."
+)
+_SAME_FAULT = timedelta(seconds=60)
 
 
 def show_jobs(overview: Overview) -> None:
@@ -61,12 +66,19 @@ def show_nodes(overview: Overview, incidents: list[Incident], chosen: str | None
 def offences(incidents: list[Incident], key: Callable[[Culprit], str | None]) -> dict[str, list[Incident]]:
     """A bug in a job says nothing about the node that it ran on."""
     found: defaultdict[str, list[Incident]] = defaultdict(list)
-    for incident in incidents:
+    for incident in sorted(incidents, key=lambda item: item.opened_at):
         is_unexplained = incident.owner != "job" and incident.cause in ("unknown", "low_clock")
         if (incident.blames_hardware or is_unexplained) and incident.severity != "info" and not incident.is_dismissed:
             for name in {name for culprit in incident.culprits if (name := key(culprit))}:
-                found[name].append(incident)
+                if not any(_is_same_fault(earlier, incident) for earlier in found[name][-3:]):
+                    found[name].append(incident)
     return dict(found)
+
+
+def _is_same_fault(earlier: Incident, later: Incident) -> bool:
+    """One ECC error can be a job's hang, and then a ticket for the GPU."""
+    is_adjacent = earlier.resolved_at is None or later.opened_at - earlier.resolved_at <= _SAME_FAULT
+    return earlier.cause == later.cause and is_adjacent
 
 
 def _show_node(name: str, overview: Overview, incidents: list[Incident]) -> None:

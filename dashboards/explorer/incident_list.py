@@ -1,7 +1,7 @@
 """The list of incidents, with its filters."""
 
 from datetime import datetime, timedelta, timezone
-from typing import get_args
+from typing import Final, get_args
 
 import streamlit as st
 
@@ -11,6 +11,7 @@ from stallwatch.incident import SEVERITIES, Incident, Kind, Owner
 from .markup import Html, badge, heading, joined, link, note, table, tag, time_of, write
 
 _MOST_ROWS = 200
+_IN_URL: Final = "query-params"  # so that the back button and a shared link keep the filters
 _PERIODS = {"Any time": None, "Last hour": 1, "Last 24 hours": 24, "Last 7 days": 168, "Last 30 days": 720}
 
 
@@ -20,7 +21,7 @@ def show(incidents: list[Incident]) -> None:
         return
     found = _filtered(incidents)
     hours = sum(item.cost.gpu_hours for item in found if item.cost and item.cost.has_gpus)
-    lost = f", {hours:,.3g} GPU-hours lost" if hours else ""
+    lost = f", {wording.amount(hours)} GPU-hours lost" if hours else ""
     write(note(f"{len(found):,} of {wording.count(len(incidents), 'incident')}{lost}. Open ones come first."))
     write(incident_table(found) if found else note("No incident matches these filters."))
 
@@ -43,14 +44,12 @@ def incident_table(incidents: list[Incident]) -> Html:
 
 def _filtered(incidents: list[Incident]) -> list[Incident]:
     columns = st.columns([3, 2, 2, 2, 2, 2])
-    words = columns[0].text_input(
-        "Search", st.query_params.get("search", ""), placeholder="job, node, GPU, user, cause"
-    )
-    status = columns[1].selectbox("Status", ("Any", "open", "resolved"))
-    severities = columns[2].multiselect("Severity", SEVERITIES[::-1], placeholder="Any")
-    owners = columns[3].multiselect("Owner", get_args(Owner), placeholder="Any")
-    kinds = columns[4].multiselect("Kind", get_args(Kind), placeholder="Any")
-    hours = _PERIODS[columns[5].selectbox("Period", _PERIODS)]
+    words = columns[0].text_input("Search", placeholder="job, node, GPU, user, cause", key="search", bind=_IN_URL)
+    status = columns[1].selectbox("Status", ("Any", "open", "resolved"), key="status", bind=_IN_URL)
+    severities = columns[2].multiselect("Severity", SEVERITIES[::-1], placeholder="Any", key="severity", bind=_IN_URL)
+    owners = columns[3].multiselect("Owner", get_args(Owner), placeholder="Any", key="owner", bind=_IN_URL)
+    kinds = columns[4].multiselect("Kind", get_args(Kind), placeholder="Any", key="kind", bind=_IN_URL)
+    hours = _PERIODS[columns[5].selectbox("Period", _PERIODS, key="period", bind=_IN_URL)]
     start = datetime.now(timezone.utc) - timedelta(hours=hours) if hours else None
     return [
         item

@@ -61,7 +61,9 @@ def _verdict(incident: Incident, exhibit: Exhibit) -> Html:
         badge(f"cause: {incident.cause}", "info"),
         tag(
             "h1",
-            finding[:1].upper() + finding[1:] if finding.startswith(("rank", "the ", "every")) else finding or subject,
+            finding[:1].upper() + finding[1:]
+            if finding.startswith(("rank", "the ", "every", "port "))
+            else finding or subject,
         ),
         tag("div", tag("b", rest.replace(" | ", " · "))),
         note(" · ".join(about)),
@@ -101,7 +103,7 @@ def _show_exhibit(exhibit: Exhibit) -> None:
         )
         write(heading("The culprit against its peers" if culprit else "The job over time"), note(*keys), unread)
         write(charts.comparison([item for side in sides for item in side.series]))
-    if exhibit.stacks:
+    if any(group.stacks for group in exhibit.stacks):
         explanation = "Ranks in one position are grouped. The innermost frame comes first, and your own code is bold."
         write(heading("Stacks", explanation))
         write(*map(_stack_group, exhibit.stacks))

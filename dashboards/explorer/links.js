@@ -1,10 +1,13 @@
 // A plain link would load Streamlit anew, which takes longer than drawing the page. It follows the history instead.
 window.stallwatchLinks ??= (event) => {
-  const link = event.target.closest('a[href^="./"]');
+  // Streamlit's own tabs keep the query, and so would do nothing on the page of one incident or node.
+  const tab = location.search ? event.target.closest('a[data-testid="stTopNavLink"]') : null;
+  const link = tab ?? event.target.closest('a[href^="./"]');
   if (!link || event.button || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  history.pushState(null, "", link.href);
+  event.stopPropagation();
+  history.pushState(null, "", tab ? tab.pathname : link.href);
   window.dispatchEvent(new PopStateEvent("popstate"));
   document.querySelector('[data-testid="stMain"]')?.scrollTo(0, 0);
 };
-document.addEventListener("click", window.stallwatchLinks);
+document.addEventListener("click", window.stallwatchLinks, true);

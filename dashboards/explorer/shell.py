@@ -8,7 +8,7 @@ from pathlib import Path
 import streamlit as st
 
 from stallwatch import wording
-from stallwatch.client import DetectorClient
+from stallwatch.client import DetectorClient, DetectorError
 from stallwatch.errors import StallwatchError
 from stallwatch.overview import Overview
 
@@ -64,11 +64,13 @@ def _live(page: Callable[[Overview], None], is_brief: bool = False) -> None:
         top.html(_condition(overview, is_brief))
         page(overview)
     except StallwatchError as error:
+        is_refused = isinstance(error, DetectorError) and error.status == 401
+        trouble = "refuses this explorer's token" if is_refused else "is away"
         advice = "Jobs may be failing unseen. This page tries again by itself."
         top.html(
             banner(
                 "blind",
-                "The detector is away, so nothing is known now.",
+                f"The detector {trouble}, so nothing is known now.",
                 bullets([wording.sentence(str(error)), advice]),
             )
         )

@@ -5,6 +5,7 @@ from typing import Final
 from stallwatch import metrics as m
 
 _STUCK = f"{m.OUTBOX_AGE.name} > 300"
+_PAGES = f'{m.INCIDENT_INFO.name}{{severity="page"}}'
 
 
 def _alert(name: str, severity: str, lasting: str, expression: str, summary: str) -> dict[str, object]:
@@ -69,8 +70,8 @@ RULES: Final = [
         "PageUntold",
         "page",
         "0m",
-        f'{m.INCIDENT_INFO.name}{{severity="page"}} unless on (job, instance) '
-        f"max by (job, instance) ({m.OUTBOX_AGE.name}) <= 300",
+        f"({_PAGES} unless on (job, instance) max by (job, instance) ({m.OUTBOX_AGE.name}) <= 300) "
+        f"or ({_PAGES} and on (job, instance, incident) {m.UNROUTED.name})",
         "{{ $labels.kind }}, cause {{ $labels.cause }}: stallwatch incidents {{ $labels.incident }}",
     ),
     _alert(

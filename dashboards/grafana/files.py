@@ -26,6 +26,8 @@ def _json(board: Dashboard) -> str:
     for variable in document["templating"]["list"]:
         for key in _INTERVAL_KEYS:  # the SDK gives them to every variable, and Grafana's schema refuses them
             variable.pop(key, None)
+    for item in (*document.get("links", ()), *document["annotations"].get("list", ())):
+        item.pop("placement", None)  # the SDK's default would hide it in a menu
     for number, panel in enumerate(document["panels"], 1):
         panel["id"] = number
         panel.get("options", {}).pop("footer", None)  # a hidden one, in a form that Grafana has dropped

@@ -7,7 +7,7 @@ from grafana_foundation_sdk.builders import common as options
 from grafana_foundation_sdk.builders import dashboard, heatmap, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common
 from grafana_foundation_sdk.models import dashboard as model
-from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
+from grafana_foundation_sdk.models.heatmap import HeatmapColorMode, HeatmapColorScale
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 from stallwatch import metrics
@@ -151,7 +151,16 @@ def rows(title: str, meaning: str, query: str, legend: str, unit: str) -> heatma
         .max_data_points(200)
         .calculate(False)
         .rows_frame(heatmap.RowsHeatmapOptions().layout(common.HeatmapCellLayout.UNKNOWN))
-        .color(heatmap.HeatmapColorOptions().mode(HeatmapColorMode.OPACITY).fill("red").scheme("Reds").steps(64).min(0))
+        .color(
+            heatmap.HeatmapColorOptions()
+            .mode(HeatmapColorMode.OPACITY)
+            .scale(HeatmapColorScale.LINEAR)
+            .exponent(1)
+            .fill("red")
+            .scheme("Reds")
+            .steps(64)
+            .min(0)
+        )
         .cell_values(heatmap.CellValues().unit(unit))
         .y_axis(heatmap.YAxisConfig().axis_width(_AXIS_PIXELS))
         .show_legend()

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -33,6 +34,7 @@ class _Sitting:
     verdict: object
     drawn_at: float
     due: list[float]
+    job: weakref.ref[JobState] | None = None
     stacks: int = 0
     has_live_graph: bool = False
     is_urgent: bool = False  # the verdict is new, and its page waits for this drawing
@@ -79,6 +81,9 @@ class Curator:
     def _draw(self, case: Case, sitting: _Sitting, scene: Scene, opened_at: float) -> Exhibit:
         running = (job for job in reversed(scene.jobs) if job.name == case.incident.job)
         job = case.attempt.job if case.attempt else next(running, None)
+        if case.attempt is None and sitting.job and sitting.job() is not job:
+            return Exhibit()  # the job has restarted, and its healthy steps must not replace the evidence
+        sitting.job = weakref.ref(job) if job else None
         exhibit = Exhibit(devices=self._devices(case, job, scene, opened_at))
         if job is None:
             return exhibit

@@ -23,8 +23,8 @@ def position_of(graph: WaitGraph, rank: int) -> str:
     if standing is None:
         return "not seen"
     view = standing.view
-    if rank in graph.meetings_of:
-        operation = graph.meetings_of[rank][0].operation
+    if rank in graph.meetings_of and standing.wait:
+        operation = standing.wait.operations[0]  # its own: ranks may enter one meeting from different lines
         return f"in {operation.name}{_at(operation.location)}"
     if view.activity.stopped_seconds is not None:
         return f"stopped{_at(view.activity.location)}"

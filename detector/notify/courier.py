@@ -94,10 +94,10 @@ class Courier:
         return key not in self._outbox.unsaved or now - turn.since >= _STORE_SECONDS
 
     def _priority(self, thread: Thread) -> tuple[object, ...]:
-        """A letter that fails again and again goes last, so that it cannot starve the others."""
+        """A letter that fails again and again goes last among its equals, so that it cannot starve them."""
         urgency = max((SEVERITIES.index(item.incident.severity) for item in thread.waiting), default=-1)
         turn = self._turns[thread.key]
-        return turn.not_before, -urgency, next(iter(thread.waiting), thread.last).at
+        return -urgency, turn.not_before, next(iter(thread.waiting), thread.last).at
 
     async def _deliver(self, thread: Thread, letter: Letter) -> None:
         try:
@@ -118,10 +118,15 @@ class Courier:
         self._account(result, letter, is_given_up)
 
     def _keep_to_the_rate(self, result: Result, now: float) -> None:
-        self._recent.append(now)
+        """Refused tries do not count: a short outage would use up minutes of a route's allowance."""
         most, seconds = self.post.channel.rate or (1, 0.0)
+        pause = result.pause_seconds
+        if result.may_have_arrived:
+            self._recent.append(now)
+        else:
+            pause = max(pause, min(seconds, 1.0))
         is_full = len(self._recent) == most
-        self._not_before = max(now + result.pause_seconds, self._recent[0] + seconds if is_full else now)
+        self._not_before = max(now + pause, self._recent[0] + seconds if is_full else now)
         if result.failure == "gone":
             self._not_before = float("inf")
 

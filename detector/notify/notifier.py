@@ -21,25 +21,46 @@ log = logging.getLogger(__name__)
 
 
 class Notifier:
-    def __init__(self, settings: Settings, database: Database, owner: str, known: list[Incident]) -> None:
+    def __init__(
+        self, settings: Settings, database: Database, owner: str, known: list[Incident], ledger: Ledger
+    ) -> None:
         """Raises StallwatchError if a route is not usable."""
         routes = settings.checked_routes()
         self.outbox = Outbox(routes, owner, awaits_proposals=settings.mode != "dry-run")
         self.couriers = [Courier(name, self.outbox, settings.explorer_url) for name in routes]
+        self.unrouted: list[str] = []  # the open pages that no person is told of
         presence.claim(database.path.parent, owner)
         stored = OutboxStore(database).load()
-        self.outbox.restore(stored, known, lambda other: presence.claim(database.path.parent, other))
+        self.outbox.restore(
+            stored,
+            known,
+            lambda other: presence.claim(database.path.parent, other),
+            lambda incident: bool(ledger.dismissal_of(incident)),
+        )
         stranded = Counter(t.route for t in stored for _ in t.waiting if t.owner == owner and t.route not in routes)
         for name, count in stranded.items():
             log.warning("route %s is no longer set up, and its outbox holds %s", name, wording.count(count, "message"))
 
     def review(self, incidents: list[Incident], ledger: Ledger) -> None:
-        if self.couriers:
-            now = datetime.now(timezone.utc)
-            self.outbox.review(incidents, lambda incident: bool(ledger.silence_of(incident, now.timestamp())), now)
+        if not self.couriers:
+            return
+        now = datetime.now(timezone.utc)
+
+        def is_silenced(incident: Incident) -> bool:
+            return bool(ledger.silence_of(incident, now.timestamp()))
+
+        self.outbox.review(incidents, is_silenced, now)
+        to_people = [route for route in self.outbox.routes.values() if route.type != "grafana"]
+        pages = (item for item in incidents if item.status == "open" and item.severity == "page")
+        unrouted = [p for p in pages if not any(route.matches(p) for route in to_people) and not is_silenced(p)]
+        for page in unrouted:
+            if page.id not in self.unrouted:
+                log.warning("no route tells anyone of page %s, whose owner is %s", page.id, page.owner)
+        self.unrouted = [page.id for page in unrouted]
 
     def problems(self) -> list[str]:
-        return [problem for courier in self.couriers if (problem := courier.problem)]
+        untold = [f"no route tells anyone of page {wording.names(self.unrouted, 3)}"] if self.unrouted else []
+        return [*(problem for courier in self.couriers if (problem := courier.problem)), *untold]
 
     async def flush(self) -> None:
         """Gives the couriers a last moment. What they do not deliver stays in the database."""

@@ -33,15 +33,21 @@ class Outbox:
         self._wanted_at: dict[Key, datetime] = {}
 
     def restore(
-        self, stored: Iterable[Thread], known: Iterable[Incident], may_take_over: Callable[[str], bool]
+        self,
+        stored: Iterable[Thread],
+        known: Iterable[Incident],
+        may_take_over: Callable[[str], bool],
+        is_dismissed: Callable[[Incident], bool] = lambda incident: False,
     ) -> None:
         """Its own threads follow their route's name, so that a mended URL gets what the wrong one missed."""
         self._seen = {incident.id: incident for incident in known}
         for thread in stored:
             route = self.routes.get(thread.route)
-            is_orphan = route and thread.destination == route.destination and (thread.waiting or not self._owner)
+            is_to_close = not thread.last.is_closing and is_dismissed(thread.last.incident)
+            has_work = thread.waiting or is_to_close or not self._owner
+            is_orphan = route and thread.destination == route.destination and has_work
             if route and (thread.owner == self._owner or (is_orphan and may_take_over(thread.owner))):
-                self.threads[thread.key] = thread
+                self.threads[thread.key] = replace(thread, owner=self._owner) if is_to_close else thread
             else:
                 self._others.add(thread.key)
 
@@ -49,10 +55,12 @@ class Outbox:
         """`incidents` are those that are open or were resolved lately."""
         for incident in reversed(incidents):
             before = self._seen.get(incident.id)
-            if incident.status == "open" or before is None or before.verdict != incident.verdict:
-                for name, route in self.routes.items():
-                    if (name, incident.id) not in self._others:
-                        self._follow((name, incident.id), route, incident, is_silenced(incident), now)
+            is_news = incident.status == "open" or before is None or before.verdict != incident.verdict
+            for name, route in self.routes.items():
+                key = (name, incident.id)
+                is_alerting = key in self.threads and not self.threads[key].last.is_closing
+                if (is_news or is_alerting) and key not in self._others:
+                    self._follow(key, route, incident, is_silenced(incident), now)
         self._seen = {incident.id: incident for incident in incidents}
         self._wanted_at = {key: at for key, at in self._wanted_at.items() if key[1] in self._seen}
         for key, thread in list(self.threads.items()):

@@ -34,6 +34,7 @@ class Result:
     failure: Failure | None = None
     pause_seconds: float = 0.0  # that the receiver asks for
     memo: Memo = field(default_factory=dict)
+    may_have_arrived: bool = False
 
 
 class Post:
@@ -48,7 +49,7 @@ class Post:
             try:
                 response, answer = await asyncio.wait_for(self._send(request), TIMEOUT_SECONDS)
             except asyncio.TimeoutError:
-                return Result(f"no answer within {TIMEOUT_SECONDS:.0f} s", "passing")
+                return Result(f"no answer within {TIMEOUT_SECONDS:.0f} s", "passing", may_have_arrived=True)
             except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError) as error:
                 return Result(f"no answer: {self._quoted(_root_cause(error))}", "passing")
             said = f"{response.status_code} {self._quoted(answer.decode(errors='replace'))}".strip()
@@ -58,7 +59,7 @@ class Post:
                 usual = self.channel.throttled_seconds * (response.status_code == 429)
                 pause = _retry_after(response.headers.get("Retry-After", ""))
                 return Result(said, self.channel.failure(response.status_code), usual if pause is None else pause)
-        return Result(said, memo=self.channel.remember(letter, memo, answer))
+        return Result(said, memo=self.channel.remember(letter, memo, answer), may_have_arrived=True)
 
     async def close(self) -> None:
         if self._http:

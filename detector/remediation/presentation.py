@@ -51,7 +51,8 @@ def _with_remediation(incident: Incident, ledger: Ledger, now: float) -> Inciden
     lines = [f"{stamp(at)} {text}" for at, text in sorted(history, key=lambda entry: entry[0])]
     incident = replace(incident, remediation=lines)
     if dismissal:
-        ending = {"status": "resolved", "resolved_at": moment(dismissal.at), "action": "none", "next_steps": []}
+        ended_at = min(filter(None, (incident.resolved_at, moment(dismissal.at))))
+        ending = {"status": "resolved", "resolved_at": ended_at, "action": "none", "next_steps": []}
         return replace(incident, summary=_tagged(incident, "dismissed"), **ending)
     if not works and rests_on_timing(incident):
         by_hand = f"To evict it all the same: {_command('evict', nodes_of(incident)[0])}"

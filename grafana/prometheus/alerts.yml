@@ -73,7 +73,7 @@ groups:
     annotations:
       summary: Route {{ $labels.route }} has dropped a message. The detector's log has the cause.
   - alert: StallwatchPageUntold
-    expr: stallwatch_incident_opened_timestamp_seconds{severity="page"} unless on (job, instance) max by (job, instance) (stallwatch_outbox_oldest_age_seconds) <= 300
+    expr: (stallwatch_incident_opened_timestamp_seconds{severity="page"} unless on (job, instance) max by (job, instance) (stallwatch_outbox_oldest_age_seconds) <= 300) or (stallwatch_incident_opened_timestamp_seconds{severity="page"} and on (job, instance, incident) stallwatch_incident_unrouted)
     for: 0m
     labels:
       severity: page

@@ -119,3 +119,17 @@ tests:
       - expr: round(1000 * rank:stallwatch_lateness_seconds:mean) > 0
         eval_time: 4m
         exp_samples: [{labels: '{training_job="t", rank="2"}', value: 100}]
+
+  - name: its routes work and none takes this page
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_outbox_oldest_age_seconds{route="pager"}', values: 0x5}
+      - {series: 'stallwatch_incident_opened_timestamp_seconds{incident="ab", kind="hang", cause="ecc", severity="page"}', values: 1x5}
+      - {series: 'stallwatch_incident_opened_timestamp_seconds{incident="cd", kind="hang", cause="gc", severity="page"}', values: 1x5}
+      - {series: 'stallwatch_incident_unrouted{incident="cd"}', values: 1x5}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: StallwatchPageUntold
+        exp_alerts:
+          - exp_labels: {severity: page, incident: cd, kind: hang, cause: gc}
+            exp_annotations: {summary: "hang, cause gc: stallwatch incidents cd"}

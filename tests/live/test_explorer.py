@@ -72,6 +72,10 @@ def test_list_history_and_a_hang_of_4096_ranks(bench, tab):
     assert tab.has('[data-testid="stGraphVizChart"] .node') <= 12
     assert "train.py:7 step" in tab.text
     assert "(4,032 ranks) in all_reduce at train.py:212" in tab.text
+    tab.page.go_back()
+    assert tab.shows("1 of 3 incidents")
+    tab.open(f"{url}/nodes").page.get_by_role("link", name="GPU-3").click()
+    assert tab.shows("2 of 3 incidents")
     offenders, nodes = tab.open(f"{url}/nodes").text.split("Repeat offenders")[1].split("\nNodes\n")
     assert all(words in offenders for words in ("GPU-3", "2 times", "ecc (1)", "thermal (1)"))
     assert "never" in nodes.split("node-617")[1]  # a stopped process is not the node's fault
@@ -80,6 +84,10 @@ def test_list_history_and_a_hang_of_4096_ranks(bench, tab):
     tab.open(f"{url}/?incident={small.incident.id}")
     act(tab, "Dismiss", (bench.state / "operator.token").read_text().strip())
     assert tab.shows("ada (explorer): Dismissed: a test")
+    tab.page.get_by_role("link", name="Incidents", exact=True).click()
+    tab.page.get_by_role("link", name="rank 1234 is stopped").click()
+    assert tab.shows("rank 1234 (culprit)")
+    wait_for(lambda: "Recorded" not in tab.settle().text, "the other incident's answer to go")
 
 
 def test_it_is_never_green_while_blind_and_users_text_stays_text(bench, tab, make_feed):
@@ -114,6 +122,7 @@ def test_only_an_operators_token_approves_and_releases(bench, tab, make_node):
     bench.exporter("--detector", detector.url, env=node.environment | secret)
     node.xid(0, 79)
     incident = detector.find(r"Incident (\w+):")
+    assert "refuses this explorer's token" in tab.open(explorer(bench, "--detector", detector.url).url).text
     url = explorer(bench, "--detector", detector.url, env=secret).url
     assert tab.open(f"{url}/?incident={incident}").shows("evict proposed")
     for token in ("", "a-guess"):

@@ -179,3 +179,12 @@ def test_bad_invocation_gets_one_clear_line(bench, arguments, said):
     refused = bench.stallwatch(*arguments)
     assert (refused.wait(), len(refused.err.splitlines()), "s3cr3t" in refused.err) == (2, 1, False)
     assert said in refused.err
+
+
+def test_job_does_not_inherit_the_secrets_of_routes(bench, make_receiver):
+    url = make_receiver().url
+    secrets = {"STALLWATCH_WEBHOOK": url, "STALLWATCH_ROUTES__TEAM__URL": url, "OTHER": "kept"}
+    run = bench.run("env", env=secrets)
+    assert run.wait() == 0
+    assert "OTHER=kept" in run.out
+    assert url not in run.out

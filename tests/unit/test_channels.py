@@ -163,3 +163,18 @@ def test_receiver_that_never_answers_is_a_failed_try(monkeypatch):
         line.run(until=lambda: line.courier.problem)
     assert "no answer within" in line.courier.problem
     assert len(line.courier.waiting) == 1
+
+
+def test_refused_tries_do_not_use_up_a_routes_allowance(make_receiver):
+    receiver = make_receiver("teams")
+    receiver.script = [(500, {}, b"")] * 2
+    Line(receiver.route).tell(others(25)).run()
+    assert len(receiver.accepted) == 25
+
+
+def test_page_that_failed_once_goes_before_the_tickets_that_wait(make_receiver):
+    receiver = make_receiver("slack")
+    receiver.script = [(500, {}, b"")]
+    line = Line(receiver.route).tell([HANG, *others(3, severity="ticket", summary="SLOW")])
+    line.run(until=lambda: len(receiver.accepted) >= 2)
+    assert "HANG" in [request.json["text"].split()[0] for request in receiver.accepted[:2]]

@@ -6,9 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from stallwatch import wording
+from stallwatch.detector.notify.notifier import Notifier
 from stallwatch.detector.notify.outbox import Outbox
 from stallwatch.detector.remediation.ledger import Ledger
-from stallwatch.detector.remediation.records import Silence
+from stallwatch.detector.remediation.presentation import presented
+from stallwatch.detector.remediation.records import Dismissal, Silence
+from stallwatch.detector.store import Database
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Culprit, Incident
 from stallwatch.routes import Route
@@ -227,3 +230,52 @@ def test_first_line_says_what_broke_whose_it_is_and_what_to_do(fields, ending):
     line = wording.headline(replace(HANG, **fields))
     assert line.startswith(HANG.summary)
     assert line.endswith(ending)
+
+
+def test_incident_that_was_dismissed_while_the_detector_was_down_gets_its_resolve():
+    first, second = Told(), Told()
+    first.after(HANG)
+    second.outbox.restore(first.outbox.threads.values(), [OVER], lambda owner: True)
+    assert (second.after(OVER), second.after(OVER)) == (["resolved"], [])
+
+
+@pytest.mark.parametrize(("is_dismissed", "events"), [(True, ["resolved"]), (False, [])])
+def test_killed_runs_alert_is_closed_by_the_next_run_once_it_is_dismissed(is_dismissed, events):
+    killed, later = Told(run="run-1"), Told(run="run-2")
+    killed.after(HANG)
+    later.outbox.restore(killed.outbox.threads.values(), [], lambda owner: True, lambda incident: is_dismissed)
+    assert later.after() == events
+
+
+def test_dismissal_does_not_move_the_end_of_what_was_over():
+    dismissal = Dismissal(
+        id=HANG.id, kind=HANG.kind, cause=HANG.cause, at=START.timestamp() + 600, actor="ada", reason="a test"
+    )
+    ledger = Ledger(dismissals={HANG.id: dismissal})
+    ends = [presented([incident], ledger, dismissal.at)[0].resolved_at for incident in (OVER, HANG)]
+    assert ends == [OVER.resolved_at, START + timedelta(minutes=10)]
+
+
+def test_label_that_no_incident_has_is_refused():
+    with pytest.raises(ValueError, match="'job', 'user'"):
+        Route(labels={"team": "vision"})
+
+
+@pytest.mark.parametrize(
+    ("route", "silences", "unrouted"),
+    [
+        ({"owner": "node"}, [], [HANG.id]),
+        ({"type": "grafana", "secret": "token"}, [], [HANG.id]),
+        ({"owner": "node"}, [Silence(HANG.id, "ada", 0, float("inf"))], []),
+        ({"owner": "job"}, [], []),
+    ],
+)
+def test_page_that_reaches_nobody_is_a_blind_spot(tmp_path, caplog, route, silences, unrouted):
+    settings, ledger = load_settings(routes={"only": {"url": "http://127.0.0.1/", **route}}), Ledger(silences=silences)
+    notifier = Notifier(settings, Database(tmp_path), "", [], ledger)
+    for _ in range(2):
+        notifier.review([HANG], ledger)
+    assert notifier.problems() == [f"no route tells anyone of page {page}" for page in unrouted]
+    assert caplog.text.count("no route tells anyone") == len(unrouted)
+    notifier.review([OVER], ledger)
+    assert notifier.problems() == []
