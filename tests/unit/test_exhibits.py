@@ -77,6 +77,18 @@ def test_graph_of_a_hang_outlives_the_death_of_its_job(tmp_path):
     assert edges(exhibit_of(cluster, tmp_path)) == {("ranks 0-4, 6, 7", "rank 5")}
 
 
+def test_steps_of_a_restarted_job_do_not_replace_the_evidence(tmp_path):
+    with stored_cluster(tmp_path) as cluster:
+        cluster.train(10)
+        cluster.set_gpu(3, HOT)
+        cluster.train(4, slow=[3])
+        cluster.crash(3)
+        cluster.train(20)
+    (slow,) = (incident for incident in cluster.engine.incidents() if incident.cause == "thermal")
+    bands = ExhibitStore(Database(tmp_path)).load(slow.id).heatmap.bands
+    assert [band.ranks for band in bands if band.late_seconds[-1] > 0.02] == ["rank 3"]
+
+
 def test_in_a_mismatch_the_majority_waits_on_the_odd_one(tmp_path):
     with stored_cluster(tmp_path) as cluster:
         cluster.play(4, lambda t: [waiting(r, 8, t, "barrier" if r == 2 else "all_reduce") for r in range(8)])
