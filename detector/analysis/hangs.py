@@ -95,7 +95,7 @@ class HangJudge:
         diagnoses.sort(key=lambda diagnosis: (not self._pages(diagnosis, stall), -diagnosis.state))
         lead = diagnoses[0]
         pages = self._pages(lead, stall)
-        if not pages and (lead.state == State.DECLARED or not self._is_notable(stall, lead.location)):
+        if not pages and (lead.state == State.DECLARED or not self._is_notable(stall, lead)):
             return None
         return self._blame(diagnoses, stall, pages)
 
@@ -131,11 +131,12 @@ class HangJudge:
         is_quiet_too_long = diagnosis.state == State.QUIET and diagnosis.seconds >= quiet_limit
         if is_quiet_too_long and self._is_notable(stall):
             return True
-        return self._has_passed(stall, max(limits.working_seconds, self._usual, survived))
+        return self._has_passed(stall, max(limits.working_seconds, self._usual, survived), _unexcused(diagnosis, stall))
 
-    def _is_notable(self, stall: Stall, location: str | None = None) -> bool:
+    def _is_notable(self, stall: Stall, lead: Diagnosis | None = None) -> bool:
+        location, seconds = (lead.location, _unexcused(lead, stall)) if lead else (None, None)
         survived = self._limits.gap_multiple * self._job.survived.get(location, 0.0) if location else 0.0
-        return self._has_passed(stall, max(self._limits.stall_seconds, self._usual, survived))
+        return self._has_passed(stall, max(self._limits.stall_seconds, self._usual, survived), seconds)
 
     def _has_passed(self, stall: Stall, limit: float, seconds: float | None = None) -> bool:
         """No limit exceeds half the operation's timeout: a person needs the other half."""
@@ -234,3 +235,8 @@ def _impact(waiters: Collection[int], seconds: float, timed_out: bool) -> str:
     if timed_out:
         return f"{who} failed waiting" + (f" after {wording.duration(seconds)}" if seconds >= 1 else "")
     return f"{who} waiting for {wording.duration(seconds)}"
+
+
+def _unexcused(diagnosis: Diagnosis, stall: Stall) -> float:
+    """A rank that has just left a declared phase needs a moment to reach the collective."""
+    return min(stall.seconds, diagnosis.view.seen_at - diagnosis.view.in_phase_at)

@@ -22,6 +22,7 @@ class RankView:
         self.report = report
         self.seen_at = seen_at
         self.activity = report.activity  # as it last was before the rank ended
+        self.in_phase_at = float("-inf")  # when it was last seen within the limit of a declared phase
         self.exporter = ""
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
@@ -86,6 +87,8 @@ class JobState:
             self._note_recovery(before, activity)
             view.activity = activity
         view.report, view.seen_at = report, seen_at
+        if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
+            view.in_phase_at = seen_at
         if report.stacks:
             view.stacks, view.stacks_at = report.stacks, seen_at
         elif view.stacks and report.ending is None and seen_at - activity.idle_seconds > view.stacks_at:

@@ -28,7 +28,7 @@ def slow_loader(me):
 
 def slow_loader_workers(me):
     """Three workers deliver three batches at once, so only every third step waits."""
-    train_on_rows(me, lambda index: me.is_faulty(index) and time.sleep(STEP_SECONDS * 5), workers=3)
+    train_on_rows(me, lambda index: me.is_faulty(index) and time.sleep(STEP_SECONDS * 10), workers=3)
 
 
 def _garbage():

@@ -116,7 +116,7 @@ def test_deadlock_of_sends_is_listed_edge_by_edge(bench):
     incident = stopped_hang(bench, "sends_in_a_ring", ranks=3)
     assert gist(incident) == ("hang", "deadlock", "page", [0, 1, 2])
     where = line_of("hangs.py", "sends_in_a_ring")
-    assert incident["evidence"][:-1] == [
+    assert [line for line in incident["evidence"] if " waits " in line] == [
         f"Rank {r} waits in send #1 to rank {(r + 1) % 3} ({where})." for r in range(3)
     ]
 

@@ -52,6 +52,14 @@ def test_limits(seconds, culprit, expected):
     assert outcome(judge(stall(seconds, **culprit))) == expected
 
 
+@pytest.mark.parametrize(("since", "quiet", "expected"), [(0.3, 0.1, None), (15, 0.1, NAMED), (61, 61, PAGED)])
+def test_time_in_a_declared_phase_does_not_count_once_it_is_left(since, quiet, expected):
+    job = job_of(stall(700, quiet_seconds=0.1, phase=Phase("evaluation", 700, 3600)))
+    for item in stall(700 + since, quiet_seconds=quiet):
+        job.update(item, since)
+    assert outcome(find_stop(job, since, Thresholds())) == expected
+
+
 def test_no_limit_exceeds_half_the_timeout():
     assert outcome(judge(stall(14, timeout=30))) == NAMED
     assert outcome(judge(stall(16, timeout=30))) == PAGED
