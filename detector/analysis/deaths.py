@@ -51,7 +51,7 @@ def find_death(job: JobState, dead: list[RankView], limits: Thresholds) -> Findi
         graph = WaitGraph(standings_at_death(job, None))
         if finding := HangJudge(job, graph, limits, timed_out=True).mismatch():
             return finding
-    if first_causes:
+    if first_causes and not _follow_a_leaver(job, first_causes, victims):
         return _crash(job, first_causes, victims, limits)
     if victims:
         return _gave_up(job, victims, first, limits)
@@ -85,6 +85,27 @@ def _first_causes(suspects: list[RankView], victims: list[RankView]) -> list[Ran
         if view.ending
         and endings.explain(view.ending) == endings.explain(lead.ending)
         and onset(view) - onset(lead) <= (_SAME_BUG_SECONDS if failed else 0.0)
+    ]
+
+
+def _follow_a_leaver(job: JobState, ended: list[RankView], victims: list[RankView]) -> bool:
+    """A quick launcher ends the last ranks as the first victim goes. They are not why the victims failed."""
+    errors_from = min(map(onset, victims), default=float("inf"))
+    if not all(view.ending and endings.stop_signal(view.ending) and onset(view) > errors_from for view in ended):
+        return False
+    return bool(_leavers(job, WaitGraph(standings_at_death(job, None)), [*victims, *ended]))
+
+
+def _leavers(job: JobState, graph: WaitGraph, others: list[RankView]) -> list[int]:
+    return [
+        rank
+        for rank in graph.missed_by
+        if (view := job.ranks.get(rank))
+        and view not in others
+        and (
+            has_left(view, [m.operation for m in graph.missed_by[rank]])
+            or (view.ending and endings.is_clean(view.ending))
+        )
     ]
 
 
@@ -162,16 +183,7 @@ def _held_seconds(view: RankView, culprit: RankView, limits: Thresholds) -> floa
 def _gave_up(job: JobState, victims: list[RankView], first: float, limits: Thresholds) -> Finding:
     """Only victims have failed, so the graph must say whom they failed on."""
     graph = WaitGraph(standings_at_death(job, None))
-    leavers = [
-        rank
-        for rank in graph.missed_by
-        if (view := job.ranks.get(rank))
-        and view not in victims
-        and (
-            has_left(view, [m.operation for m in graph.missed_by[rank]])
-            or (view.ending and endings.is_clean(view.ending))
-        )
-    ]
+    leavers = _leavers(job, graph, victims)
     judge = HangJudge(job, graph if leavers else WaitGraph(standings_at_death(job, first)), limits, timed_out=True)
     finding = judge.absentees(leavers) if leavers else judge.judge()
     if finding and (finding.culprits or finding.lasted_seconds >= limits.stuck_seconds):

@@ -121,6 +121,16 @@ def test_one_rank_terminated_while_its_peers_ran_on_is_a_crash():
     assert (finding.kind, finding.cause, finding.ranks) == ("crash", "process_died", {1})
 
 
+@pytest.mark.parametrize(("terminated_ago", "cause", "rank"), [(4.99, "exited_early", 1), (5.3, "process_died", 2)])
+def test_rank_that_a_quick_launcher_ends_is_not_blamed_for_one_that_left(terminated_ago, cause, rank):
+    closed = Raised("RuntimeError", "gloo: Connection closed by peer")
+    victim = waiting(0, 3, 5.4, ending=Ending(5.1, 5, 1, raised=closed))
+    leaver = report(1, 3, idle=5.2, ending=Ending(5.2, 5.15, 0))
+    ended = waiting(2, 3, 5.4, ending=Ending(terminated_ago, terminated_ago, signal=signal.SIGTERM))
+    finding = judge([victim, leaver, ended])
+    assert (finding.cause, finding.ranks) == (cause, {rank})
+
+
 def test_ranks_that_nccls_watchdog_aborts_are_victims_of_the_one_that_ran_out_of_memory():
     aborted = [waiting(rank, 3, 605, timeout=600, ending=Ending(5, 5, signal=signal.SIGABRT)) for rank in (0, 2)]
     raised = Raised("OutOfMemoryError", "CUDA out of memory", "train.py:3")
