@@ -41,7 +41,8 @@ class SavingJob:
         put(self.folder / "hot", node.uuids[index])
 
     def has_lost_no_step(self):
-        return self.steps() == list(range(len(self.steps())))
+        steps = self.steps()  # read once, since the job may still run
+        return steps == list(range(len(steps)))
 
 
 def audit(bench):

@@ -52,9 +52,11 @@ def test_demo_ends_with_the_explorer_open_on_its_incident(bench, tab):
     assert psutil.wait_procs(started, timeout=20)[1] == []
 
 
-def test_list_history_and_a_hang_of_4096_ranks(bench, tab):
+@pytest.mark.parametrize("ranks", [1280, 4096])
+@pytest.mark.thorough(but=("1280",))
+def test_list_history_and_a_large_hang(bench, tab, ranks):
     """Simulated."""
-    with stored_cluster(bench.state, nodes=2048) as large:
+    with stored_cluster(bench.state, nodes=ranks // 2) as large:
         large.train(3)
         hang_in_three_dimensions(large, culprit=1234, seconds=2.5)
     for fault in (HOT, ECC):
@@ -71,7 +73,7 @@ def test_list_history_and_a_hang_of_4096_ranks(bench, tab):
     assert tab.shows("rank 1234 (culprit)")
     assert tab.has('[data-testid="stGraphVizChart"] .node') <= 12
     assert "train.py:7 step" in tab.text
-    assert "(4,032 ranks) in all_reduce at train.py:212" in tab.text
+    assert f"({ranks - 64:,} ranks) in all_reduce at train.py:212" in tab.text
     tab.page.go_back()
     assert tab.shows("1 of 3 incidents")
     tab.open(f"{url}/nodes").page.get_by_role("link", name="GPU-3").click()

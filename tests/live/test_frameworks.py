@@ -32,7 +32,7 @@ def test_healthy(start):
 @pytest.mark.parametrize(
     ("fault", "cause", "severity"), [("hang", "data_loader", "page"), ("crash", "exception", None)]
 )
-@pytest.mark.thorough(but=("spawn-crash",))
+@pytest.mark.thorough
 def test_fault_in_the_dataset(start, fault, cause, severity):
     run = start(fault)
     assert run.wait() != 0

@@ -98,6 +98,7 @@ def test_rank_in_a_frozen_cgroup_is_stopped_although_it_looks_asleep(freezer, be
     assert gist(run.only_incident()) == ("hang", "process_stopped", "page", [1])
 
 
+@pytest.mark.thorough
 def test_mismatch_without_a_majority_shows_both_sides(bench):
     incident = stopped_hang(bench, "ran_out_of_data", ranks=2)
     assert gist(incident) == ("hang", "collective_mismatch", "page", [0, 1])

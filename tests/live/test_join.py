@@ -49,6 +49,7 @@ def test_slow_rank_is_not_joined_to_the_hot_gpu_that_has_its_number(bench, node)
     assert {item["action"] for item in run.incidents()} == {"none"}
 
 
+@pytest.mark.thorough
 def test_slow_loader_on_a_gpu_that_idles_down(bench, node):
     node.set_gpu(PLACES[1], {"reasons": IDLE, "clock.1": 345, "busy": 0, "generation": 1})
     run = start(bench, node, "slow.py", "slow_loader", slower=0.5, fault_step=60)
@@ -76,6 +77,7 @@ def test_hung_rank_on_a_broken_gpu_is_one_incident(bench, node, scenario, cause,
     assert names_gpu_of_rank_1(incident, node)
 
 
+@pytest.mark.thorough
 def test_applications_xid_under_a_hung_rank_blames_no_hardware(bench, node):
     run = start(bench, node, "hangs.py", "lock", ("--on-hang", "stop"), fault_step=80)
     bench.wait_for_mark()
@@ -114,6 +116,7 @@ def test_gpu_processes_without_hooks_are_a_blind_spot_and_then_a_ticket(bench, n
 
 
 @pytest.mark.parametrize("way", ["file", "stdout"])
+@pytest.mark.thorough(but=("stdout",))
 def test_nccl_log_is_followed_and_an_earlier_jobs_is_not(bench, node, way):
     old = (
         "host:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 8[0] [send] via NET/Socket/0\nx NCCL INFO Using network Socket\n"

@@ -79,6 +79,7 @@ def test_jobs_own_sitecustomize_still_runs_and_modules_in_its_folder_do_not_shad
 
 
 @pytest.mark.parametrize(("script", "scenario"), [("healthy.py", "steady"), ("hangs.py", "stopped")])
+@pytest.mark.thorough(but=("hangs.py",))
 def test_ctrl_c_at_a_terminal_leaves_no_process_no_ring_and_no_crash(bench, script, scenario):
     terminal, device = pty.openpty()
     job = bench.job(script, scenario, [*TORCHRUN, "--nproc-per-node=2"], steps=5000)
@@ -144,6 +145,7 @@ def test_job_runs_when_there_is_no_room_for_rings(bench):
     assert "the job is not watched" in run.err
 
 
+@pytest.mark.thorough
 def test_rank_may_name_its_job_node_and_gpu_after_the_rendezvous(bench):
     run = bench.run(*bench.job("hangs.py", "names_itself"), flags=("--on-hang", "stop"))
     assert run.wait() == 124

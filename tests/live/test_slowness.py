@@ -26,6 +26,7 @@ def verdict(bench, script, scenario, expected, **settings):
         ("collects_garbage", 3, 0, 0, "gc"),
     ],
 )
+@pytest.mark.thorough(but=("straggler-4", "straggler-3", "slow_loader-", "collects"))
 def test_straggler_is_named_with_its_cause(bench, scenario, ranks, culprit, slower, cause):
     expected = ("straggler", cause, "ticket")
     _, incident = verdict(bench, "slow.py", scenario, expected, ranks=ranks, culprit=culprit, slower=slower)
@@ -34,6 +35,7 @@ def test_straggler_is_named_with_its_cause(bench, scenario, ranks, culprit, slow
 
 
 @pytest.mark.alone
+@pytest.mark.thorough
 def test_straggler_in_a_loop_with_no_model_gets_its_line_and_its_slowdown(bench):
     expected = ("straggler", "user_code", "ticket")
     run, incident = verdict(bench, "slow.py", "straggler_without_a_model", expected, slower=0.5, fault_step=0)
@@ -53,6 +55,7 @@ def test_straggler_in_a_loop_with_no_model_gets_its_line_and_its_slowdown(bench)
         ("slow.py", "collects_garbage_in_turn", 3, "gc"),
     ],
 )
+@pytest.mark.thorough(but=("healthy.py-heavy_last_stage-4",))
 def test_imbalance_is_an_info_that_blames_nobody(bench, script, scenario, ranks, cause):
     _, incident = verdict(bench, script, scenario, ("imbalance", cause, "info"), ranks=ranks)
     assert incident["culprits"] == []

@@ -110,6 +110,7 @@ def test_link_that_becomes_slow_is_a_slow_network_and_was_nothing_before(nodes, 
 
 
 @pytest.mark.alone
+@pytest.mark.thorough
 def test_slow_link_on_a_port_whose_rate_fell_names_the_port(nodes, bench, devices):
     with rdma_traffic(devices):
         run, _ = launch(bench, nodes, "slow.py", "large_reductions", 1, devices=devices, steps=5000, fault_step=130)
@@ -135,6 +136,7 @@ def test_nodes_that_reach_the_detector_and_not_each_other_are_a_partition(nodes,
     assert "between [node-0] and [node-1]" in incident["summary"]
 
 
+@pytest.mark.thorough
 def test_cut_that_a_dead_port_explains_names_the_port(nodes, bench, devices):
     with rdma_traffic(devices):
         run, _ = launch(bench, nodes, "slow.py", "large_reductions", 1, devices=devices, steps=5000, fault_step=60)
