@@ -13,7 +13,7 @@ from .diagnosis import Diagnosis, State, diagnose, tell_stacks
 from .finding import Finding
 from .job import JobState, shortened
 from .mismatch import find_mismatch
-from .wait_graph import Meeting, WaitGraph
+from .wait_graph import Meeting, WaitGraph, counterparts
 
 RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang restart` does that by itself."
 
@@ -170,8 +170,7 @@ class HangJudge:
         if not meetings or self._graph.culprits():
             return None
         stall = self._stall_around([rank for meeting in meetings for rank in meeting.waiters])
-        together = min(self._graph.standings[rank].waited_seconds for rank in meetings[0].waiters)
-        stall = replace(stall, seconds=together)  # until the last one came, it was an ordinary wait
+        stall = replace(stall, seconds=self._seconds_together(meetings[0]))
         if not self._is_notable(stall):
             return None
         headline = f"every member is inside {meetings[0].describe()}, and it does not finish"
@@ -180,6 +179,15 @@ class HangJudge:
         evidence = f"No rank is missing and their calls match, so the fault lies below PyTorch ({', '.join(versions)})."
         steps = ["Check the network between the group's nodes, their GPUs, and the NCCL log.", *finding.next_steps]
         return replace(finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps)
+
+    def _seconds_together(self, meeting: Meeting) -> float:
+        """Until the last one came, it was an ordinary wait. One that has only just come is not yet a waiter."""
+        seconds = [self._graph.standings[rank].waited_seconds for rank in meeting.waiters]
+        members, channel = counterparts(meeting.waiters[0], meeting.operation, meeting.group)
+        for rank in () if self._timed_out else set(members).difference(meeting.waiters):
+            if view := self._job.ranks.get(rank):
+                seconds.append(view.seen_at - view.advanced_at.get(channel, float("-inf")))
+        return min(seconds)
 
     def _is_past_quiet_limit(self, stall: Stall) -> bool:
         is_starting = all(self._job.ranks[rank].activity.starting_up for rank in stall.waiters)

@@ -23,6 +23,7 @@ class RankView:
         self.seen_at = seen_at
         self.activity = report.activity  # as it last was before the rank ended
         self.in_phase_at = float("-inf")  # when it was last seen within the limit of a declared phase
+        self.advanced_at: dict[str, float] = {}  # by channel
         self.exporter = ""
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
@@ -86,6 +87,11 @@ class JobState:
         if report.ending is None:
             self._note_recovery(before, activity)
             view.activity = activity
+        if (earlier := view.frontier.reached) != report.frontier.reached:
+            view.advanced_at = {
+                channel: view.advanced_at.get(channel, float("-inf")) if earlier.get(channel) == count else seen_at
+                for channel, count in report.frontier.reached.items()
+            }
         view.report, view.seen_at = report, seen_at
         if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
             view.in_phase_at = seen_at

@@ -60,6 +60,16 @@ def test_time_in_a_declared_phase_does_not_count_once_it_is_left(since, quiet, e
     assert outcome(find_stop(job, since, Thresholds())) == expected
 
 
+@pytest.mark.parametrize("arrived", [waiting(1, 3, 0.01), report(1, 3, reached=10)], ids=["inside", "through"])
+def test_late_rank_that_has_just_come_does_not_turn_the_wait_into_a_fault_of_the_network(arrived):
+    job = job_of(stall(120, quiet_seconds=0.1))
+    job.update(arrived, 0.1)
+    assert find_stop(job, 0.1, Thresholds()) is None
+    for item in (waiting(0, 3, 190), waiting(2, 3, 190), report(1, 3, reached=10, idle=70)):
+        job.update(item, 70)
+    assert outcome(find_stop(job, 70, Thresholds())) == PAGED
+
+
 def test_no_limit_exceeds_half_the_timeout():
     assert outcome(judge(stall(14, timeout=30))) == NAMED
     assert outcome(judge(stall(16, timeout=30))) == PAGED
