@@ -121,7 +121,8 @@ def _ended_in_cleanup(view: RankView) -> bool:
 def _without_proof(view: RankView, stall_seconds: float, limits: Thresholds) -> Diagnosis:
     activity, name, location = view.activity, f"Rank {view.rank}", _location(view)
     quiet = activity.quiet_seconds
-    holds_gil = activity.pulse_age >= _HELD_GIL_SECONDS
+    # On a loaded node a pulse can be late. The GIL explains a pause only if it was held for most of it.
+    holds_gil = activity.pulse_age >= max(_HELD_GIL_SECONDS, quiet / 2)
     cause, doing, stuck = {
         "loader": ("data_loader", "is loading data", "is stuck in its data loader"),
         "gc": ("gc", "is collecting garbage", "is stuck collecting garbage"),

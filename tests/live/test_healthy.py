@@ -1,5 +1,6 @@
 """Healthy gloo jobs that look like faults. They run under `--on-hang stop`, with limits shorter than their pauses."""
 
+import re
 import signal
 import sys
 
@@ -31,7 +32,7 @@ def test_job_that_simply_ends_raises_nothing(bench, ranks):
         ("evaluates_alone", 0, "stack keeps changing"),
         ("saves_alone_to_slow_storage", 0, "is working"),
         ("waits_for_a_busy_child", 1, "child process that is busy"),
-        ("compiles", 2, "is working"),  # its last sign may be the compiler's imports
+        ("compiles", 2, "is working|is inside torch.compile"),  # its last sign may be the compiler's imports
         ("tokenises_at_start", 0, "has not finished a training step"),
     ],
 )
@@ -39,7 +40,7 @@ def test_job_that_simply_ends_raises_nothing(bench, ranks):
 def test_rank_that_works_alone_is_named_but_never_pages(bench, scenario, culprit, said):
     (hang,) = [incident for incident in finished(bench, scenario, culprit=culprit) if incident["kind"] == "hang"]
     assert (blamed(hang), hang["action"], hang["status"]) == ([culprit], "none", "resolved")
-    assert said in hang["evidence"][0]
+    assert re.search(said, hang["evidence"][0])
 
 
 @pytest.mark.parametrize(

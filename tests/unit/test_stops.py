@@ -70,6 +70,11 @@ def test_late_rank_that_has_just_come_does_not_turn_the_wait_into_a_fault_of_the
     assert outcome(find_stop(job, 70, Thresholds())) == PAGED
 
 
+@pytest.mark.parametrize(("pulse_age", "cause"), [(1.8, "user_code"), (60, "gil_held")])
+def test_one_late_pulse_is_not_a_held_gil(pulse_age, cause):
+    assert judge(stall(61, pulse_age=pulse_age)).cause == cause
+
+
 def test_no_limit_exceeds_half_the_timeout():
     assert outcome(judge(stall(14, timeout=30))) == NAMED
     assert outcome(judge(stall(16, timeout=30))) == PAGED
