@@ -84,7 +84,7 @@ def page(title: str, overview: Overview, height: int, width: int) -> RenderableT
     tone, words = condition(overview)
     room = max(height - _FRAME_LINES, 6)
     remarks = [*(f"Blind  {spot}" for spot in overview.blind_spots), *(f"Note   {note}" for note in overview.notices)]
-    lines = [_line(remark) for remark in _cut(remarks, room // 4)]
+    lines = [_line(remark) for remark in wording.first_lines(remarks, room // 4)]
     now = datetime.now(timezone.utc)
     summary_lines = _SUMMARY_LINES if len(overview.incidents) * _SUMMARY_LINES <= room // 2 else 1
     incidents = [
@@ -123,10 +123,6 @@ def _line(text: str, tone: str | None = None) -> Text:
 def _wrapped(text: str, width: int, most: int) -> Text:
     lines = textwrap.wrap(printable(text), width, max_lines=most, placeholder="…")
     return Text("\n".join(lines), no_wrap=True, overflow="ellipsis")
-
-
-def _cut(lines: list[str], most: int) -> list[str]:
-    return lines if len(lines) <= most + 1 else [*lines[:most], f"... and {len(lines) - most:,} more"]
 
 
 def _table(columns: tuple[str, ...], rows: list[list[Text]], most: int, width: int) -> list[RenderableType]:

@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from stallwatch import metrics, wording
-from stallwatch.incident import SEVERITIES, Owner
+from stallwatch.incident import SEVERITIES, Incident, Owner
 
 from .overview import blind_nodes, faulty_nodes
 from .remediation.records import LIVE
@@ -22,11 +22,12 @@ class DetectorCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        return itertools.chain(self._of_watching(), self._of_losses(), self._of_routes())
+        incidents = [item for item in self._service.current() if item.status == "open"]
+        return itertools.chain(self._of_watching(incidents), self._of_losses(incidents), self._of_routes())
 
-    def _of_watching(self) -> Iterator[Metric]:
+    def _of_watching(self, incidents: list[Incident]) -> Iterator[Metric]:
         service, engine, now = self._service, self._service.engine, time.monotonic()
-        still_open = Counter((item.kind, item.severity) for item in service.current() if item.status == "open")
+        still_open = Counter((item.kind, item.severity) for item in incidents)
         labels = [(kind, severity) for kind in wording.KIND_TAGS for severity in SEVERITIES]
         yield metrics.OPEN_INCIDENTS.family((pair, still_open[pair]) for pair in labels)  # type: ignore[index]
         is_up: dict[str, bool] = {}
@@ -48,9 +49,8 @@ class DetectorCollector(Collector):
         yield metrics.NODE_EVICTED.family(((node,), 1) for node in sorted(ledger.nodes_out))
         yield metrics.ACTIONS_PAUSED.single(ledger.paused_by is not None)
 
-    def _of_losses(self) -> Iterator[Metric]:
+    def _of_losses(self, incidents: list[Incident]) -> Iterator[Metric]:
         engine, price = self._service.engine, self._service.settings.gpu_hour_price
-        incidents = [item for item in self._service.current() if item.status == "open"]
         yield metrics.INCIDENT_INFO.family(
             (
                 (i.id, i.job or "", next(iter(i.nodes), ""), i.kind, i.cause, i.owner, i.severity),

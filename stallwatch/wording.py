@@ -71,6 +71,10 @@ def names(items: Sequence[str], most: int = 6) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
+def first_lines(lines: Sequence[str], most: int) -> Sequence[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"... and {len(lines) - most:,} more"]
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 
 import streamlit as st
 
+from stallwatch import wording
 from stallwatch.terminal import printable
 
 
@@ -49,7 +50,7 @@ def note(*children: str) -> Html:
 
 
 def bullets(lines: Sequence[str], most: int | None = None) -> Html:
-    shown = lines if most is None or len(lines) <= most + 1 else [*lines[:most], f"... and {len(lines) - most:,} more"]
+    shown = lines if most is None else wording.first_lines(lines, most)
     return tag("ul", *(tag("li", line) for line in shown)) if lines else Html()
 
 

@@ -47,15 +47,13 @@ def notify_test(*, webhook: str | None = None, route: str | None = None) -> None
 async def _try(route: Route, explorer_url: str) -> tuple[bool, str]:
     post, incident = Post(route, explorer_url), _sample(route)
     try:
-        first = await post.deliver(Letter(f"msg_{secrets.token_hex(12)}", "opened", incident.opened_at, incident), {})
+        first = await post.deliver(Letter.new("opened", incident.opened_at, incident), {})
         if first.failure:
             return False, first.said
         most, seconds = post.channel.rate or (0, 0.0)
         await asyncio.sleep(seconds if most == 1 else 0)
         now = datetime.now(timezone.utc)
-        ended = Letter(
-            f"msg_{secrets.token_hex(12)}", "resolved", now, replace(incident, status="resolved", resolved_at=now)
-        )
+        ended = Letter.new("resolved", now, replace(incident, status="resolved", resolved_at=now))
         last = await post.deliver(ended, first.memo)
         return (False, f"the sample went, but its resolve got: {last.said}") if last.failure else (True, first.said)
     finally:

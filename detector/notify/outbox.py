@@ -1,7 +1,6 @@
 """Decides what each route is told, and holds it until it is delivered. No I/O."""
 
 import hashlib
-import secrets
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 
@@ -109,7 +108,7 @@ class Outbox:
         return 0 <= (now - self._wanted_at.setdefault(key, now)).total_seconds() < _PROPOSAL_SECONDS
 
     def _add(self, key: Key, event: Event, incident: Incident, now: datetime) -> None:
-        letter = Letter(f"msg_{secrets.token_hex(12)}", event, now, trimmed(incident))
+        letter = Letter.new(event, now, trimmed(incident))
         thread = self.threads.get(key) or Thread(key[0], self.routes[key[0]].destination, self._owner, letter, [])
         waiting, updates = [*thread.waiting, letter], thread.updates + (event == "updated")
         self.threads[key] = replace(thread, last=letter, waiting=waiting, gist=_gist(incident), updates=updates)

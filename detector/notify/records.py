@@ -1,5 +1,6 @@
 """What the outbox keeps in the database. No URL or secret is among it."""
 
+import secrets
 from datetime import datetime
 from typing import Literal
 
@@ -20,6 +21,10 @@ class Letter(Struct, frozen=True):
     event: Event
     at: datetime
     incident: Incident
+
+    @classmethod
+    def new(cls, event: Event, at: datetime, incident: Incident) -> "Letter":
+        return cls(f"msg_{secrets.token_hex(12)}", event, at, incident)
 
     @property
     def is_closing(self) -> bool:

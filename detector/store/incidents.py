@@ -24,10 +24,6 @@ class IncidentStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def save(self, stored: list[StoredIncident]) -> None:
-        with self._database.writing() as connection:
-            self.write(connection, stored)
-
     def write(self, connection: sa.Connection, stored: list[StoredIncident]) -> None:
         for item in stored:
             incident = item.incident

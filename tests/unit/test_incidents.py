@@ -96,7 +96,9 @@ def test_killing_a_victim_of_a_known_hang_does_not_move_the_blame(engine):
 
 def test_restarted_detector_carries_on_with_the_same_incident(engine, tmp_path):
     tell(engine, 10, hung(10))
-    IncidentStore(Database(tmp_path)).save([StoredIncident(engine.incidents()[0], "", ["exporter"])])
+    database = Database(tmp_path)
+    with database.writing() as connection:
+        IncidentStore(database).write(connection, [StoredIncident(engine.incidents()[0], "", ["exporter"])])
     (stored,) = IncidentStore(Database(tmp_path)).still_open()
     assert stored.incident == engine.incidents()[0]
     successor = Engine(Settings())
