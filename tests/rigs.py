@@ -197,6 +197,8 @@ class Run(Process):
         return wait_for(look, lambda: f"{fields} in {self.incidents()}\n{self.err[-3000:]}")
 
     def only_incident(self):
+        # The report follows the audit log and the webhooks by a moment.
+        wait_for(lambda: self.incidents() or self.popen.poll() is not None, lambda: f"one in:\n{self.err[-3000:]}")
         incidents = self.incidents()
         assert len(incidents) == 1, f"{[item['summary'] for item in incidents]}\n{self.err[-3000:]}"
         return incidents[0]

@@ -82,7 +82,7 @@ def test_job_that_cannot_save_is_stopped_only_with_approval(bench, job, node):
     job.overheat(node, 1)
     waiting = logged(bench, "stopping it needs approval")
     assert "would be lost" in logged(bench, "Proposed to evict").text
-    wait_for(lambda: f"stallwatch approve {waiting.incident}" in run.incidents()[0]["next_steps"], "the command")
+    wait_for(lambda: f"stallwatch approve {waiting.incident}" in run.only_incident()["next_steps"], "the command")
     job.go_on()
     assert ask(bench, "approve", waiting.incident[:5]).wait() == 0
     assert run.wait() == 75
