@@ -43,6 +43,8 @@ class Case:
     gpu_hours: float = 0.0
     occurrences: int = 1
     notes: list[str] = field(default_factory=list)
+    shown: object = None  # the verdict that the evidence showed when it was last told
+    kept: object = None  # the verdict of which there is a snapshot
 
     @property
     def topic(self) -> str:
@@ -68,6 +70,15 @@ class Case:
 
     def told(self, finding: Finding, subject: str, impact: str, notes: list[str], blind_spots: list[str]) -> Incident:
         """The incident with `finding` as its verdict."""
+        if finding.urgency >= SEVERITIES.index(self.incident.severity):  # else the evidence no longer shows all of it
+            self.shown = (
+                finding.kind,
+                finding.cause,
+                finding.owner,
+                finding.severity,
+                finding.action,
+                finding.culprits,
+            )
         said = (
             f"{wording.KIND_TAGS[finding.kind]} {subject}",
             finding.headline,

@@ -154,7 +154,8 @@ class Casebook:
         times = [f"This has happened {case.occurrences} times in this job."] if case.occurrences > 1 else []
         impact = finding.impact + (f" for {wording.duration(lasted)}" if finding.slowdown else "")
         new = case.told(finding, job.name, impact, [*times, *case.notes], blind_spots)
-        cost = self._cost(case, job.world_size * finding.lost_share, job.has_gpus) if finding.lost_share else None
+        has_cost = finding.lost_share and (lasted or not job.hindsight)
+        cost = self._cost(case, job.world_size * finding.lost_share, job.has_gpus) if has_cost else None
         new = replace(new, job=job.name, labels=job.labels, cost=cost)
         self.reword(case, new, now, at_once=is_first or finding.while_ending)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from msgspec.structs import replace as replace_fields
@@ -13,7 +14,9 @@ from stallwatch.settings import Settings
 
 from .analysis import (
     Finding,
+    Hardware,
     Investigation,
+    JobState,
     Scene,
     find_device_faults,
     is_settling,
@@ -25,6 +28,8 @@ from .casebook import Casebook
 from .device_cases import review_devices
 from .exhibits import Curator
 from .fleet import Attempt, Fleet
+from .replay.capture import capture, memory_of
+from .replay.snapshot import Memory, Snapshot
 from .restarts import RestartLog
 from .survey import Survey
 
@@ -49,6 +54,7 @@ class Engine:
         self.fleet = Fleet()
         self.casebook = Casebook(settings.gpu_hour_price)
         self.curator = Curator()
+        self.unsaved_snapshots: dict[str, Snapshot] = {}
         self.errors: Counter[str] = Counter()
         self.watched_gpu_seconds = 0.0
         self.limits = settings.thresholds
@@ -90,7 +96,7 @@ class Engine:
                     if memo.failure is None:
                         log.exception("the analysis of %r failed", job.name)
                     memo.failure = f"its analysis failed: {type(error).__name__}: {error}"
-                self._draw(attempt, scene)
+                self._keep(attempt, scene)
             if job.is_closed or now - max(view.seen_at for view in views) > _GIVE_UP_SECONDS:
                 self.survey.remember(attempt, list(self.casebook.cases.values()), now)
                 self._restarts.forget(attempt)
@@ -99,30 +105,65 @@ class Engine:
                 del self._memos[attempt]
                 self._requests.pop(attempt, None)
         self._judge_devices(scene)
-        self._draw(None, scene)
+        self._keep(None, scene)
         self.curator.forget(self.casebook.cases, scene)
         self.casebook.expire(self.fleet.attempts, now)
         self.fleet.forget_old_exporters(now)
 
-    def _draw(self, attempt: Attempt | None, scene: Scene) -> None:
+    def judge_once(
+        self,
+        subject: Investigation | None,
+        hardware: Hardware,
+        now: float,
+        other_jobs: Sequence[JobState] = (),
+        failures: int = 0,
+    ) -> None:
+        """One look at a state that comes from files or from a snapshot. Unlike `judge`, it lets errors through."""
+        self.fleet.hardware = hardware
+        jobs = [*([subject.job] if subject else []), *other_jobs]
+        self.fleet.attempts = [Attempt((job.name, ""), job, now) for job in jobs]
+        scene = self._scene(now)
+        if subject:
+            attempt = self.fleet.attempts[0]
+            self._memos[attempt] = _Memo(subject)
+            self._restarts.recall(attempt, failures, now)
+            self._judge(attempt, self._memos[attempt], scene)
+            self._keep(attempt, scene)
+        self._review_devices(scene)
+        self._keep(None, scene)
+
+    def _keep(self, attempt: Attempt | None, scene: Scene) -> None:
+        """The evidence and the pictures of what was found just now."""
         for case in self.casebook.cases.values():
             if case.is_open and case.attempt is attempt and case.found_at == scene.now:
                 try:
+                    if case.shown != case.kept:
+                        case.kept = case.shown
+                        snapshot = capture(case, scene, self._memory(attempt), self._settings)
+                        self.unsaved_snapshots[case.incident.id] = snapshot
                     self.curator.review(case, scene, self.casebook.wall_clock())
                 except Exception:  # the verdict stands without its pictures
                     self.errors["exhibits"] += 1
                     log.exception("incident %s could not be drawn", case.incident.id)
 
+    def _memory(self, attempt: Attempt | None) -> Memory:
+        if attempt is None:
+            return Memory()
+        return memory_of(self._memos[attempt].investigation, self._restarts.failures_before(attempt))
+
     def _scene(self, now: float) -> Scene:
         return Scene(self.fleet.hardware, [a.job for a in self.fleet.attempts if a.job.ranks], now, self.limits)
 
+    def _review_devices(self, scene: Scene) -> None:
+        found = [
+            replace(item, finding=policy.apply(item.finding, None, self._settings))
+            for item in find_device_faults(scene)
+        ]
+        review_devices(self.casebook, found, self.fleet.attempts, scene)
+
     def _judge_devices(self, scene: Scene) -> None:
         try:
-            found = [
-                replace(item, finding=policy.apply(item.finding, None, self._settings))
-                for item in find_device_faults(scene)
-            ]
-            review_devices(self.casebook, found, self.fleet.attempts, scene)
+            self._review_devices(scene)
             self._device_failure = None
         except Exception as error:
             self.errors["analysis"] += 1

@@ -17,7 +17,7 @@ from stallwatch.incident import REPORT_VERSION, Incident
 from stallwatch.terminal import printable, say, wants_colour
 
 from . import summary as summaries
-from .source import StateDirectory, open_source
+from .source import StateDirectory, open_source, the_one
 from .store import FILE_NAME
 
 Switch = Annotated[bool, Parameter(negative=())]
@@ -60,9 +60,7 @@ def incidents(
     found, status = source.find(id), source.status()
     if isinstance(source, StateDirectory) and source.is_empty:
         say(f"{source.url} holds no {FILE_NAME}: no job has been watched with this state directory")
-    if id and len(found) != 1:
-        problem = f"matches {len(found)} incidents; give more of it" if found else "matches no incident"
-        raise StallwatchError(f"{id!r} {problem} in {source.url}")
+    found = [the_one(found, id, source)] if id else found
     found = [item for item in found if id or not (start and item.resolved_at and item.resolved_at < start)]
     entries = [
         entry for entry in (source.audit() if summary or audit else ()) if not id or entry.incident == found[0].id

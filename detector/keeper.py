@@ -8,7 +8,8 @@ from stallwatch.exhibit import Exhibit
 from .engine import Engine
 from .notify.outbox import Outbox
 from .notify.records import Key, Thread
-from .store import Database, ExhibitStore, IncidentStore, OutboxStore, StoredIncident
+from .replay.snapshot import Snapshot
+from .store import Database, EvidenceStore, ExhibitStore, IncidentStore, OutboxStore, StoredIncident, packed
 
 
 class Keeper:
@@ -25,13 +26,22 @@ class Keeper:
             cases = [casebook.cases[incident_id] for incident_id in casebook.unsaved]
             stored = [StoredIncident(case.incident, case.launch[1], sorted(case.exporters)) for case in cases]
             threads, exhibits = {key: outbox.threads.get(key) for key in outbox.unsaved}, dict(curator.unsaved)
-            if not (stored or threads or exhibits):
-                return
-            await asyncio.to_thread(self._write, stored, threads, exhibits)
+            snapshots = dict(self._engine.unsaved_snapshots)
+            if stored or threads or exhibits:
+                await asyncio.to_thread(self._write, stored, threads, exhibits)
             pairs = zip(cases, stored, strict=True)
             casebook.unsaved -= {item.incident.id for case, item in pairs if case.incident is item.incident}
             outbox.unsaved -= {key for key, thread in threads.items() if outbox.threads.get(key) is thread}
             curator.unsaved = {name: item for name, item in curator.unsaved.items() if exhibits.get(name) is not item}
+            if snapshots:  # last, so that a page does not wait for a large job's
+                await asyncio.to_thread(self._write_evidence, snapshots)
+                newer = self._engine.unsaved_snapshots.items()
+                self._engine.unsaved_snapshots = {name: item for name, item in newer if snapshots.get(name) is not item}
+
+    def _write_evidence(self, snapshots: Mapping[str, Snapshot]) -> None:
+        bodies = packed(snapshots)
+        with self._database.writing() as connection:
+            EvidenceStore(self._database).write(connection, bodies)
 
     def _write(
         self, stored: list[StoredIncident], threads: Mapping[Key, Thread | None], exhibits: Mapping[str, Exhibit]

@@ -24,6 +24,7 @@ class Records(Protocol):
     async def incidents(self, id_prefix: str) -> list[Incident]: ...
     async def audit(self, after: int) -> list[AuditEntry]: ...
     async def exhibit(self, incident_id: str) -> Exhibit: ...
+    async def evidence(self, incident_id: str) -> bytes: ...
     async def overview(self) -> Overview: ...
     async def command(self, command: Command) -> Receipt: ...
 
@@ -57,6 +58,10 @@ def people_routes(records: Records, access: Access) -> list[Route]:
         access.check(request)
         return as_json(await records.exhibit(request.query_params.get("id", "")))
 
+    async def get_evidence(request: Request) -> Response:
+        access.check(request)
+        return Response(await records.evidence(request.query_params.get("id", "")), media_type="application/json")
+
     async def get_overview(request: Request) -> Response:
         access.check(request)
         return as_json(await records.overview())
@@ -88,6 +93,7 @@ def people_routes(records: Records, access: Access) -> list[Route]:
     return [
         Route("/api/v1/incidents", get_incidents),
         Route("/api/v1/exhibit", get_exhibit),
+        Route("/api/v1/evidence", get_evidence),
         Route("/api/v1/overview", get_overview),
         Route("/api/v1/audit", get_audit),
         Route("/api/v1/standing", get_standing),

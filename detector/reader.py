@@ -40,6 +40,9 @@ class Reader:
     async def exhibit(self, incident_id: str) -> Exhibit:
         return await asyncio.to_thread(lambda: self._source().exhibit(incident_id))
 
+    async def evidence(self, incident_id: str) -> bytes:
+        return await asyncio.to_thread(lambda: self._source().evidence(incident_id))
+
     async def command(self, command: Command) -> Receipt:
         return await asyncio.to_thread(self._carry_out, command)
 

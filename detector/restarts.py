@@ -62,6 +62,17 @@ class RestartLog:
             ],
         )
 
+    def failures_before(self, attempt: Attempt) -> int:
+        """How many attempts in a row had failed at the step where this one has."""
+        earlier = self._earlier.get(attempt)
+        is_same = earlier and earlier.step == step_of(attempt.job) and earlier.life != _life_of(attempt)
+        return earlier.times if earlier and is_same else 0
+
+    def recall(self, attempt: Attempt, failures: int, now: float) -> None:
+        """For a replay, which has not seen them."""
+        if failures:
+            self._earlier[attempt] = _Failure(step_of(attempt.job), failures, now, frozenset(("an earlier life",)))
+
     def forget(self, attempt: Attempt) -> None:
         if self._earlier.pop(attempt, attempt) is attempt:  # it did not fail, which ends the series
             for key in _keys_of(attempt):

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+import msgspec
 from msgspec.structs import replace
 
 from stallwatch.audit import AuditEntry, Command, Receipt
@@ -24,7 +25,7 @@ from .remediation.orders import Orders, orders_of
 from .remediation.presentation import ALARM_SECONDS, notices, presented
 from .remediation.remediator import Remediator
 from .remediation.situation import Situation
-from .store import Database, ExhibitStore, IncidentStore, LedgerStore, bulletins
+from .store import FROM_FILES, Database, EvidenceStore, ExhibitStore, IncidentStore, LedgerStore, bulletins
 
 _JUDGE_SECONDS = 0.2
 _LAST_STEPS = 10
@@ -59,12 +60,13 @@ class Service:
         self._told: dict[str, tuple[object, ...]] = {}
         self._problems: dict[str, str] = {}
         for stored in self._store.still_open(self.remediator.ledger.alarming(time.time() - ALARM_SECONDS)):
-            if run_id is None or run_id in stored.exporters:
+            if stored.launch != FROM_FILES and (run_id is None or run_id in stored.exporters):
                 self.engine.casebook.adopt(stored.incident, stored.launch, stored.exporters, time.monotonic())
         self._told = {incident.id: incident.verdict for incident in self.current()}
         self.notifier = Notifier(settings, database, run_id or "", self.current(), self.remediator.ledger)
         self._keeper = Keeper(database, self.engine, self.notifier.outbox)
         self._exhibits, self._state_dir = ExhibitStore(database), database.path.parent
+        self._evidence = EvidenceStore(database)
         self._job_rows: tuple[float, list[JobRow]] = (float("-inf"), [])  # and until when they serve
 
     async def judge_forever(self) -> None:
@@ -193,6 +195,11 @@ class Service:
     async def exhibit(self, incident_id: str) -> Exhibit:
         newer = self.engine.curator.unsaved.get(incident_id, Exhibit())
         return newer.over(await asyncio.to_thread(self._exhibits.load, incident_id))
+
+    async def evidence(self, incident_id: str) -> bytes:
+        if snapshot := self.engine.unsaved_snapshots.get(incident_id):
+            return await asyncio.to_thread(msgspec.json.encode, snapshot)
+        return await asyncio.to_thread(self._evidence.load, incident_id)
 
     async def overview(self) -> Overview:
         fleet, limits, now = self.engine.fleet, self.engine.limits, time.monotonic()

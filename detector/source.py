@@ -14,7 +14,7 @@ from .remediation.ledger import Ledger
 from .remediation.operators import carry_out
 from .remediation.presentation import ALARM_SECONDS, notices, presented
 from .remediation.remediator import Remediator
-from .store import FILE_NAME, Database, ExhibitStore, IncidentStore, LedgerStore, presence
+from .store import FILE_NAME, NO_EVIDENCE, Database, EvidenceStore, ExhibitStore, IncidentStore, LedgerStore, presence
 
 
 class StateDirectory:
@@ -44,6 +44,9 @@ class StateDirectory:
 
     def exhibit(self, incident_id: str) -> Exhibit:
         return ExhibitStore(self._database).load(incident_id) if self._database else Exhibit()
+
+    def evidence(self, incident_id: str) -> bytes:
+        return EvidenceStore(self._database).load(incident_id) if self._database else NO_EVIDENCE
 
     def ledger(self) -> Ledger:
         return LedgerStore(self._database).load() if self._database else Ledger()
@@ -79,3 +82,10 @@ def open_source(state_dir: Path | None, detector: str | None) -> Source:
     if settings.detector and not state_dir:
         return DetectorClient(settings.detector, settings, timeout_seconds=15)
     return StateDirectory(settings)
+
+
+def the_one(found: list[Incident], id_prefix: str, source: Source) -> Incident:
+    if len(found) != 1:
+        problem = f"matches {len(found)} incidents; give more of it" if found else "matches no incident"
+        raise StallwatchError(f"{id_prefix!r} {problem} in {source.url}")
+    return found[0]

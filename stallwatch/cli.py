@@ -17,6 +17,8 @@ _ACTIONS = "stallwatch.detector.action_commands"
 COMMANDS = {
     "demo": ("stallwatch.launcher.demo:demo", "Run real ranks with an injected fault and show the verdict."),
     "run": ("stallwatch.launcher.run:run", "Watch an unmodified job: stallwatch run -- torchrun train.py"),
+    "analyze": ("stallwatch.detector.files.command:analyze", "Give a verdict from dumps, logs and traces."),
+    "export": ("stallwatch.detector.replay.command:export", "Write an incident's raw evidence to one archive."),
     "incidents": ("stallwatch.detector.incidents_command:incidents", "List incidents, or show one."),
     "approve": (f"{_ACTIONS}:approve", "Let a proposed action go ahead."),
     "dismiss": (f"{_ACTIONS}:dismiss", "Withdraw a wrong verdict, with its action and its strike."),

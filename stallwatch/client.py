@@ -63,6 +63,10 @@ class DetectorClient:
     def exhibit(self, incident_id: str) -> Exhibit:
         return self._call("GET", "exhibit", Exhibit, params={"id": incident_id})
 
+    def evidence(self, incident_id: str) -> bytes:
+        """As JSON, which only the detector's own code can read."""
+        return bytes(self._call("GET", "evidence", msgspec.Raw, params={"id": incident_id}))
+
     def overview(self) -> Overview:
         return self._call("GET", "overview", Overview)
 

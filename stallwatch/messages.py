@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 
 from stallwatch.devices.nccl_log import NcclFacts
 from stallwatch.devices.status import Devices
-from stallwatch.fields import MAX_RANKS, Count, Name, Rank, Seconds, Size, Text
+from stallwatch.fields import MAX_RANKS, Count, Name, PciBusId, Rank, Seconds, Size, Text
 from stallwatch.incident import Incident
 from stallwatch.ring import Lane
 
@@ -20,6 +20,7 @@ DELAY_HEADER: Final = "Stallwatch-Delay"
 
 MAX_STEPS_PER_REPORT: Final = 256
 MAX_PEERS: Final = 64
+SOME_COLLECTIVE: Final = "a collective"  # the name of one of which a file tells no more
 
 Names = Annotated[list[Name], Meta(max_length=MAX_PEERS)]
 NcclSettings = Annotated[dict[Name, Text], Meta(max_length=16)]
@@ -47,6 +48,8 @@ class Identity(Struct, frozen=True, omit_defaults=True):
     torch_version: Text = ""
     labels: dict[Name, Text] = {}
     seat: Seat | None = None
+    pci_bus_id: PciBusId | None = None  # logs know a GPU by its address alone
+    stage: Count | None = None  # of its pipeline, where a file says so
 
     def __post_init__(self) -> None:
         if self.rank >= self.world_size:

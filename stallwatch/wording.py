@@ -135,11 +135,12 @@ def verdict_rows(incident: Incident) -> dict[str, list[str]]:
     culprits = [culprit_line(culprit) for culprit in incident.culprits[:_MAX_CULPRITS]]
     if len(incident.culprits) > _MAX_CULPRITS:
         culprits.append(f"and {len(incident.culprits) - _MAX_CULPRITS} more")
+    is_ongoing = incident.status == "open" and incident.labels.get("source") != "files"
     return {
         "Culprit": culprits or ["no rank is blamed"],
         "Why": incident.evidence,
         "Blind": incident.blind_spots,
-        "Cost": [cost_line(incident.cost, incident.status == "open")] if incident.cost else [],
+        "Cost": [cost_line(incident.cost, is_ongoing)] if incident.cost else [],
         "Done": incident.remediation,
         "Next": incident.next_steps,
         "Incident": [f"{incident.id}: {incident.severity}, {incident.status}, cause {incident.cause}"],

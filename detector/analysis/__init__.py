@@ -5,7 +5,7 @@ from .devices.hardware import Hardware, NodeView
 from .devices.scene import Scene
 from .finding import Finding
 from .investigation import Investigation
-from .job import JobState, RankView
+from .job import Hindsight, JobState, RankView
 from .saves import lost_work, step_of
 from .slowness import find_slowness
 from .stops import find_stop, is_settling, stacks_wanted
@@ -13,6 +13,7 @@ from .stops import find_stop, is_settling, stacks_wanted
 __all__ = [
     "Finding",
     "Hardware",
+    "Hindsight",
     "Investigation",
     "JobState",
     "NodeFinding",

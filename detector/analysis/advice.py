@@ -24,7 +24,7 @@ _BY_CAUSE: Final = {
 
 def next_steps(cause: str, view: RankView | None = None, location: str | None = None) -> list[str]:
     steps = [_BY_CAUSE[cause].format(at=f" at {location}" if location else "")] if cause in _BY_CAUSE else []
-    if view and view.report.pid and view.gone_at is None:
+    if view and view.report.pid and view.gone_at is None and not view.from_files:
         command = "kill -CONT" if cause == "process_stopped" else "py-spy dump --native --pid"
         if not view.ending or cause == "exception":
             steps.append(f"On {view.node}, run: {command} {view.report.pid}")

@@ -125,16 +125,22 @@ def _crash(job: JobState, culprits: list[RankView], victims: list[RankView], lim
     others = [view for view in job.ranks.values() if view.rank not in ranks]
     held = {view.rank: seconds for view in others if (seconds := _held_seconds(view, lead.view, limits))}
     waiting = [rank for rank in held if not job.ranks[rank].ending]
-    headline = f"{wording.ranks(ranks)} {lead.phrase}".replace(" was ", " was " if len(ranks) == 1 else " were ")
+    who = wording.ranks(ranks) if lead.view.is_numbered else "a process"
+    headline = f"{who} {lead.phrase}".replace(" was ", " was " if len(ranks) == 1 else " were ")
     evidence = [line for diagnosis in diagnoses[:3] for line in diagnosis.evidence]
     if victims:
         evidence.append(_tell_victims(victims))
     if held:
         evidence.append(wording.sentence(f"{wording.ranks(held)} went on waiting for it"))
-    ran = wording.duration(lead.view.report.age - lead.view.ending.age)
-    evidence.append(f"The job had run for {ran}.")
+    failed = f"a job of {wording.count(job.world_size, 'rank')} failed after step {lead.view.report.activity.step}"
+    had_finished = bool(job.hindsight and job.hindsight.had_finished)
+    if job.hindsight:
+        failed, waiting = "its training had finished" if had_finished else "the job failed", []
+    else:
+        evidence.append(f"The job had run for {wording.duration(lead.view.report.age - lead.view.ending.age)}.")
     is_all = len(ranks) == job.world_size > 1 and lead.cause == "process_died"
     is_unexplained = lead.view.ending.signal is None and lead.view.ending.exit_code is None and not (victims or held)
+    is_harmless = had_finished or (is_all and is_unexplained and not job.hindsight)
     lasted = max(
         held.values(), default=max((view.gone_at or view.seen_at) for view in job.ranks.values()) - onset(lead.view)
     )
@@ -142,13 +148,11 @@ def _crash(job: JobState, culprits: list[RankView], victims: list[RankView], lim
         kind="hang" if held else "crash",
         cause=lead.cause,
         owner=lead.owner,
-        severity="page" if held else "info" if is_all and is_unexplained else "ticket",
+        severity="page" if held else "info" if is_harmless else "ticket",
         action="restart" if waiting else "none",
         headline=headline + (f" at {lead.location}" if lead.location else ""),
-        impact=f"{wording.count(len(held), 'rank')} waiting for {wording.duration(lasted)}"
-        if held
-        else f"a job of {wording.count(job.world_size, 'rank')} failed after step {lead.view.report.activity.step}",
-        lasted_seconds=max(lasted, 0.0),
+        impact=f"{wording.count(len(held), 'rank')} waiting for {wording.duration(lasted)}" if held else failed,
+        lasted_seconds=0.0 if job.hindsight and not held else max(lasted, 0.0),
         culprits=[] if is_all else [d.view.culprit(d.location) for d in sorted(diagnoses, key=lambda d: d.view.rank)],
         evidence=evidence,
         next_steps=[
@@ -195,7 +199,7 @@ def _gave_up(job: JobState, victims: list[RankView], first: float, limits: Thres
         owner="unknown",
         severity="ticket",
         headline="ranks lost each other, and no first cause was seen",
-        impact=f"a job of {wording.count(job.world_size, 'rank')} failed",
+        impact="the job failed" if job.hindsight else f"a job of {wording.count(job.world_size, 'rank')} failed",
         lasted_seconds=0.0,
         evidence=[_tell_victims(victims), *([f"One of them said: {raised.type}: {raised.message}"] if raised else [])],
         next_steps=["Check the network between the job's nodes, and any rank that is listed as not seen."],
@@ -223,6 +227,7 @@ def _ended_at_start(job: JobState, limits: Thresholds) -> Finding | None:
 
 
 def _tell_victims(victims: list[RankView]) -> str:
+    ranks = [view.rank for view in victims if view.is_numbered]
     return wording.sentence(
-        f"the errors of {wording.ranks([view.rank for view in victims])} come from waiting for a peer"
+        f"the errors {f'of {wording.ranks(ranks)}' if ranks else 'in the log'} come from waiting for a peer"
     )

@@ -38,7 +38,9 @@ class Diagnosis:
 
 
 def diagnose(view: RankView, awaited: list[Operation], stall_seconds: float, limits: Thresholds) -> Diagnosis:
-    diagnosis = _proof(view, awaited) or _without_proof(view, stall_seconds, limits)
+    diagnosis = _proof(view, awaited) or (
+        _from_position(view, awaited, stall_seconds) if view.from_files else _without_proof(view, stall_seconds, limits)
+    )
     return replace(diagnosis, evidence=[*diagnosis.evidence, *tell_stacks(view)])
 
 
@@ -48,9 +50,10 @@ def diagnose_ending(view: RankView) -> Diagnosis:
     cause, phrase = endings.explain(ending)
     if ending.raised:
         return _raised(view, ending.raised, cause, phrase, ending.age)
-    name = f"Rank {view.rank}"
-    evidence = [f"{name} {phrase}{' with status 0' if cause == 'exited_early' else ''}, {_position(view)}."]
-    if ending.oom_killed:
+    evidence = [f"{view.title} {phrase}{' with status 0' if cause == 'exited_early' else ''}{_position(view)}."]
+    if view.from_files:
+        pass  # the lines below tell how an exporter knows
+    elif ending.oom_killed:
         evidence.append("The count of out-of-memory kills in its cgroup rose as it died.")
     elif ending.signal is None and ending.exit_code is None:
         evidence.append("Its parent collected its exit status before the exporter could read it.")
@@ -63,7 +66,7 @@ def _raised(view: RankView, raised: Raised, cause: str, phrase: str, seconds: fl
     message = (
         raised.message if len(raised.message) <= _MAX_MESSAGE else f"{raised.message[:150]} ... {raised.message[-150:]}"
     )
-    evidence = [f"Rank {view.rank}, after step {view.report.activity.step}: {raised.type}: {message}".rstrip(": ")]
+    evidence = [f"{view.title}{_position(view)}: {raised.type}: {message}".rstrip(": ")]
     return Diagnosis(view, State.STUCK, cause, phrase, seconds, raised.location, evidence)
 
 
@@ -96,7 +99,7 @@ def _proof(view: RankView, awaited: list[Operation]) -> Diagnosis | None:
         if raised := activity.handling or view.report.activity.handling:
             cause = endings.cause_of_exception(raised)
             return _raised(view, raised, cause, f"raised {raised.type}", activity.idle_seconds)
-        evidence = [f"{name} has destroyed its process group, {_position(view)}."]
+        evidence = [f"{name} has destroyed its process group{_position(view)}."]
         location = last_known_location(view)
         return Diagnosis(view, State.STUCK, "exited_early", "left early", activity.idle_seconds, location, evidence)
     if activity.inside == "loader" and activity.child_stopped_seconds is not None:
@@ -152,11 +155,24 @@ def _without_proof(view: RankView, stall_seconds: float, limits: Thresholds) -> 
         return replace(
             result(State.QUIET, f"does not leave {wait.operations[0].name}", why), cause="unknown", owner="unknown"
         )
-    return result(State.QUIET, stuck, f"has shown no sign of work for {wording.duration(quiet)}, {_position(view)}")
+    return result(State.QUIET, stuck, f"has shown no sign of work for {wording.duration(quiet)}{_position(view)}")
 
 
 def _position(view: RankView) -> str:
-    return f"after step {view.report.activity.step}"
+    return "" if view.from_files else f", after step {view.report.activity.step}"
+
+
+def _from_position(view: RankView, awaited: list[Operation], stall_seconds: float) -> Diagnosis:
+    """Files tell where a rank stood, and not what kept it there."""
+    if wait := view.frontier.wait:
+        name = wait.operations[0].name
+        phrase, why = f"does not leave {name}", f"is still inside {name}, which its peers have finished"
+        why += ": its GPU has stopped, or no longer answers"
+    else:
+        name = next((op.name for op in awaited if op.peer is None), "a send or a receive")
+        phrase, why = f"does not come to {name}", "has nothing pending, so it stopped outside the collectives"
+    location = last_known_location(view)
+    return Diagnosis(view, State.STUCK, "unknown", phrase, stall_seconds, location, [f"{view.title} {why}."], "unknown")
 
 
 def _location(view: RankView) -> str | None:

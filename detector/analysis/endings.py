@@ -54,6 +54,11 @@ def timed_out(view: RankView) -> bool:
     return bool(_TIMEOUT.search((raised.origin or raised).message)) if raised else view.frontier.failed is None
 
 
+def is_of_own_making(raised: Raised) -> bool:
+    """No peer can cause it."""
+    return cause_of_exception(raised) == "out_of_memory" or bool(_OWN_DEVICE_ERROR.search(raised.message))
+
+
 def is_peer_error(raised: Raised) -> bool:
     if _OUT_OF_MEMORY.search(raised.message) or _OWN_DEVICE_ERROR.search(raised.message):
         return False

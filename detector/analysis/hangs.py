@@ -8,7 +8,7 @@ from stallwatch.incident import Culprit
 from stallwatch.ring import MAKE_WORLD, RENDEZVOUS, Lane
 from stallwatch.settings import Thresholds
 
-from . import advice
+from . import advice, endings
 from .diagnosis import Diagnosis, State, diagnose, tell_stacks
 from .finding import Finding
 from .job import JobState, shortened
@@ -16,6 +16,7 @@ from .mismatch import find_mismatch
 from .wait_graph import Meeting, WaitGraph, counterparts
 
 RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang restart` does that by itself."
+_SILENT_SHARE = 1 / 3  # of the waiters; more silent ranks than this are missing files, and no sign of a fault
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,8 @@ class HangJudge:
         stall = self._stall_behind(ranks)
         if not self._is_notable(stall):
             return None
+        if self._job.hindsight:
+            return self._left_no_word(ranks, stall)
         missing = [rank for rank in ranks if rank not in self._job.ranks]
         if missing == ranks and all(self._is_at_start(meeting) for meeting in stall.meetings):
             headline = f"{wording.ranks_do(ranks, 'has', 'have')} not started"
@@ -158,6 +161,19 @@ class HangJudge:
         finding = self._finding(stall, "unknown", headline, self._is_past_quiet_limit(stall), may_restart=False)
         steps = [f"Check that the nodes of {wording.ranks(ranks)} are up, and that their exporters reach the detector."]
         return replace(finding, owner="unknown", next_steps=steps)
+
+    def _left_no_word(self, ranks: list[int], stall: Stall) -> Finding:
+        """Whoever waits writes a dump or logs the time-out. A rank that is dead or frozen does neither."""
+        views = self._job.ranks
+        silent = [rank for rank in ranks if rank not in views or not endings.is_victim(views[rank])]
+        if not silent or len(silent) > max(1, _SILENT_SHARE * len(stall.waiters)):
+            headline = f"the job waits on some of {wording.ranks(ranks)}, and the files do not show which"
+            return replace(self._finding(stall, "unknown", headline, pages=True), owner="unknown")
+        headline = f"the job waits on {wording.ranks(silent)}, which left no record of a wait"
+        finding = self._finding(stall, "unknown", headline, pages=True)
+        why = "A dead or frozen rank leaves no such record. If its files are merely missing here, it may be a victim."
+        culprits = [views[rank].culprit(None) if rank in views else Culprit(rank=rank) for rank in silent]
+        return replace(finding, owner="unknown", culprits=culprits, evidence=[*finding.evidence, why])
 
     def _is_at_start(self, meeting: Meeting) -> bool:
         """NCCL connects lazily, so there a missing rank shows only at the first collective."""
@@ -177,6 +193,8 @@ class HangJudge:
         finding = self._finding(stall, "unknown", headline, self._is_past_quiet_limit(stall))
         versions = sorted({self._job.ranks[rank].report.identity.torch_version for rank in stall.waiters})
         evidence = f"No rank is missing and their calls match, so the fault lies below PyTorch ({', '.join(versions)})."
+        if self._job.hindsight:
+            evidence = "No rank that the files tell of is missing, and their calls match."
         steps = ["Check the network between the group's nodes, their GPUs, and the NCCL log.", *finding.next_steps]
         return replace(finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps)
 
@@ -222,7 +240,9 @@ class HangJudge:
             severity="page" if pages else "info",
             action="restart" if restarts else "none",
             headline=headline,
-            impact=_impact(stall.waiters, stall.seconds, self._timed_out),
+            impact=_impact(
+                stall.waiters, stall.seconds, self._timed_out and (stall.seconds > 0 or not self._job.hindsight)
+            ),
             lasted_seconds=stall.seconds,
             evidence=evidence,
             next_steps=[*advice.next_steps(cause), *([RESTART] if restarts else [])],
@@ -232,7 +252,7 @@ class HangJudge:
 
     def _step_drift(self, lead: Diagnosis, stall: Stall) -> list[str]:
         """A skipped batch shows only at the end, as a rank that has run out of steps before its peers."""
-        if lead.cause != "exited_early" or not stall.meetings:
+        if lead.cause != "exited_early" or not stall.meetings or self._job.hindsight:
             return []
         step = stall.meetings[0].operation.step + 1
         return [f"Its peers are in step {step}. It had less data than they, or it skipped a batch earlier."]
@@ -242,7 +262,7 @@ def _impact(waiters: Collection[int], seconds: float, timed_out: bool) -> str:
     who = wording.count(len(waiters), "rank")
     if timed_out:
         return f"{who} failed waiting" + (f" after {wording.duration(seconds)}" if seconds >= 1 else "")
-    return f"{who} waiting for {wording.duration(seconds)}"
+    return f"{who} waiting" + (f" for {wording.duration(seconds)}" if seconds else "")
 
 
 def _unexcused(diagnosis: Diagnosis, stall: Stall) -> float:

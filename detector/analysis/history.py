@@ -16,7 +16,7 @@ WARM_UP_STEPS: Final = 3
 
 Matrix = NDArray[np.float64]
 
-_FIELDS: Final = (
+FIELDS: Final = (
     *("seconds", "blocked", "loader", "gc", "cpu_queue", "cpu_queue_own", "background"),
     *("input_size", "backward_passes", "elements", "routed"),
 )
@@ -45,7 +45,7 @@ class Steps:
         return len(self.rows)
 
     def __getitem__(self, name: str) -> Matrix:
-        return self.values[:, :, _FIELDS.index(name)].astype(np.float64)
+        return self.values[:, :, FIELDS.index(name)].astype(np.float64)
 
     @property
     def own(self) -> Matrix:
@@ -79,7 +79,7 @@ class Steps:
 
 class _Table:
     def __init__(self, length: int, world_size: int) -> None:
-        self.values = np.full((length, world_size, len(_FIELDS)), np.nan, np.float32)
+        self.values = np.full((length, world_size, len(FIELDS)), np.nan, np.float32)
         self.numbers = np.full(length, -1, np.int64)
         self.details = [_Row() for _ in range(length)]
 
@@ -214,3 +214,19 @@ class StepHistory:
         first = self._early.steps().complete().select(slice(_WORKLOAD_STEPS))
         if min(len(latest), len(first)) == _WORKLOAD_STEPS and not first.same_workload(latest):
             self._baseline_from = self._early = None
+
+
+class KeptHistory(StepHistory):
+    """A history as it was saved with an incident. It takes no more steps."""
+
+    def __init__(self, world_size: int, recent: Steps | None, baseline: Steps | None, normal_gap: float) -> None:
+        super().__init__(world_size)
+        self.version = 1
+        self._kept = (recent, baseline)
+        self._gaps.append(normal_gap)
+
+    def recent(self) -> Steps | None:
+        return self._kept[0]
+
+    def baseline(self) -> Steps | None:
+        return self._kept[1]

@@ -1,6 +1,7 @@
 """Time lost to the way the work is divided. No rank is at fault, so this is never more than an `info`."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -70,6 +71,21 @@ def find_moving_straggler(steps: Steps, roles: Roles, limits: Thresholds) -> Fin
         f"by {wording.duration(lost)} on average."
     )
     return _finding(steps, cause, headline, evidence, lost)
+
+
+def together(moving: Finding, stage: Finding) -> Finding:
+    """Uneven work on top of a heavy stage. The what-if spreads the work evenly over all ranks."""
+    lost_share = min(moving.lost_share + stage.lost_share, 0.99)
+    slowdown = 1 / (1 - lost_share)
+    return replace(
+        moving,
+        headline=f"{moving.headline}, and {stage.headline}",
+        impact=f"step time +{slowdown - 1:.0%}",
+        evidence=[*moving.evidence, *stage.evidence],
+        next_steps=[*moving.next_steps, *stage.next_steps],
+        slowdown=slowdown,
+        lost_share=lost_share,
+    )
 
 
 def _finding(steps: Steps, cause: str, headline: str, evidence: str, lost: float) -> Finding:

@@ -16,20 +16,23 @@ from .stops import find_stop
 _TRANSPORT_SECONDS = 1.0
 _SAME_SLOWNESS_SECONDS = 30.0
 
+Subject = tuple[str, frozenset[int]]
+"""A finding's kind and ranks."""
+
 
 class Investigation:
     def __init__(self, job: JobState) -> None:
-        self._job = job
+        self.job = job
         self._version = 0
         self._slowness: list[Finding] = []
         self._explained: dict[int, Finding] = {}  # by place in `_slowness`: those with a device behind them
-        self._onsets: dict[object, tuple[float, float]] = {}  # when each slowness began, and was last found
-        self._transport = TransportJudge(job)
+        self.onsets: dict[Subject, tuple[float, float]] = {}  # when each slowness began, and was last found
+        self.transport = TransportJudge(job)
         self._misconfigurations: list[Finding] = []
         self._transport_at = float("-inf")
 
     def stop(self, scene: Scene) -> Finding | None:
-        job, limits = self._job, scene.limits
+        job, limits = self.job, scene.limits
         finding = find_stop(job, scene.now, limits)
         if finding is None and fatal_evidence(job, scene):
             # A broken device is proof, so the stall need not last as long as one without any.
@@ -40,13 +43,13 @@ class Investigation:
 
     def others(self, scene: Scene) -> list[Finding]:
         """Slowness, misconfigurations and failed saves."""
-        job = self._job
+        job = self.job
         if job.history.version != self._version:  # only new steps can change it
             self._version, self._slowness = job.history.version, find_slowness(job, scene.limits)
             self._explained = {}
             self._note_onsets()
         if scene.now - self._transport_at >= _TRANSPORT_SECONDS or job.is_closed:
-            self._transport_at, self._misconfigurations = scene.now, self._transport.judge(scene)
+            self._transport_at, self._misconfigurations = scene.now, self.transport.judge(scene)
         slow = [self._explain(place, found, scene) for place, found in enumerate(self._slowness)]
         return [
             *(telling.with_addresses(finding, job, scene) for finding in slow),
@@ -56,20 +59,20 @@ class Investigation:
 
     def _explain(self, place: int, found: Finding, scene: Scene) -> Finding:
         """A GPU cools when its job stops. Only new steps can clear it."""
-        explained = explain_slowness(found, self._job, scene, self._onsets[_subject(found)][0])
+        explained = explain_slowness(found, self.job, scene, self.onsets[_subject(found)][0])
         if explained.cause in FAMILIES:
             self._explained[place] = explained
         return self._explained.get(place, explained)
 
     def _note_onsets(self) -> None:
         """The history is a window, so a finding alone would begin later and later."""
-        now = self._job.history.updated_at
-        kept = {key: times for key, times in self._onsets.items() if now - times[1] <= _SAME_SLOWNESS_SECONDS}
+        now = self.job.history.updated_at
+        kept = {key: times for key, times in self.onsets.items() if now - times[1] <= _SAME_SLOWNESS_SECONDS}
         for finding in self._slowness:
-            earlier = self._onsets.get(_subject(finding))
+            earlier = self.onsets.get(_subject(finding))
             kept[_subject(finding)] = (earlier[0] if earlier else now - finding.lasted_seconds, now)
-        self._onsets = kept
+        self.onsets = kept
 
 
-def _subject(finding: Finding) -> object:
+def _subject(finding: Finding) -> Subject:
     return finding.kind, finding.ranks

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from stallwatch import wording
 from stallwatch.incident import Culprit
@@ -17,9 +18,21 @@ _MAX_LISTED = 4
 _TIMED_STEPS = 15
 
 
+@dataclass(frozen=True)
+class Hindsight:
+    """Marks a job that is known from files. They show no process, no step count and often no duration."""
+
+    blind_spots: list[str] = field(default_factory=list)
+    may_be_moving: bool = False  # one glance at a job that need not have stopped
+    had_finished: bool = False  # its training was over before anything failed
+    unnumbered: int | None = None  # this rank stands for a process whose rank the files do not tell
+
+
 class RankView:
-    def __init__(self, report: RankReport, seen_at: float) -> None:
+    def __init__(self, report: RankReport, seen_at: float, hindsight: Hindsight | None = None) -> None:
         self.report = report
+        self.from_files = hindsight is not None
+        self.is_numbered = hindsight is None or hindsight.unnumbered != report.identity.rank
         self.seen_at = seen_at
         self.activity = report.activity  # as it last was before the rank ended
         self.in_phase_at = float("-inf")  # when it was last seen within the limit of a declared phase
@@ -36,6 +49,10 @@ class RankView:
     @property
     def rank(self) -> int:
         return self.report.identity.rank
+
+    @property
+    def title(self) -> str:
+        return f"Rank {self.rank}" if self.is_numbered else "A process"
 
     @property
     def node(self) -> str:
@@ -66,12 +83,14 @@ class RankView:
 
     def culprit(self, location: str | None) -> Culprit:
         identity = self.report.identity
-        return Culprit(rank=identity.rank, node=identity.node, gpu_uuid=identity.gpu_uuid, location=location)
+        rank = identity.rank if self.is_numbered else None
+        return Culprit(rank, identity.node, identity.gpu_uuid, identity.pci_bus_id, location=location)
 
 
 class JobState:
-    def __init__(self, name: str, world_size: int) -> None:
+    def __init__(self, name: str, world_size: int, hindsight: Hindsight | None = None) -> None:
         self.name = name
+        self.hindsight = hindsight
         self.world_size = world_size
         self.ranks: dict[int, RankView] = {}
         self.history = StepHistory(world_size)
@@ -82,7 +101,7 @@ class JobState:
         self.is_closed = False  # no more reports will come
 
     def update(self, report: RankReport, seen_at: float) -> None:
-        view = self.ranks.setdefault(report.identity.rank, RankView(report, seen_at))
+        view = self.ranks.setdefault(report.identity.rank, RankView(report, seen_at, self.hindsight))
         before, activity = view.activity, report.activity
         if report.ending is None:
             self._note_recovery(before, activity)
@@ -132,7 +151,8 @@ class JobState:
 
     @property
     def has_gpus(self) -> bool:
-        return any(view.report.identity.gpu_uuid or view.report.identity.gpu_model for view in self.ranks.values())
+        identities = (view.report.identity for view in self.ranks.values())
+        return any(item.gpu_uuid or item.gpu_model or item.pci_bus_id for item in identities)
 
     def normal_gap(self) -> float:
         guess = max((view.activity.start_up_gap for view in self.ranks.values()), default=0.0)
@@ -151,6 +171,8 @@ class JobState:
         return set(range(self.world_size)) - seen
 
     def blind_spots(self, now: float, silent_seconds: float) -> list[str]:
+        if self.hindsight:
+            return self.hindsight.blind_spots
         silent: defaultdict[str, list[RankView]] = defaultdict(list)
         noted: defaultdict[str, list[int]] = defaultdict(list)
         for view in self.ranks.values():

@@ -55,8 +55,9 @@ class Mismatch:
 
 def _tell(call: Operation) -> str:
     payload = f" of {wording.count(call.size, 'element')} of {call.dtype}" if call.dtype else ""
+    step = f", after step {call.step}" if call.step else ""
     thread = ", from a second thread" if call.side_thread else ""
-    return f"{call.name}{payload}{f' at {call.location}' if call.location else ''}, after step {call.step}{thread}"
+    return f"{call.name}{payload}{f' at {call.location}' if call.location else ''}{step}{thread}"
 
 
 def find_mismatch(graph: WaitGraph) -> Mismatch | None:

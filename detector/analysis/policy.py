@@ -37,7 +37,7 @@ def apply(finding: Finding, job: JobState | None, settings: Settings) -> Finding
     by_xid = None if finding.xid is None else settings.xids.get(finding.xid)
     for subject, override in ((finding.cause, settings.causes.get(finding.cause)), (f"Xid {finding.xid}", by_xid)):
         finding = _overridden(finding, subject, override) if override else finding
-    if job is None:
+    if job is None or job.hindsight:  # files tell nothing of checkpoints or of how long a job has run
         return finding
     if finding.action in EVICTIONS and finding.slowdown:
         return _weighed(finding, job, settings, by_xid or settings.causes.get(finding.cause))

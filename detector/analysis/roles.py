@@ -20,7 +20,8 @@ class Roles:
             for rank, calls in history.calls.items()
             if rank in job.ranks
         }
-        self.stages = _pipeline_stages(usual)
+        told = {rank: stage for rank in usual if (stage := job.ranks[rank].report.identity.stage) is not None}
+        self.stages = told or _pipeline_stages(usual)
         members: defaultdict[object, list[int]] = defaultdict(list)
         for rank, calls in sorted(usual.items()):
             pattern = frozenset((name, group_size) for _, name, group_size in calls)

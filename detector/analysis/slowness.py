@@ -7,7 +7,7 @@ import numpy as np
 from stallwatch.settings import Thresholds
 
 from .finding import Finding
-from .imbalance import find_heavy_stage, find_moving_straggler
+from .imbalance import find_heavy_stage, find_moving_straggler, together
 from .job import JobState
 from .roles import Roles
 from .slowdowns import find_slow_network, find_slowdown
@@ -29,5 +29,7 @@ def find_slowness(job: JobState, limits: Thresholds) -> list[Finding]:
         if not any(faults):
             faults.append(find_moving_straggler(steps, roles, limits))
         fault = max(filter(None, faults), key=lambda finding: finding.urgency, default=None)
-        is_explained = fault is not None and fault.kind == "straggler"
-        return list(filter(None, [fault, None if is_explained else find_heavy_stage(steps, roles, limits)]))
+        stage = None if fault and fault.kind == "straggler" else find_heavy_stage(steps, roles, limits)
+        if fault and stage and fault.cause == "uneven_work" and fault.lost_share > stage.lost_share:
+            return [together(fault, stage)]
+        return list(filter(None, [fault, stage]))

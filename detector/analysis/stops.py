@@ -8,8 +8,8 @@ from stallwatch.settings import Thresholds
 from . import deaths
 from .finding import Finding
 from .hangs import HangJudge
-from .job import JobState, RankView
-from .standings import SETTLED_SECONDS, live_standings
+from .job import Hindsight, JobState, RankView
+from .standings import SETTLED_SECONDS, live_standings, standings_at_death
 from .standstill import find_standstill
 from .wait_graph import WaitGraph
 
@@ -23,6 +23,8 @@ def find_stop(job: JobState, now: float, limits: Thresholds) -> Finding | None:
             return None
         if finding := deaths.find_death(job, dead, limits):
             return finding
+    if job.hindsight:
+        return _in_hindsight(job, job.hindsight, limits)
     if job.is_closed or is_cancelled(job):
         return None
     views = _seen(job, now, limits)
@@ -32,6 +34,12 @@ def find_stop(job: JobState, now: float, limits: Thresholds) -> Finding | None:
     finding = HangJudge(job, graph, limits).judge() if graph.meetings else find_standstill(job, views, limits)
     # Signal handlers can make a second hang of their own: Lightning's issues a collective.
     return finding and replace(finding, while_ending=any(view.report.asked_to_stop for view in views))
+
+
+def _in_hindsight(job: JobState, hindsight: Hindsight, limits: Thresholds) -> Finding | None:
+    """No later look will come, so no limit is waited for."""
+    finding = HangJudge(job, WaitGraph(standings_at_death(job, None)), limits, timed_out=True).judge()
+    return replace(finding, severity="ticket") if finding and hindsight.may_be_moving else finding
 
 
 def is_settling(job: JobState, now: float, limits: Thresholds) -> bool:

@@ -220,13 +220,23 @@ class StragglerJudge:
             return None, False
         return line, theirs[line] == 0 and not job.history.device_timed
 
+    def _shortest_pipeline(self, suspects: list[_Suspect], step: float) -> float:
+        """A slow stage works through the pipeline's filling and draining. At its peers' level, those would show."""
+        steps = self._steps.select(suspects[0].run.steps)
+        stages, passes = len(set(self._roles.stages.values())), float(np.nanmedian(steps["backward_passes"]))
+        if stages < 2 or not passes >= 1:
+            return 0.0
+        others = np.delete(np.nanmedian(steps.own, axis=0), [suspect.rank for suspect in suspects])
+        shortest = float(np.nanmax(others)) * (1 + (stages - 1) / passes)
+        return shortest if shortest < step - suspects[0].lost / 2 else 0.0  # else its schedule is another
+
     def _describe(
         self, suspects: list[_Suspect], cause: str, because: str, severity: Severity, location: str | None
     ) -> Finding:
         lead, views = suspects[0], self._job.ranks
         seconds = np.nanmedian(self._steps["seconds"][lead.run.steps], axis=1)
         step = float(np.nanmean(_trimmed(seconds, lead.run)))
-        slowdown = step / max(step - lead.lost, lead.expected, 1e-6)
+        slowdown = step / max(step - lead.lost, lead.expected, self._shortest_pipeline(suspects, step), 1e-6)
         ranks = [suspect.rank for suspect in suspects]
         peers = len(self._roles.of[lead.rank]) - 1
         against = f"its {wording.count(peers, 'peer')}" if peers else "its own past"
@@ -235,12 +245,12 @@ class StragglerJudge:
             f"{wording.duration(suspect.expected)} for {against}, over the last {suspect.run.length} steps."
             for suspect in suspects[:3]
         ]
-        waiting = self._job.world_size - len(ranks)
-        evidence.append(
-            f"Waiting for it costs {wording.count(waiting, 'rank')} {wording.duration(lead.lost)} per step."
-        )
+        waiting = (len(views) if self._job.hindsight else self._job.world_size) - len(ranks)
+        lost = wording.duration(step - step / slowdown)
+        evidence.append(f"Waiting for it costs {wording.count(waiting, 'rank')} {lost} per step.")
         is_unexplained = cause == "unknown"
-        unexplained = [f"Check the GPU and CPU of {views[lead.rank].node}. Timing alone is no reason to evict it."]
+        node = views[lead.rank].report.identity.node or f"the node of rank {lead.rank}"
+        unexplained = [f"Check the GPU and CPU of {node}. Timing alone is no reason to evict it."]
         return Finding(
             kind="straggler",
             cause=cause,

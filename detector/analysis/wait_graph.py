@@ -9,7 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from stallwatch import wording
-from stallwatch.messages import Group, Operation, Wait, channel_key
+from stallwatch.messages import SOME_COLLECTIVE, Group, Operation, Wait, channel_key
 from stallwatch.ring import MAKE_GROUP, Lane
 
 from .job import RankView
@@ -40,18 +40,26 @@ class Meeting:
     group: Group
     waiters: list[int] = field(default_factory=list)
     absent: list[int] = field(default_factory=list)
+    has_been_left: bool | None = None  # by all but its waiters; worked out when first asked
 
     def describe(self) -> str:
         return describe(self.operation, self.group)
 
 
-def describe(operation: Operation, group: Group) -> str:
+def describe(operation: Operation, group: Group, counts_pairs: bool = True) -> str:
     if operation.lane in (Lane.MAKE, Lane.DESTROY):
         return f"{operation.name} of {group.title}" if operation.name == MAKE_GROUP else operation.name
     if operation.peer is not None:
         direction = "to" if operation.lane.startswith(Lane.SEND) else "from"
-        return f"{operation.name} #{operation.seq} {direction} rank {operation.peer}"
+        return f"{operation.name}{f' #{operation.seq}' * counts_pairs} {direction} rank {operation.peer}"
+    if operation.name == SOME_COLLECTIVE:
+        return operation.name
     return f"{operation.name} #{operation.seq} of {group.title}"
+
+
+def needs_everyone(name: str) -> bool:
+    """No member can finish it before the last has come. The root of a broadcast can."""
+    return name.startswith(("all_", "reduce_scatter", "barrier"))
 
 
 def counterparts(rank: int, operation: Operation, group: Group) -> tuple[list[int], str]:
@@ -126,7 +134,8 @@ class WaitGraph:
         verb = wording.ranks_do(meeting.waiters, "waits", "wait")
         where = f" ({operation.location})" if operation.location else ""
         absent = f" for {wording.ranks(meeting.absent)}" if meeting.absent and operation.peer is None else ""
-        return f"{verb}{absent} in {meeting.describe()}{where}"
+        counts_pairs = not self.standings[meeting.waiters[0]].view.from_files
+        return f"{verb}{absent} in {describe(operation, meeting.group, counts_pairs)}{where}"
 
     def _waits_on_somebody(self, rank: int) -> bool:
         return any(
@@ -135,11 +144,15 @@ class WaitGraph:
 
     def _is_last_inside(self, rank: int, meeting: Meeting) -> bool:
         """Its peers have finished this operation, so nobody but itself keeps it there."""
-        if len(meeting.waiters) > 1 or meeting.operation.lane == Lane.ANY_SOURCE:
+        # Live, several that stay inside may be cut off by the network, which the exporters can tell.
+        most = max(1, meeting.group.size // 2) if self.standings[rank].view.from_files else 1
+        if len(meeting.waiters) > most or meeting.operation.lane == Lane.ANY_SOURCE:
             return False
-        others, channel = counterparts(rank, meeting.operation, meeting.group)
-        seq = meeting.operation.seq
-        return all(self.standings[other].has_finished(channel, seq) for other in others if other != rank)
+        if meeting.has_been_left is None:
+            members, channel = counterparts(rank, meeting.operation, meeting.group)
+            others = (self.standings.get(other) for other in set(members).difference(meeting.waiters))
+            meeting.has_been_left = all(s.has_finished(channel, meeting.operation.seq) for s in others if s)
+        return meeting.has_been_left
 
     def _meeting(self, rank: int, operation: Operation, group: Group) -> Meeting:
         if operation.lane == Lane.ANY_SOURCE:
@@ -147,12 +160,19 @@ class WaitGraph:
         others, channel = counterparts(rank, operation, group)
         others = [other for other in others if other != rank]
         absent = [other for other in others if not self._has_reached(other, channel, operation)]
+        if absent and self.standings[rank].view.from_files and self._was_held(others, operation):
+            absent = [other for other in absent if other in self.standings]
         frozen_inside = [
             other
             for other in others
             if (peer := self.standings.get(other)) and peer.is_frozen and not peer.has_finished(channel, operation.seq)
         ]
         return Meeting(operation, group, absent=sorted({*absent, *frozen_inside}))
+
+    def _was_held(self, others: list[int], operation: Operation) -> bool:
+        """One member has finished it, so those whose files are missing had come to it."""
+        peers = (self.standings[other] for other in others if other in self.standings)
+        return needs_everyone(operation.name) and any(s.has_finished(operation.channel, operation.seq) for s in peers)
 
     def _has_reached(self, rank: int, channel: str, operation: Operation) -> bool:
         standing = self.standings.get(rank)

@@ -98,7 +98,7 @@ class Curator:
             return exhibit
         unseen = job.unseen_ranks(scene.now, scene.limits.silent_seconds)
         seen = [view for rank, view in job.ranks.items() if rank not in unseen]
-        is_live = not is_ending and case.incident.kind == "hang"
+        is_live = not is_ending and case.incident.kind == "hang" and not job.hindsight
         graph = WaitGraph(live_standings(job, seen) if is_live else standings_at_death(job, None))
         sitting.has_live_graph = is_live
         return replace(exhibit, waits=draw_waits(job, graph, culprits), stacks=draw_stacks(graph, culprits))

@@ -1,9 +1,22 @@
-"""Incidents, their exhibits, actions, the outbox and the audit log, in SQLite."""
+"""Incidents, their exhibits and evidence, actions, the outbox and the audit log, in SQLite."""
 
 from .database import FILE_NAME, Database
+from .evidence import NO_EVIDENCE, EvidenceStore, packed
 from .exhibits import ExhibitStore
-from .incidents import IncidentStore, StoredIncident
+from .incidents import FROM_FILES, IncidentStore, StoredIncident
 from .ledger import LedgerStore
 from .outbox import OutboxStore
 
-__all__ = ["FILE_NAME", "Database", "ExhibitStore", "IncidentStore", "LedgerStore", "OutboxStore", "StoredIncident"]
+__all__ = [
+    "FILE_NAME",
+    "FROM_FILES",
+    "NO_EVIDENCE",
+    "Database",
+    "EvidenceStore",
+    "ExhibitStore",
+    "IncidentStore",
+    "LedgerStore",
+    "OutboxStore",
+    "StoredIncident",
+    "packed",
+]

@@ -12,6 +12,9 @@ from stallwatch.incident import Incident
 from .database import Database
 from .schema import incidents
 
+FROM_FILES = "files"
+"""The launch of an incident that `analyze` found. No detector follows such a one, or acts on it."""
+
 
 @dataclass(frozen=True)
 class StoredIncident:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0003"
+REVISION = "0004"
 
 metadata = sa.MetaData()
 
@@ -48,4 +48,11 @@ exhibits = sa.Table(
     metadata,
     sa.Column("incident", sa.String(32), primary_key=True),
     sa.Column("body", sa.LargeBinary, nullable=False),  # JSON, compressed with zlib
+)
+
+evidence = sa.Table(
+    "evidence",
+    metadata,
+    sa.Column("incident", sa.String(32), primary_key=True),
+    sa.Column("body", sa.LargeBinary, nullable=False),  # a snapshot as JSON, compressed with zlib
 )

@@ -130,7 +130,7 @@ class Gpu:
         values = self._static | self._call_all(table.CALLS)
         mask = self._first(("CurrentClocksEventReasons", "CurrentClocksThrottleReasons"), ())
         if mask is not None and _is_valid(mask, ANY):
-            values |= {f"throttled/{name}": int(bool(mask & bit)) for name, bit in table.REASONS.items()}
+            values |= {f"throttled/{name}": int(bool(mask & bit)) for name, bit in codes.REASONS.items()}
         if rates := self._get("UtilizationRates"):
             for name, percent in (("utilization_ratio", rates.gpu), ("memory_utilization_ratio", rates.memory)):
                 if percent <= 100:

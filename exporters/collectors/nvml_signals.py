@@ -1,19 +1,5 @@
 """Which NVML call or field gives each value, its unit, and the range outside which it is no measurement."""
 
-REASONS = {
-    "idle": 0x1,
-    "application_clocks": 0x2,
-    "sw_power_cap": 0x4,
-    "hw_slowdown": 0x8,
-    "sync_boost": 0x10,
-    "sw_thermal": 0x20,
-    "hw_thermal": 0x40,
-    "hw_power_brake": 0x80,
-    "display_clocks": 0x100,
-    "board_limit": 0x200,
-    "reliability": 0x400,
-}
-
 ANY = (0, float("inf"))
 _FLAG = (0, 1)
 _CELSIUS = (1, 150)  # a missing sensor reads 0

@@ -1,4 +1,4 @@
-"""NVML's return codes, by what they mean for us. The process that calls NVML imports this, so it imports nothing."""
+"""NVML's return codes and throttle reasons. The process that calls NVML imports this, so it imports nothing."""
 
 from typing import Final
 
@@ -16,4 +16,18 @@ GPU_FAULTS: Final = {
     11: ("pcie", "has a broken interrupt"),
     15: ("gpu_lost", "has fallen off the bus"),
     16: ("xid", "needs a reset"),
+}
+
+REASONS: Final = {
+    "idle": 0x1,
+    "application_clocks": 0x2,
+    "sw_power_cap": 0x4,
+    "hw_slowdown": 0x8,
+    "sync_boost": 0x10,
+    "sw_thermal": 0x20,
+    "hw_thermal": 0x40,
+    "hw_power_brake": 0x80,
+    "display_clocks": 0x100,
+    "board_limit": 0x200,
+    "reliability": 0x400,
 }

@@ -57,7 +57,8 @@ def _finding(evidence: list[Evidence], scene: Scene) -> NodeFinding:
     is_fatal = lead.grade == Grade.FATAL
     is_in_use = bool(jobs) or any(gpu.processes for node in nodes for gpu in node.devices.gpus)
     severity: Severity = "info" if lead.grade == Grade.WARNING and not (many and lead.symptom.port) else "ticket"
-    users = f"used by {wording.names([job.name for job in jobs], 2)}" if jobs else "in use" if is_in_use else "no job"
+    idle = "" if nodes[0].devices.from_files else "no job"
+    users = f"used by {wording.names([job.name for job in jobs], 2)}" if jobs else "in use" if is_in_use else idle
     finding = Finding(
         kind="device_fault",
         cause=lead.cause,

@@ -104,7 +104,12 @@ class NodeView:
             self._merge()
 
     def gpu_of(self, symptom: Symptom) -> GpuStatus | None:
-        return self.gpus.get(bare_uuid(symptom.gpu_uuid)) if symptom.gpu_uuid else None
+        by_uuid = self.gpus.get(bare_uuid(symptom.gpu_uuid)) if symptom.gpu_uuid else None
+        return by_uuid or (None if symptom.port else self.gpu_at(symptom.pci_bus_id))
+
+    def gpu_at(self, address: str | None) -> GpuStatus | None:
+        is_asked = address and self.devices.from_files  # live, a GPU with no UUID has never answered
+        return next((gpu for gpu in self.devices.gpus if gpu.pci_bus_id == address), None) if is_asked else None
 
     def _is_over(self, item: Evidence, report: _Report) -> bool:
         devices, symptom = report.devices, item.symptom
@@ -184,4 +189,4 @@ class Hardware:
         uuid, named = bare_uuid(view.report.identity.gpu_uuid or ""), self.nodes.get(view.node)
         is_there = named and uuid in named.gpus and named.reports
         node = named if is_there else self._node_of_gpu.get(uuid, named)
-        return node, node.gpus.get(uuid) if node else None
+        return node, (node.gpus.get(uuid) or node.gpu_at(view.report.identity.pci_bus_id)) if node else None

@@ -39,6 +39,8 @@ class Scene:
 
     def is_settled(self, item: Evidence) -> bool:
         """Other nodes have had the time to report the same."""
+        if self.hardware.nodes[item.node].devices.from_files:
+            return True
         return self._equipped <= 1 or self.now - item.known_at >= self.limits.settle_seconds + _SAMPLE_SECONDS
 
     def is_silent(self, node: NodeView) -> bool:

@@ -49,7 +49,12 @@ def _ranks_under(item: Evidence, job: JobState, scene: Scene) -> list[RankView]:
     if item.symptom.port:
         return []
     is_whole_node = not item.symptom.device or item.cause == "driver_hung"
-    return scene.ranks_on_node(job, item) if is_whole_node else scene.ranks_on_gpu(job, item)
+    if is_whole_node:
+        return scene.ranks_on_node(job, item)
+    views = scene.ranks_on_gpu(job, item)
+    if job.hindsight and not views:  # a log may give a rank's host and not its GPU
+        return [view for view in scene.ranks_on_node(job, item) if scene.hardware.place(view)[1] is None]
+    return views
 
 
 def _may_be_the_device(finding: Finding, job: JobState) -> bool:
@@ -65,6 +70,9 @@ def _fits(item: Evidence, finding: Finding, job: JobState, scene: Scene, onset: 
     may_be = _may_be_the_device(finding, job)
     happened_at = item.last_at if item.is_event else float("-inf") if item.from_start else item.began_at
     is_fresh = happened_at >= onset - scene.limits.evidence_seconds
+    if job.hindsight:  # nothing shows that it came just before, so it explains only what is unexplained
+        is_of_the_time = is_fresh if item.is_event else item.grade == Grade.FATAL
+        return is_of_the_time and may_be and ((is_open and not finding.ranks) or bool(under & finding.ranks))
     if item.grade == Grade.FATAL:
         # A job that went on for long after a fault, and then stopped in its own code, has a second problem.
         can_stop_it = is_fresh or may_be or item.cause in _NOTHING_RUNS
@@ -82,10 +90,18 @@ def _by_gpu(finding: Finding, found: list[Evidence], job: JobState, scene: Scene
     culprits = telling.culprits(found, scene, job, finding.culprits)
     if all(culprit.rank is None for culprit in culprits):  # the fault is the whole node's
         under = {view.rank: item.node for item in found for view in _ranks_under(item, job, scene)}
-        culprits = [replace_fields(c, node=under[c.rank]) for c in finding.culprits if c.rank in under] or culprits
+        named = [replace_fields(c, node=under[c.rank]) for c in finding.culprits if c.rank in under]
+        if job.hindsight:
+            named = [replace_fields(culprits[0], rank=c.rank, node=c.node, location=c.location) for c in named]
+        culprits = named or culprits
     ranks = [culprit.rank for culprit in culprits if culprit.rank is not None]
     verbs = ("holds the job", "hold the job") if finding.kind == "hang" else ("failed", "failed")
     subject = f"{wording.ranks_do(ranks, *verbs)}: " if ranks else ""
+    if job.hindsight and finding.kind == "hang" and (rest := finding.ranks.difference(ranks)):
+        # Their hosts' logs may simply be missing.
+        culprits += [culprit for culprit in finding.culprits if culprit.rank in rest]
+        line = f"The files show no fault under {wording.ranks(rest)}, on which the job waits too."
+        finding = replace(finding, evidence=[*finding.evidence, line])
     finding = replace(_proven(finding), culprits=culprits)
     action = "evict" if telling.is_reason_to_evict(found[0]) else finding.action
     return telling.blame(finding, [*found, *telling.ordered(related)], scene, action, onset, subject)

@@ -49,7 +49,9 @@ def lines(evidence: Sequence[Evidence], scene: Scene, onset: float | None = None
     """With the `onset` of a job's trouble, times are told against it."""
 
     def line(item: Evidence) -> str:
-        if item.from_start:
+        if scene.hardware.nodes[item.node].devices.from_files:
+            when = ""  # the detail has what the file says of the time
+        elif item.from_start:
             when = "It was so from the first look"
         elif onset is None:
             when = f"It began {wording.duration(max(0.0, scene.now - item.began_at))} ago"
@@ -59,7 +61,7 @@ def lines(evidence: Sequence[Evidence], scene: Scene, onset: float | None = None
             when = when if abs(gap) >= 2 else "It began with the job's trouble"
         detail = f": {item.symptom.detail.rstrip('.')}" if item.symptom.detail else ""
         said = statement(item)
-        return f"{said[:1].upper() + said[1:] if item.symptom.device else said}{detail}. {when}."
+        return f"{said[:1].upper() + said[1:] if item.symptom.device else said}{detail}.{when and f' {when}.'}"
 
     return shortened(map(line, evidence))
 
@@ -131,6 +133,8 @@ def is_reason_to_evict(item: Evidence) -> bool:
 
 def with_coverage(finding: Finding, job: JobState, scene: Scene) -> Finding:
     """For a verdict with no cause: what the devices do show, and which of them are not seen."""
+    if job.hindsight:
+        return finding  # the report says which files would tell
     ranks = finding.ranks or finding.involved or job.ranks.keys()
     clean, unread, portless = [], [], set()
     spots: dict[str, None] = {}
@@ -161,4 +165,8 @@ def with_addresses(finding: Finding, job: JobState, scene: Scene) -> Finding:
 def _with_address(item: Culprit, job: JobState, scene: Scene) -> Culprit:
     view = job.ranks.get(-1 if item.rank is None else item.rank)
     node, gpu = scene.hardware.place(view) if view else (None, None)
-    return replace_fields(item, node=node.name, pci_bus_id=gpu.pci_bus_id) if node and gpu else item
+    return (
+        replace_fields(item, node=node.name, gpu_uuid=item.gpu_uuid or gpu.uuid, pci_bus_id=gpu.pci_bus_id)
+        if node and gpu
+        else item
+    )

@@ -28,7 +28,7 @@ _IDLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class _Totals:
+class Totals:
     time: float
     payload: float
     ip: float
@@ -41,7 +41,7 @@ class TransportJudge:
 
     def __init__(self, job: JobState) -> None:
         self._job = job
-        self._first: dict[int, _Totals] = {}
+        self.first: dict[int, Totals] = {}
 
     def judge(self, scene: Scene) -> list[Finding]:
         job = self._job
@@ -55,20 +55,25 @@ class TransportJudge:
     def _spans_nodes(self) -> bool:
         logs = [view.report.nccl_log for view in self._job.ranks.values() if view.report.nccl_log]
         has_logged_it = any(log.nodes > 1 or log.socket_channels or log.rdma_channels for log in logs)
-        return has_logged_it or len({view.node for view in self._job.ranks.values()}) > 1
+        return has_logged_it or len({view.report.identity.node for view in self._job.ranks.values()} - {None}) > 1
 
     def _socket_fallback(self, scene: Scene, members: dict[str, list[RankView]]) -> Finding | None:
         if not self._spans_nodes():
             return None
         crossing = {channel for channel, views in members.items() if len({view.node for view in views}) > 1}
         told: dict[str, Conflict] = {}
-        has_ports, stand_in = False, False
+        has_ports, stand_in, from_files = False, False, self._job.hindsight is not None
         for view in self._job.ranks.values():
             node, log, settings = scene.hardware.place(view)[0], view.report.nccl_log, view.report.nccl_settings
             ports = [port for port in node.ports if port.is_active] if node else []
             conflict = nccl_settings.rdma_conflict(settings, ports)
-            if log and log.network == "Socket" and (ports or not nccl_settings.turns_rdma_off(settings)):
-                text = "NCCL logged that it uses sockets" + ("" if ports else ", and no active RDMA port is seen")
+            turned_off = nccl_settings.turns_rdma_off(settings)
+            if log and log.network == "Socket" and (ports or from_files or not turned_off):
+                text = "NCCL logged that it uses sockets"
+                if not ports and not from_files:
+                    text += ", and no active RDMA port is seen"
+                elif not ports and turned_off:
+                    text += f", as {turned_off} asks"
                 conflict = Conflict(
                     "", f"{text}; {conflict.text}" if conflict else text, conflict.fix if conflict else ""
                 )
@@ -80,7 +85,7 @@ class TransportJudge:
                 )
             if conflict:
                 told.setdefault(node.name if node else view.node, conflict)
-                has_ports |= bool(ports)
+                has_ports |= bool(ports) or (from_files and not turned_off)  # files seldom list them
                 stand_in |= bool(node and node.devices.is_stand_in)
         if not told:
             return None
@@ -103,10 +108,10 @@ class TransportJudge:
             return None
         payload: float = _BYTES_PER_ELEMENT * sum(view.elements[channel] for channel in crossing)
         rdma = sum(port.moved or 0.0 for port in node.ports)
-        now = _Totals(min(view.seen_at, node.seen_at), payload, network.ip_bytes, network.ipoib_bytes, rdma)
-        first = self._first.setdefault(view.rank, now)
+        now = Totals(min(view.seen_at, node.seen_at), payload, network.ip_bytes, network.ipoib_bytes, rdma)
+        first = self.first.setdefault(view.rank, now)
         if now.rdma < first.rdma or now.ip < first.ip:  # an exporter has restarted
-            first = self._first[view.rank] = now
+            first = self.first[view.rank] = now
         payload, ip, ipoib = now.payload - first.payload, now.ip - first.ip, now.ipoib - first.ipoib
         rdma = max(0.0, now.rdma - first.rdma - 1.1 * ipoib)  # a port also counts the IP that it carries, with headers
         if now.time - first.time < _LEAST_SECONDS or payload < _LEAST_BYTES or rdma > _IDLE_SHARE * payload:
@@ -143,7 +148,7 @@ class TransportJudge:
             node, gpu = scene.hardware.place(view)
             if node and gpu and gpu.nvlink_domain:
                 domains[view.rank] = (node.name if gpu.nvlink_domain.startswith("@") else "", gpu.nvlink_domain)
-                gpus[domains[view.rank]].add(gpu.uuid)
+                gpus[domains[view.rank]].add(gpu.uuid or gpu.pci_bus_id)
         for rank, domain in domains.items():
             if len(gpus[domain]) > 1 and (
                 conflict := nccl_settings.nvlink_conflict(job.ranks[rank].report.nccl_settings)

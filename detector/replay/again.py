@@ -1,0 +1,53 @@
+"""Judges an export again, with the settings of the site that it came from."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from stallwatch.errors import StallwatchError
+from stallwatch.incident import Incident
+from stallwatch.settings import Override, Settings, Thresholds
+
+from ..case import parts_of, topic_of
+from ..engine import Engine
+from .restore import restored_hardware, restored_investigation, restored_job
+from .snapshot import Export
+
+
+def judged_again(export: Export, settings: Settings) -> tuple[Engine, list[Incident]]:
+    """The incidents on the export's subject. Whatever else the snapshot shows is only a part of another incident."""
+    snapshot, original = export.snapshot, export.incident
+    engine = Engine(_settings_of(snapshot.settings, settings))
+    subject = restored_job(snapshot.subject) if snapshot.subject else None
+    engine.judge_once(
+        restored_investigation(subject, snapshot.memory) if subject else None,
+        restored_hardware(snapshot.nodes, snapshot.now),
+        snapshot.now,
+        [restored_job(job) for job in snapshot.other_jobs],
+        snapshot.memory.failures,
+    )
+    topic, parts = topic_of(original.kind, original.cause), parts_of(original.cause, original.culprits)
+    cases = [case for case in engine.casebook.cases.values() if (case.attempt is None) == (subject is None)]
+    is_about_parts = subject is None and parts
+    return engine, [case.incident for case in cases if (case.parts & parts if is_about_parts else case.topic == topic)]
+
+
+def gist(incident: Incident) -> tuple[object, ...]:
+    ranks = [culprit.rank for culprit in incident.culprits]
+    return incident.kind, incident.cause, incident.owner, incident.severity, incident.action, ranks
+
+
+def _settings_of(kept: dict[str, Any], here: Settings) -> Settings:
+    try:
+        limits = {name: value for name, value in kept["thresholds"].items() if name in Thresholds.model_fields}
+        rules = {name: value for name, value in kept["remediation"].items() if hasattr(here.remediation, name)}
+        return here.model_copy(
+            update={
+                "thresholds": Thresholds(**limits),
+                "remediation": type(here.remediation)(**rules),
+                "causes": {cause: Override(**override) for cause, override in kept["causes"].items()},
+                "xids": {int(code): Override(**override) for code, override in kept["xids"].items()},
+            }
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, ValidationError) as error:
+        raise StallwatchError(f"the export's settings are damaged: {error}") from None

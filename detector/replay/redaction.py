@@ -1,0 +1,121 @@
+"""Replaces the names of hosts, users and jobs, and addresses and paths, each by the same stand-in everywhere."""
+
+import ipaddress
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from .snapshot import Export
+
+# Stallwatch's own words and PyTorch's. A host that is called "all" must not change them.
+_FIXED = frozenset(
+    (
+        *("format", "id", "status", "kind", "cause", "owner", "severity", "action", "role", "state", "inside", "stage"),
+        *("group", "lane", "key", "channel", "dtype", "pci_bus_id", "port", "link_layer", "type", "torch_version"),
+        *("reached", "advanced_at", "elements", "calls", "last_step", "transfers", "values", "settings", "memory"),
+        *("opened_at", "resolved_at", "written_by"),
+    )
+)
+_KEYED_BY_TEXT = ("samples",)
+_PATH = re.compile(r"(?<![\w/])~?/(?:[^\s/:'\"()\[\],;]+/)+|(?<![\w/.-])(?:[\w.-]+/)+(?=[\w.-]+\.py\b)")
+_WINDOWS_OR_URL = re.compile(r"\b[a-z][a-z0-9+.-]{1,15}://[^\s'\")\]]+|\b[A-Z]:\\[^\s'\")\]]+")
+_LIBRARY = re.compile(r"(?:site-packages|dist-packages|third_party|torch/csrc)/")
+_HOME = re.compile(r"/(?:home|users?)/([\w.-]+)", re.IGNORECASE)
+_ADDRESS = re.compile(
+    r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)|(?<![\w:])[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:.])"
+)
+
+
+def redacted(export: Export) -> Export:
+    # What was done names people, and no verdict rests on it.
+    document = msgspec.to_builtins(
+        replace(export, is_redacted=True, incident=replace(export.incident, remediation=[])), builtin_types=(bytes,)
+    )
+    redactor = _Redactor(
+        [*_names(export), *(("user", name) for text in _texts(document) for name in _HOME.findall(text))]
+    )
+    return msgspec.convert(redactor.walk(document), Export, builtin_types=(bytes,))
+
+
+def _names(export: Export) -> Iterator[tuple[str, str | None]]:
+    snapshot, incident = export.snapshot, export.incident
+    yield from (("node", name) for name in (*incident.nodes, *(node.name for node in snapshot.nodes)))
+    yield "job", incident.job
+    yield from incident.labels.items()
+    for job in filter(None, [snapshot.subject, *snapshot.other_jobs]):
+        yield "job", job.name
+        for identity in (rank.report.identity for rank in job.ranks):
+            yield "node", identity.node
+            yield from identity.labels.items()
+            if identity.seat:
+                yield from (("node", identity.seat.host), ("namespace", identity.seat.namespace))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+class _Redactor:
+    def __init__(self, names: list[tuple[str, str | None]]) -> None:
+        self._stand_ins: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self._names: dict[str, str] = {}
+        for kind, name in names:
+            if name and name not in self._names:
+                self._names[name] = self._stand_in(kind, name)
+        for name, stand_in in list(self._stand_ins["node"].items()):
+            if not name[0].isdigit():
+                self._names.setdefault(name.partition(".")[0], stand_in)
+        # A short number is more often a rank or a count than a job's name. It is replaced only where it stands alone.
+        words = [name for name in self._names if name and not (name.isdigit() and len(name) < 5)]
+        either = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+        self._pattern = re.compile(rf"(?<![A-Za-z0-9])({either})(?:(?:\.[a-z][\w-]*){{2,}})?(?![A-Za-z0-9])")
+        self._done: dict[str, str] = {}
+
+    def walk(self, value: Any, field: str = "") -> Any:
+        if field in _FIXED:
+            return value
+        if isinstance(value, dict):
+            if field == "labels":
+                return {name: self._text(item) for name, item in value.items()}
+            is_operation = "lane" in value
+            return {
+                self._text(key) if field in _KEYED_BY_TEXT else key: (
+                    item if is_operation and key == "name" else self.walk(item, key)
+                )
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.walk(item, field) for item in value]
+        return self._text(value) if isinstance(value, str) else value
+
+    def _text(self, text: str) -> str:
+        if text not in self._done:
+            new = _WINDOWS_OR_URL.sub(lambda found: self._stand_in("place", found[0]), text)
+            new = self._pattern.sub(lambda found: self._names[found[1]], _PATH.sub(self._folder, new))
+            self._done[text] = self._names.get(text) or _ADDRESS.sub(self._address, new)[: max(len(text), 2000)]
+        return self._done[text]
+
+    def _folder(self, found: re.Match[str]) -> str:
+        """A file keeps its own name, and a library its folders: they tell whose error it is."""
+        library = _LIBRARY.search(found[0])
+        private, public = (found[0][: library.start()], found[0][library.start() :]) if library else (found[0], "")
+        return f"{self._stand_in('path', private)}/{public}"
+
+    def _address(self, found: re.Match[str]) -> str:
+        try:
+            ipaddress.ip_address(found[0])
+        except ValueError:
+            return found[0]
+        return self._stand_in("address", found[0])
+
+    def _stand_in(self, kind: str, name: str) -> str:
+        known = self._stand_ins[kind]
+        return known.setdefault(name, f"{kind}{len(known) + 1}x")
