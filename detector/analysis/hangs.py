@@ -194,7 +194,7 @@ class HangJudge:
         versions = sorted({self._job.ranks[rank].report.identity.torch_version for rank in stall.waiters})
         evidence = f"No rank is missing and their calls match, so the fault lies below PyTorch ({', '.join(versions)})."
         if self._job.hindsight:
-            evidence = "No rank that the files tell of is missing, and their calls match."
+            evidence = "Every rank that the files tell of was waiting."
         steps = ["Check the network between the group's nodes, their GPUs, and the NCCL log.", *finding.next_steps]
         return replace(finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps)
 

@@ -40,7 +40,7 @@ class Meeting:
     group: Group
     waiters: list[int] = field(default_factory=list)
     absent: list[int] = field(default_factory=list)
-    has_been_left: bool | None = None  # by all but its waiters; worked out when first asked
+    was_held: bool = False  # by the files, a member has finished it, so all had come
 
     def describe(self) -> str:
         return describe(self.operation, self.group)
@@ -144,24 +144,22 @@ class WaitGraph:
 
     def _is_last_inside(self, rank: int, meeting: Meeting) -> bool:
         """Its peers have finished this operation, so nobody but itself keeps it there."""
-        # Live, several that stay inside may be cut off by the network, which the exporters can tell.
-        most = max(1, meeting.group.size // 2) if self.standings[rank].view.from_files else 1
-        if len(meeting.waiters) > most or meeting.operation.lane == Lane.ANY_SOURCE:
+        if meeting.was_held:  # live, several that stay inside may be cut off, which their exporters can tell
+            return 2 * len(meeting.waiters) <= meeting.group.size
+        if len(meeting.waiters) > 1 or meeting.operation.lane == Lane.ANY_SOURCE:
             return False
-        if meeting.has_been_left is None:
-            members, channel = counterparts(rank, meeting.operation, meeting.group)
-            others = (self.standings.get(other) for other in set(members).difference(meeting.waiters))
-            meeting.has_been_left = all(s.has_finished(channel, meeting.operation.seq) for s in others if s)
-        return meeting.has_been_left
+        others, channel = counterparts(rank, meeting.operation, meeting.group)
+        seq = meeting.operation.seq
+        return all(self.standings[other].has_finished(channel, seq) for other in others if other != rank)
 
     def _meeting(self, rank: int, operation: Operation, group: Group) -> Meeting:
         if operation.lane == Lane.ANY_SOURCE:
             return Meeting(operation, group, absent=self._possible_senders(rank, operation, group))
         others, channel = counterparts(rank, operation, group)
         others = [other for other in others if other != rank]
+        if self.standings[rank].view.from_files and self._was_held(others, operation):
+            return Meeting(operation, group, was_held=True)
         absent = [other for other in others if not self._has_reached(other, channel, operation)]
-        if absent and self.standings[rank].view.from_files and self._was_held(others, operation):
-            absent = [other for other in absent if other in self.standings]
         frozen_inside = [
             other
             for other in others
@@ -170,7 +168,6 @@ class WaitGraph:
         return Meeting(operation, group, absent=sorted({*absent, *frozen_inside}))
 
     def _was_held(self, others: list[int], operation: Operation) -> bool:
-        """One member has finished it, so those whose files are missing had come to it."""
         peers = (self.standings[other] for other in others if other in self.standings)
         return needs_everyone(operation.name) and any(s.has_finished(operation.channel, operation.seq) for s in peers)
 

@@ -43,6 +43,7 @@ def sort_by_host(files: list[Facts], processes: Collection[Process]) -> dict[str
     for members in nameless.values():
         parts = members[0][0].split("/")
         name = f"the host of {'/'.join(parts[-1 if is_one_folder else -2 :])}"[:240]
+        name = "the unnamed host" if len(nameless) == 1 else name
         name += f" ({len(hosts)})" if name in hosts else ""
         is_like_a_host = any(
             re.search(rf"(?<![a-z]){stem}[-_]?(?:\d|[a-z]\b)", "/".join(parts[-2:]).lower()) for stem in stems

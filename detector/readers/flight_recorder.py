@@ -47,7 +47,7 @@ def read_pickle(source: Source, facts: Facts) -> None:
     data = source.whole()
     try:
         with confined(len(data)):
-            dump = _PlainData(io.BytesIO(data)).load()
+            dump = _PlainData(io.BufferedReader(io.BytesIO(data), len(data))).load()  # it is slow unless it can peek
     except MemoryError:
         raise Unreadable("the pickle asks for more memory than a dump of its size can need") from None
     except (
@@ -169,7 +169,9 @@ class _Dump:
         batches = defaultdict(set)
         for entry, _, _, batch in self._pending:
             batches[_batch_of(entry)].add(batch)
-        newest = _batch_of(self._entries[-1])
+        last = self._entries[-1]  # its batch may lack an end because the rank hangs while launching it
+        done = int(self._status.get(str(last.get("pg_id")), {}).get("last_completed_collective", -1))
+        newest = None if done == last.get("p2p_seq_id") else _batch_of(last)
         loose = {key for key, numbers in batches.items() if len(numbers) > 1 and key != newest}
         if loose and self._position.is_on_gpu:
             self._pending = [item for item in self._pending if _batch_of(item[0]) not in loose]

@@ -13,7 +13,7 @@ from .job_log import JobLogReader
 from .kernel_log import KernelLog
 from .nvidia_smi import SmiQuery, SmiTable, SmiXml
 from .ras_text import RasText
-from .sources import DAMAGE, OverLimit, Source, Unpacker, damage
+from .sources import DAMAGE, HEAD_BYTES, OverLimit, Source, Unpacker, damage
 from .text import LineReader, Scanner, blocks, head_of
 from .topology import TopologyMatrix
 
@@ -74,7 +74,7 @@ def _reader_of(source: Source) -> Reader:
     if source.head.startswith(b"PAR1"):
         return timing_table.read_parquet
     head = head_of(source)
-    if not head.strip():
+    if not head.strip() and len(source.head) < HEAD_BYTES:
         raise Unrelated("it is empty")
     # A log on a file system that lost a write has a run of zeros in it.
     if "\0" in head and sum(char < "\t" or char == "\ufffd" for char in head[:1024].strip("\0") or "\0" * 99) > 20:

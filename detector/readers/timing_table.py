@@ -32,6 +32,7 @@ _WAITING = re.compile(
 )
 _LOADER = re.compile(r"load|data|fetch")
 _TITLE_LINES = 30
+_LONGEST_NAME = 40
 _MAX_CELLS = 50_000_000  # ranks times steps
 
 
@@ -60,12 +61,13 @@ def _headers(head: str) -> Iterator[_Header]:
 
 
 def header_of(head: str) -> _Header | None:
-    return next((header for header in _headers(head) if _columns(header.names).keys() >= set(_REQUIRED)), None)
+    short = (header for header in _headers(head) if max(map(len, header.names)) <= _LONGEST_NAME)  # else it is prose
+    return next((header for header in short if _columns(header.names).keys() >= set(_REQUIRED)), None)
 
 
 def near_miss(head: str) -> str | None:
     columns = max((_columns(header.names) for header in _headers(head)), key=len, default={})
-    return _lack(columns) if len(columns) >= 2 else None
+    return _lack(columns) if len(columns) >= 2 and not columns.keys() >= set(_REQUIRED) else None
 
 
 def _lack(columns: dict[str, tuple[int, float]]) -> str:

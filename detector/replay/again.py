@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from stallwatch.errors import StallwatchError
@@ -19,6 +20,9 @@ def judged_again(export: Export, settings: Settings) -> tuple[Engine, list[Incid
     snapshot, original = export.snapshot, export.incident
     engine = Engine(_settings_of(snapshot.settings, settings))
     subject = restored_job(snapshot.subject) if snapshot.subject else None
+    if subject is None:  # a fault that is too young to open an incident may yet have changed an open one
+        blank = replace(original, status="open", severity="info", job=None, labels={}, cost=None, remediation=[])
+        engine.casebook.adopt(blank, "", [], snapshot.now)
     engine.judge_once(
         restored_investigation(subject, snapshot.memory) if subject else None,
         restored_hardware(snapshot.nodes, snapshot.now),
@@ -27,7 +31,8 @@ def judged_again(export: Export, settings: Settings) -> tuple[Engine, list[Incid
         snapshot.memory.failures,
     )
     topic, parts = topic_of(original.kind, original.cause), parts_of(original.cause, original.culprits)
-    cases = [case for case in engine.casebook.cases.values() if (case.attempt is None) == (subject is None)]
+    found = (case for case in engine.casebook.cases.values() if case.shown)
+    cases = [case for case in found if (case.attempt is None) == (subject is None)]
     is_about_parts = subject is None and parts
     return engine, [case.incident for case in cases if (case.parts & parts if is_about_parts else case.topic == topic)]
 

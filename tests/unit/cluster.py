@@ -9,10 +9,14 @@ import msgspec
 from msgspec.structs import replace
 
 from stallwatch.detector.engine import Engine
+from stallwatch.detector.replay.again import gist, judged_again
+from stallwatch.detector.replay.redaction import redacted
+from stallwatch.detector.replay.snapshot import Export
 from stallwatch.devices.kernel_lines import KernelLines
 from stallwatch.devices.node_health import NodeHealth
 from stallwatch.devices.readings import GpuReading, PortReading
 from stallwatch.devices.status import Devices
+from stallwatch.exhibit import Exhibit
 from stallwatch.messages import BATCH_VERSION, Batch, Ending, Raised
 from stallwatch.settings import Settings
 from tests.unit.model import noisy, report, summary, waiting
@@ -79,6 +83,7 @@ class Cluster:
         self.world, self.now = 2 * nodes, 1000.0
         self.extras = lambda rank: {}  # further fields of a rank's report
         self.seat = None
+        self._settings = Settings()
         self._numbers, self._step = itertools.count(1), 0
         self._noise = noisy(1, 20_000 if nodes < 100 else 400, self.world, 0.02)
         self._job_began, self._attempt = None, 0
@@ -160,8 +165,20 @@ class Cluster:
                 if not node.is_silent:
                     self.engine.take(msgspec.msgpack.decode(sent, type=Batch), 0.0, self.now)
             self.engine.judge(self.now)
+            self._check_replays()
         assert not self.engine.errors
         return self.verdicts()
+
+    def _check_replays(self):
+        """So every scenario also shows that an export gives the verdict of its incident."""
+        for name, snapshot in self.engine.unsaved_snapshots.items():
+            if snapshot.now == self.now and self.world <= 64:
+                incident = self.engine.casebook.cases[name].incident
+                sent = msgspec.json.encode(Export("", 1, "", False, incident, Exhibit(), snapshot))
+                export = msgspec.json.decode(sent, type=Export)
+                plain, hidden = (judged_again(item, self._settings)[1] for item in (export, redacted(export)))
+                assert (gist(incident), incident.culprits) in [(gist(item), item.culprits) for item in plain]
+                assert list(map(gist, hidden)) == list(map(gist, plain))
 
     def _placed(self, item):
         self._job_began = self._job_began or self.now

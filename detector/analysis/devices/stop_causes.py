@@ -42,7 +42,8 @@ def explain_stop(finding: Finding, job: JobState, scene: Scene) -> Finding:
 
 def _is_open_question(finding: Finding, job: JobState) -> bool:
     """No rank's own state explains it: those that are blamed, if any, are inside an operation like the rest."""
-    return finding.cause == "unknown" and all(job.ranks[rank].frontier.wait for rank in finding.ranks)
+    views = (job.ranks.get(rank) for rank in finding.ranks)
+    return finding.cause == "unknown" and all(view and view.frontier.wait for view in views)
 
 
 def _ranks_under(item: Evidence, job: JobState, scene: Scene) -> list[RankView]:
