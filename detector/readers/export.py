@@ -5,7 +5,7 @@ import msgspec
 from ..replay.snapshot import EXPORT_VERSION, Export
 from .facts import Facts, Unreadable
 from .sources import Source
-from .text import whole_text
+from .text import json_text
 
 
 class _Versioned(msgspec.Struct):
@@ -13,7 +13,7 @@ class _Versioned(msgspec.Struct):
 
 
 def read(source: Source, facts: Facts) -> None:
-    text = whole_text(source)
+    text = json_text(source)
     if (version := msgspec.json.decode(text, type=_Versioned).version) > EXPORT_VERSION:
         raise Unreadable(f"a newer Stallwatch wrote it (version {version} of the format); upgrade this one")
     facts.export = msgspec.json.decode(text, type=Export)

@@ -18,7 +18,7 @@ from . import code_lines
 from .confinement import confined
 from .facts import Call, Facts, Position, Ranges, Unreadable
 from .sources import Source
-from .text import whole_text
+from .text import json_text
 
 KEYS: Final = ("pg_config", "pg_status", "collective_seq_id")
 LAST_CALLS: Final = 8
@@ -65,7 +65,7 @@ def read_pickle(source: Source, facts: Facts) -> None:
 
 
 def read_json(source: Source, facts: Facts) -> None:
-    _read(msgspec.json.decode(whole_text(source)), source.name, facts)
+    _read(msgspec.json.decode(json_text(source)), source.name, facts)
 
 
 def _read(dump: Any, path: str, facts: Facts) -> None:

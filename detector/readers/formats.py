@@ -1,5 +1,6 @@
 """Chooses a file's reader by its content. A new format is one file here, and one line in a table below."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from .kernel_log import KernelLog
 from .nvidia_smi import SmiQuery, SmiTable, SmiXml
 from .ras_text import RasText
 from .sources import DAMAGE, HEAD_BYTES, OverLimit, Source, Unpacker, damage
-from .text import LineReader, Scanner, blocks, head_of
+from .text import LineReader, Scanner, blocks, head_of, json_from
 from .topology import TopologyMatrix
 
 Reader = Callable[[Source, Facts], None]
@@ -30,6 +31,7 @@ _JSON: tuple[tuple[tuple[str, ...], Reader], ...] = (
 _LINES: tuple[type[LineReader], ...] = (
     *(JobLogReader, KernelLog, RasText, SmiQuery, SmiXml, SmiTable, TopologyMatrix, DcgmScrape),
 )
+_JSON_OBJECT = re.compile(rb'\{\s*"')
 _PICKLES = tuple(bytes((0x80, protocol)) for protocol in range(2, 6))
 
 
@@ -79,7 +81,7 @@ def _reader_of(source: Source) -> Reader:
     # A log on a file system that lost a write has a run of zeros in it.
     if "\0" in head and sum(char < "\t" or char == "\ufffd" for char in head[:1024].strip("\0") or "\0" * 99) > 20:
         raise Unrelated("binary data of no known kind")
-    if head.lstrip().startswith("{"):
+    if (json := json_from(head.encode())) and _JSON_OBJECT.match(json):
         for keys, reader in _JSON:
             if any(f'"{key}"' in head for key in keys):
                 return reader

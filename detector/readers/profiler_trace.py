@@ -12,7 +12,7 @@ from stallwatch.fields import MAX_RANKS, Rank, Size
 
 from .facts import Facts, Step, Timings, Unreadable
 from .sources import Source
-from .text import whole_text
+from .text import json_text
 
 _STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 _COLLECTIVE_KERNEL = re.compile(r"(?:void )?(?:nccl|rccl|msccl)", re.IGNORECASE)
@@ -59,7 +59,7 @@ class _Cover:
 
 
 def read(source: Source, facts: Facts) -> None:
-    trace = msgspec.json.decode(whole_text(source), type=_Trace)
+    trace = msgspec.json.decode(json_text(source), type=_Trace)
     info, named = trace.distributed_info or _Distributed(), _NAMED_RANK.search(source.name.rpartition("/")[2])
     rank = info.rank if info.rank is not None else int(named[1]) if named else None
     if rank is None or rank >= MAX_RANKS:

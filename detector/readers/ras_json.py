@@ -11,7 +11,7 @@ from stallwatch.fields import Count, Name, Rank
 from .facts import Facts, Process, Unreadable
 from .ras import Communicator, tell
 from .sources import Source
-from .text import whole_text
+from .text import json_text
 
 
 class _Status(Struct):
@@ -47,7 +47,7 @@ class _Report(Struct):
 
 
 def read(source: Source, facts: Facts) -> None:
-    text, position = whole_text(source).decode(), 0
+    text, position = json_text(source).decode(), 0
     while (position := text.find("{", position)) >= 0:
         try:
             document, position = json.JSONDecoder().raw_decode(text, position)

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import io
 import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Final
@@ -18,6 +19,8 @@ _STAMP = re.compile(
     r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?\]? (?:std(?:out|err) [FP] )?"
 )
 _PREFIX_CHARACTERS = 200
+_LAUNCHER = re.compile(rb"^(?: *\d{1,6}: |\[pod/[^\]\n]{1,300}\] |%s)+" % _STAMP.pattern.encode(), re.MULTILINE)
+_JSON_START = re.compile(rb"\s*(?:[^{\n]{1,200}\n\s*){0,3}?(?=\{)")  # a shell's prompt, or RAS's "OK", may come first
 
 
 def encoding_of(head: bytes) -> str:
@@ -44,13 +47,25 @@ def chunks(source: Source) -> Iterator[bytes]:
         yield decoder.decode(data).encode(errors="replace") if decoder else data
 
 
-def whole_text(source: Source) -> bytearray:
-    text = bytearray()
+def without_launchers(text: bytes) -> bytes:
+    """For JSON and tables, whose own lines never begin like that."""
+    return _LAUNCHER.sub(b"", text) if _LAUNCHER.match(text) else text
+
+
+def json_from(text: bytes) -> bytes | None:
+    """From its first brace on."""
+    start = _JSON_START.match(text := without_launchers(text))
+    return text[start.end() :] if start else None
+
+
+def json_text(source: Source) -> bytes:
+    parts = io.BytesIO()
     for chunk in chunks(source):
-        text += chunk
-        if len(text) > MAX_WHOLE_BYTES:
+        parts.write(chunk)
+        if parts.tell() > MAX_WHOLE_BYTES:
             raise Unreadable(f"it is over the limit of {MAX_WHOLE_BYTES >> 30} GiB for this kind of file")
-    return bytearray(_COLOUR.sub(b"", text)) if b"\x1b" in text else text
+    text = parts.getvalue()
+    return json_from(_COLOUR.sub(b"", text) if b"\x1b" in text else text) or b""
 
 
 def blocks(source: Source) -> Iterator[bytes]:

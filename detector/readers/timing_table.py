@@ -14,7 +14,7 @@ from stallwatch.fields import MAX_RANKS
 
 from .facts import Facts, Step, Timings, Unreadable, Unrelated
 from .sources import Source
-from .text import blocks, head_of
+from .text import blocks, head_of, without_launchers
 
 _COLUMNS = {
     "rank": ("rank", "global_rank"),
@@ -30,6 +30,7 @@ _UNITS = {"s": 1.0, "seconds": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _WAITING = re.compile(
     r"send|recv|receive|reduce|gather|scatter|broadcast|barrier|all.?(?:to|2).?all|nccl|comm|wait|clip"
 )
+_COMPUTE = re.compile(r"comput|forward|backward|fwd|bwd")
 _LOADER = re.compile(r"load|data|fetch")
 _TITLE_LINES = 30
 _LONGEST_NAME = 40
@@ -55,7 +56,7 @@ def _columns(names: Iterable[str]) -> dict[str, tuple[int, float]]:
 
 
 def _headers(head: str) -> Iterator[_Header]:
-    for number, line in enumerate(head.splitlines()[:_TITLE_LINES]):
+    for number, line in enumerate(without_launchers(head.encode()).decode().splitlines()[:_TITLE_LINES]):
         for delimiter in ",;\t|" if "rank" in line.lower() and "\0" not in line else ():
             yield _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
 
@@ -102,7 +103,7 @@ def read_csv(source: Source, facts: Facts) -> None:
         nonlocal is_cut
         for block in blocks(source):
             is_cut = not block.endswith(b"\n")
-            yield from io.StringIO(block.decode(errors="replace"))
+            yield from io.StringIO(without_launchers(block).decode(errors="replace"))
 
     def rows() -> Iterator[tuple[int, list[str]]]:
         for row in reader:
@@ -175,7 +176,8 @@ def _read_rows(
                 _number(row[columns[column := "start_ts"][0]]) * columns[column][1] if "start_ts" in columns else None
             )
             if (operation := row[columns[column := "optype"][0]]) not in kinds:
-                name = operation.strip().lower()
+                if not (name := operation.strip().lower()):
+                    raise ValueError
                 kinds[operation] = (name[:100], bool(_WAITING.search(name)), bool(_LOADER.search(name)))
             if rank not in ranks:
                 stage = whole(column := "stage") if "stage" in columns else None
@@ -190,6 +192,8 @@ def _read_rows(
         if kinds[operation][1]:
             calls[rank].add(kinds[operation][0])
     _tell(sums, ranks, calls, facts)
+    if not calls and not any(_COMPUTE.search(name) for name, _, _ in kinds.values()):
+        facts.doubts.append("no operation's name tells waiting from work, and with waiting all ranks look alike")
 
 
 def _add(total: _Sum, name: str, is_waiting: bool, is_loader: bool, start: float | None, seconds: float) -> None:
