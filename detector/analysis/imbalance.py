@@ -43,9 +43,10 @@ def find_heavy_stage(steps: Steps, roles: Roles, limits: Thresholds) -> Finding 
     return _finding(steps, "pipeline_stage", f"pipeline stage {heaviest} has the most work", evidence, lost)
 
 
-def find_moving_straggler(steps: Steps, roles: Roles, limits: Thresholds) -> Finding | None:
+def find_moving_straggler(steps: Steps, roles: Roles, limits: Thresholds, can_wait: bool) -> Finding | None:
+    """`can_wait`: more steps will come."""
     steps = steps.select(slice(-_STEPS, None))
-    if len(steps) < 2 * limits.slow_steps:
+    if len(steps) < max(2, limits.slow_steps * (2 if can_wait else 1)):
         return None
     excess = np.nan_to_num(steps.own_running - roles.peers_level(steps.own_running))
     slowest, worst = excess.argmax(axis=1), excess.max(axis=1)

@@ -27,7 +27,7 @@ def find_slowness(job: JobState, limits: Thresholds) -> list[Finding]:
             baseline = baseline.complete()
             faults += [find_slowdown(steps, baseline, limits), find_slow_network(job, steps, baseline, limits)]
         if not any(faults):
-            faults.append(find_moving_straggler(steps, roles, limits))
+            faults.append(find_moving_straggler(steps, roles, limits, can_wait=not job.hindsight))
         fault = max(filter(None, faults), key=lambda finding: finding.urgency, default=None)
         stage = None if fault and fault.kind == "straggler" else find_heavy_stage(steps, roles, limits)
         if fault and stage and fault.cause == "uneven_work" and fault.lost_share > stage.lost_share:

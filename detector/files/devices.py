@@ -15,6 +15,7 @@ from ..readers.facts import Logged, Process, Topology
 from .hosts import Host
 
 _SAME_TIME_SECONDS = 36 * 3600.0  # a stamp with no zone may be half a day off, and a job may hang for a day
+_YEAR_SECONDS = 365.25 * 86400
 _LOOKS_FOR_A_STATE = 2
 _LOOKS_FOR_ALL = 4
 _LONG_AGO_SECONDS = 3600.0
@@ -113,6 +114,9 @@ def _events(logged: list[Logged], readings: list[GpuReading], failed_at: float |
 
     def gap(item: Logged) -> float:
         apart = 0.0 if failed_at is None or item.time is None else failed_at - item.time
+        if not item.has_year:
+            apart = (apart + _YEAR_SECONDS / 2) % _YEAR_SECONDS - _YEAR_SECONDS / 2
+            apart = apart if abs(apart) > _SAME_TIME_SECONDS + 86400 else 0.0  # leap days
         return apart if abs(apart) > _SAME_TIME_SECONDS else 0.0
 
     def is_past(item: Logged) -> bool:

@@ -108,9 +108,11 @@ def _stale(positions: dict[int, Position]) -> list[int]:
 
 def of_ras(files: list[Facts]) -> Moment:
     """Counts differ in any busy job. Only a second report shows whether they advance."""
-    glances = [glance for facts in files for glance in facts.glances]
-    if not glances:
+    reports = [report for facts in files for report in facts.glances]
+    if not reports:
         return Moment()
+    form = max(sorted({form for form, _ in reports}), key=[form for form, _ in reports].count)
+    glances = [glance for own, glance in reports if own == form]  # the other form may show the same moment
     before = {channel: seq for position in glances[0] for channel, seq in position.finished.items()}
     positions = {position.rank: position for position in glances[-1]}
     for position in positions.values() if len(glances) > 1 else ():

@@ -1,5 +1,6 @@
 """How each rank ended, by the job's logs. A log's order is its only clock, and ranks buffer what they write."""
 
+import re
 import signal
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -13,6 +14,7 @@ from ..readers.watchdog import WORLD
 
 _SAME_GROUP_SPREAD = 8  # sequence numbers further apart are of groups that the log does not name
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_GIVING_UP = re.compile(r"timed? ?out", re.IGNORECASE)
 _TOLD_TO_STOP = Ending(0.0, cancelled=True)
 
 
@@ -48,7 +50,11 @@ class Fates:
             for rank, own in self._by_rank.items()
             if rank is not None and all(item.exit_code and not item.was_told_to for item in own)
         ]
-        if nameless and exited:
+        silent = set(range(max(self.ranks, default=0) + 1)).difference(self.timeouts)
+        if self.timeouts and len(silent) == 1 and (grave := next(filter(_is_sure_and_grave, nameless), None)):
+            self._by_rank[None].remove(grave)  # the others waited, so it is not theirs
+            self._by_rank[silent.pop()].insert(0, grave)
+        elif nameless and exited:
             first = next((item for item in nameless if _is_own(item)), nameless[0])
             first.is_fatal = True
             if len(exited) == 1 or not _is_own(first):
@@ -61,7 +67,8 @@ class Fates:
         chosen = {rank: self._telling(own, rank in waiters) for rank, own in self._by_rank.items() if own}
         if any(item and not _is_victims(item) for rank, item in chosen.items() if rank is not None):
             nameless = chosen.get(None)
-            chosen[None] = nameless if nameless and _is_grave(nameless) else None
+            is_told = any(item and _is_grave(item) for rank, item in chosen.items() if rank is not None)
+            chosen[None] = nameless if nameless and _is_grave(nameless) and not is_told else None
         causes = sorted((item for item in chosen.values() if item and not _is_victims(item)), key=self._precedence)
         ages = {id(item): self.waited_seconds + 1 + 1 / (1 + place) for place, item in enumerate(causes)}
         return {
@@ -77,11 +84,15 @@ class Fates:
         """Of all that went wrong in one process, what says most. None if it was only ended."""
         own = [item for item in own if not item.was_told_to and not _was_interrupted(item)]
         fatal = [item for item in own if item.is_fatal]
-        if grave := next((item for item in own if _is_grave(item)), None):
+        if grave := next(filter(_is_sure_and_grave, own), None):
             return grave
         if raised := next((item for item in fatal if item.raised), None):
             is_aftermath = is_waiter and id(raised) in self._late and not _is_victims(raised)
-            return next(filter(_is_victims, fatal), None) if is_aftermath else raised
+            if is_aftermath:
+                return next(filter(_is_victims, fatal), None)
+            # A process gives up on a thread of its own long after that has failed.
+            has_given_up = raised.raised and not _is_victims(raised) and _GIVING_UP.search(raised.raised.message)
+            return next((item for item in own if item.ended_thread and has_given_up), raised)
         survived = next((item for item in reversed(own) if item.raised), None)
         if self.waited_seconds:  # a thread's end may be why the rank never came; a signal after that is clean-up
             early = next((item for item in fatal if id(item) not in self._late), None)
@@ -102,7 +113,7 @@ class Fates:
         """Where the ranks stood by their own words, for want of dumps."""
         calls = {rank: timeout.call for rank, timeout in self.timeouts.items() if timeout.call}
         by_seq = {call.seq: call for call in calls.values()}
-        if len(calls) < len(self.timeouts) or not calls or max(by_seq) - min(by_seq) > _SAME_GROUP_SPREAD:
+        if len(calls) < len(self.timeouts) or max(by_seq, default=0) - min(by_seq, default=0) > _SAME_GROUP_SPREAD:
             some = Call(WORLD, Lane.COLLECTIVES, 1, SOME_COLLECTIVE)
             return {rank: _position(rank, 0, some) for rank in self.timeouts}
         positions = {}
@@ -132,6 +143,11 @@ def _is_own(failure: Failure) -> bool:
 def _is_grave(failure: Failure) -> bool:
     """It cannot follow from another rank's failure."""
     return failure.oom_killed or (failure.raised is not None and endings.is_of_own_making(failure.raised))
+
+
+def _is_sure_and_grave(failure: Failure) -> bool:
+    """A job may catch an error, log it and try again."""
+    return (failure.is_fatal or failure.ended_thread) and _is_grave(failure)
 
 
 def _was_interrupted(failure: Failure) -> bool:

@@ -72,7 +72,11 @@ class JobFiles:
         # NCCL's lines tell of the network even where they tell no rank.
         extra = self._world_size if nameless or (not ranks and self._log_of) else None
         if not any(not ending.cancelled for ending in (*ended.values(), *filter(None, [nameless]))):
-            self.doubts += fates.unexplained()
+            went_on = bool(self._logs) and all(log.had_finished for log in self._logs if log.failures)
+            self.doubts += [] if went_on else fates.unexplained()
+            self.doubts += [
+                f"the log has an error, and shows no more of it: {line}" for log in self._logs for line in log.alarms
+            ]
         if self.undumped:
             self.doubts.append(f"there is no dump of {wording.ranks(self.undumped)}")
         if not ranks and extra is None:
@@ -96,7 +100,10 @@ class JobFiles:
     def _had_finished(self, ended: list[Ending | None]) -> bool:
         """Libraries often abort while they shut down. An exception of the user's may be a last save that failed."""
         is_users = any(ending and ending.raised and ending.raised.location for ending in ended)
-        return any(log.had_finished for log in self._logs) and not is_users and not self._fates.waited_seconds
+        failed = [log for log in self._logs if any(item.is_fatal and not item.was_told_to for item in log.failures)]
+        return (
+            bool(failed) and all(log.had_finished for log in failed) and not is_users and not self._fates.waited_seconds
+        )
 
     def _blind_spots(self) -> list[str]:
         spots = list(self._moment.blind_spots)

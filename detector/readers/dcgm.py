@@ -74,6 +74,8 @@ class DcgmScrape(LineReader):
             gpu = self._gpus[host, index]
             event = KernelEvent("xid", xids.meaning_of_xid(code), "", code, gpu.pci_bus_id, gpu.uuid)
             nodes[host].events.append(Logged(event, "", None, 0.0))
+        if nodes and not self._xids and not any(gpu.values for gpu in self._gpus.values()):
+            facts.doubts.append("the scrape holds no value that tells of a GPU's health")
         if nodes:
             facts.nodes += nodes.values()
             facts.told.append(f"dcgm-exporter scrape ({wording.count(len(self._gpus), 'GPU')})")

@@ -76,7 +76,8 @@ class Failure:
     offset: int  # in its file
     rank: int | None
     raised: Raised | None = None
-    is_fatal: bool = True  # else only a thread ended, or nothing shows that the process did
+    is_fatal: bool = True  # else nothing shows that the process ended
+    ended_thread: bool = False
     timeout: Timeout | None = None
     exit_code: int | None = None
     signal: int | None = None
@@ -95,6 +96,7 @@ class JobLog:
     settings: dict[str, str] = field(default_factory=dict)
     world_size: int = 0  # at least
     had_finished: bool = False
+    alarms: list[str] = field(default_factory=list)  # errors that name no rank and need not have ended the job
     failed_at: float | None = None  # Unix time, read as UTC
 
 
@@ -125,6 +127,7 @@ class Logged(NamedTuple):
     stamp: str  # as the file writes it
     time: float | None  # Unix time, read as UTC unless the stamp has a zone
     order_seconds: float  # on whichever clock the file has
+    has_year: bool = True
     is_before_boot: bool = False  # the host or its driver started again later
 
 
@@ -150,7 +153,7 @@ class Facts:
     skipped: str = ""
     doubts: list[str] = field(default_factory=list)  # why it cannot show that all is well
     dumps: list[Position] = field(default_factory=list)
-    glances: list[list[Position]] = field(default_factory=list)  # RAS reports, in order
+    glances: list[tuple[str, list[Position]]] = field(default_factory=list)  # RAS reports in order, with their form
     log: JobLog | None = None
     timings: list[Timings] = field(default_factory=list)
     nodes: list[NodeFacts] = field(default_factory=list)

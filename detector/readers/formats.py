@@ -77,7 +77,8 @@ def _reader_of(source: Source) -> Reader:
         return timing_table.read_parquet
     head = head_of(source)
     if not head.strip() and len(source.head) < HEAD_BYTES:
-        raise Unrelated("it is empty")
+        is_like_a_dump = re.search(r"(?:dump|trace)[\w.-]*\d(?:\.\w+)?$", source.name.rpartition("/")[2])
+        raise (Unreadable if is_like_a_dump else Unrelated)("it is empty")
     # A log on a file system that lost a write has a run of zeros in it.
     if "\0" in head and sum(char < "\t" or char == "\ufffd" for char in head[:1024].strip("\0") or "\0" * 99) > 20:
         raise Unrelated("binary data of no known kind")

@@ -1,5 +1,6 @@
 """The kernel's log as `dmesg`, `journalctl` and /dev/kmsg give it, and Fabric Manager's."""
 
+import contextlib
 import re
 from collections import defaultdict
 from datetime import datetime, timezone
@@ -15,7 +16,7 @@ _ISO = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _KMSG = re.compile(r"(?<![\d,])\d{1,6},\d{1,20},\d{1,20},[-c+][^;]*;")
 _UPTIME = re.compile(r"\[ *(\d{1,10}\.\d{6})\]")
 _DATED = re.compile(rf"\[({_CTIME})\]|({_ISO})")
-_SYSLOG = re.compile(r"([A-Z][a-z]{2} [ \d]?\d) (\d\d):(\d\d):(\d\d)")
+_SYSLOG = re.compile(r"[A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d")
 _HOST = re.compile(r"(?:\d|\]|Z) ([A-Za-z0-9][\w.-]{0,127}) kernel: ")
 _LIKE_THE_KERNEL = re.compile(
     rf"{_KMSG.pattern}|{_UPTIME.pattern} |\[{_CTIME}\] (?!\[)|:\d\d,\d{{6}}[+-]\d\d:?\d\d | kernel: "
@@ -41,12 +42,14 @@ class KernelLog(LineReader):
         self._booted_at: dict[str | None, int] = {}
         self._falling: dict[str | None, str] = {}
         self._count = 0
+        self._has_failed_start = False
 
     def take(self, line: str, offset: int) -> None:
         named = _HOST.search(line)
         host = named[1] if named else None
         if any(mark in line for mark in _BOOTS):
             self._booted_at[host] = offset
+        self._has_failed_start |= "RmInitAdapter failed" in line
         # The driver spreads one message over three lines.
         if _FALLING.search(line):
             self._falling[host] = line
@@ -68,6 +71,10 @@ class KernelLog(LineReader):
     def finish(self, facts: Facts, size: int) -> None:
         if not (self._events or self._is_kernels or self._is_fabrics):
             return
+        if self._has_failed_start:
+            facts.doubts.append(
+                "the driver could not start a GPU (RmInitAdapter failed); nvidia-smi shows if it is back"
+            )
         hosts: set[str | None] = {*self._hosts, *self._parsers} or {None}
         hosts -= {None} if len(hosts) > 1 and not any(sort[0] is None for sort in self._events) else set()
         nodes = {host: NodeFacts(host, has_kernel_log=not self._is_fabrics) for host in sorted(hosts, key=str)}
@@ -79,7 +86,7 @@ class KernelLog(LineReader):
         facts.told.append(f"{kind} ({wording.count(self._count, 'line')} about devices or memory)")
 
 
-def _when(line: str, uptime: float | None) -> tuple[str, float | None, float]:
+def _when(line: str, uptime: float | None) -> tuple[str, float | None, float, bool]:
     """A stamp that cannot be read leaves the event undated."""
     start = line[: max(line.find("NVRM:"), 0) or 200]
     if dated := list(_DATED.finditer(start)):
@@ -91,11 +98,13 @@ def _when(line: str, uptime: float | None) -> tuple[str, float | None, float]:
                 plain = re.sub(r"[.,]\d+", "", iso)
                 moment = datetime.strptime(plain, "%Y-%m-%dT%H:%M:%S%z" if len(plain) > 19 else "%Y-%m-%dT%H:%M:%S")
             time = (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
-            return ctime or iso, time, time
+            return ctime or iso, time, time, True
         except ValueError:
             pass
     if found := _SYSLOG.search(start):
-        return found[0], None, int(found[1][-2:]) * 86400 + int(found[2]) * 3600 + int(found[3]) * 60 + int(found[4])
+        with contextlib.suppress(ValueError):  # in a leap year, so that every date exists
+            time = datetime.strptime(f"2000 {found[0]} +0000", "%Y %b %d %H:%M:%S %z").timestamp()
+            return found[0], time, time, False
     found = _UPTIME.search(start)
     seconds = float(found[1]) if found else uptime
-    return ("" if seconds is None else f"{seconds:,.0f} s after boot"), None, seconds or 0.0
+    return ("" if seconds is None else f"{seconds:,.0f} s after boot"), None, seconds or 0.0, True

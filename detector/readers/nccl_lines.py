@@ -7,9 +7,10 @@ from typing import Final
 from stallwatch.devices.nccl_log import NcclLog
 from stallwatch.devices.readings import pci_bus_id
 from stallwatch.fields import MAX_RANKS
+from stallwatch.messages import Raised
 from stallwatch.nccl_environment import NAMES
 
-from .facts import JobLog, Process
+from .facts import Failure, JobLog, Process
 
 CHANNEL: Final = " via NET/"
 MARKS: Final = (
@@ -19,6 +20,9 @@ MARKS: Final = (
 
 _ORIGIN = re.compile(r"([A-Za-z0-9][\w.-]{0,127}):(\d{1,10}):\d+ \[\d+\] ")
 _RANK = re.compile(r" rank (\d{1,6}) nranks (\d{1,6}) cudaDev (\d+)(?: nvmlDev (\d{1,4}))? busId ([0-9a-f]{1,13})\b")
+_CUDA = re.compile(r"NCCL WARN (?:Cuda|CUDA|HIP) failure (?:\d+ )?'([^']{1,200})'")
+_HARDWARE = re.compile(r"\bECC\b|NVLink")
+_TRANSFER = re.compile(r"NCCL WARN (NET/\w+ ?: Got (?:completion|CQE) .{0,300})")
 _SETTING = re.compile(r"(NCCL_\w+) set by environment to (\S{1,1000}?)\.?$")
 
 
@@ -28,6 +32,8 @@ class NcclLines:
         self._logs: defaultdict[str, NcclLog] = defaultdict(NcclLog)
         self._places: dict[tuple[str, int], tuple[int, Process]] = {}  # with the size of its largest communicator
         self._settings: dict[str, str] = {}
+        self._failures: dict[tuple[str, int], Failure] = {}  # the first of each process
+        self._alarm = ""
         self._channels: set[tuple[str, bool, bool]] = set()
 
     def __bool__(self) -> bool:
@@ -41,7 +47,7 @@ class NcclLines:
         if sort not in self._channels and self.take(line) and len(self._channels) < MAX_RANKS:
             self._channels.add(sort)
 
-    def take(self, line: str) -> bool:
+    def take(self, line: str, offset: int = 0) -> bool:
         at = max(line.find(" NCCL INFO "), line.find(" NCCL WARN "))
         origin = _ORIGIN.search(line, max(0, at - 500), at + 1) if at >= 0 else None
         if origin is None or len(self._places) > MAX_RANKS or len(self._logs) > MAX_RANKS:
@@ -60,6 +66,13 @@ class NcclLines:
                 self.label_of[host, pid] = line[: origin.start()]
         elif (found := _SETTING.search(line.rstrip())) and found[1] in NAMES:
             self._settings[found[1]] = found[2]
+        elif found := _TRANSFER.search(line):
+            self._failures.setdefault((host, pid), Failure(offset, None, Raised("DistBackendError", found[1])))
+        elif (found := _CUDA.search(line)) and _HARDWARE.search(found[1]):
+            raised = Raised("RuntimeError", f"CUDA error in NCCL: {found[1]}")
+            self._failures.setdefault((host, pid), Failure(offset, None, raised))
+        elif found:  # NCCL tries some calls that may fail
+            self._alarm = self._alarm or found[0]
         return True
 
     def finish(self, log: JobLog) -> None:
@@ -73,3 +86,7 @@ class NcclLines:
         for own_size, process in self._places.values():
             process.rank = process.rank if is_world and own_size == size else None
             log.processes.append(process)
+        for place, failure in self._failures.items():
+            failure.rank = self._places[place][1].rank if place in self._places else None
+            log.failures.append(failure)
+        log.alarms += [self._alarm] if self._alarm else []

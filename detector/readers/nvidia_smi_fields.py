@@ -37,9 +37,10 @@ _VALUES = tuple(
         (r"retired_pages/pending\w*", "page_retirement_pending", 1),
         (r"retired_pages/(single_bit_ecc|multiple_single\w+/retired_count)", "retired_pages_total/corrected", 1),
         (r"retired_pages/double_bit(_ecc|_retirement/retired_count)", "retired_pages_total/uncorrected", 1),
-        (r"gpu_reset_status/reset_required|gpu_recovery_action", "recovery_action", 1),
+        (r"gpu_reset_status/\w+|gpu_recovery_action", "recovery_action", 1),
     )
 )
+_SUMMED = ("ecc", "recovery")
 _WORDS = {"active": 1, "not active": 0, "yes": 1, "no": 0, "none": 0}
 _RECOVERIES = re.compile(r"(gpu |node )?(reset|reboot|drain.*)")
 _NUMBER = re.compile(r"-?\d{1,15}(?:\.\d{1,9})?")
@@ -65,7 +66,7 @@ def reading_of(index: int, address: str, fields: Iterable[tuple[str, str]]) -> G
         elif row := next((row for row in _VALUES if row[0].fullmatch(path)), None):
             _, name, scale = row
             if value >= 0 or name == "temperature_margin_celsius":
-                values[name] = value * scale + (values.get(name, 0) if name.startswith("ecc") else 0)
+                values[name] = value * scale + (values.get(name, 0) if name.startswith(_SUMMED) else 0)
     if error is None and failed and not values.keys() & {"temperature_celsius", "sm_clock_hertz", "power_watts"}:
         error = nvml_codes.UNKNOWN if failed > 3 else None  # one field that fails is a quirk of the driver
     uuid = texts.get("gpu_uuid") or texts.get("uuid") or ""

@@ -71,13 +71,16 @@ class Reading:
         return ProcessPoolExecutor(workers, self._context, initializer=_begin)
 
     def _result(self, future: Future[dict[str, list[Facts]]]) -> dict[str, list[Facts]]:
-        while True:
+        while not wait([future], _QUIET_SECONDS / 4).done or self._is_long():
             if time.monotonic() - self._told_at >= _QUIET_SECONDS:
                 self._told_at, done = time.monotonic(), _bytes_read.value
                 line = f"read {done / 1e6:,.0f} MB" + (f" of {self._total / 1e6:,.0f}" if done <= self._total else "")
                 show(f"stallwatch: {line}\x1b[K\x1b[A") if os.isatty(2) else say(line)
-            if wait([future], _QUIET_SECONDS / 4).done:
-                return future.result()
+        return future.result()
+
+    def _is_long(self) -> bool:
+        """Many short tasks also make a long read."""
+        return time.monotonic() - self._told_at >= _QUIET_SECONDS and not self._futures[-1].done()
 
 
 def _size(path: Path) -> int:

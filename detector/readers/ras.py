@@ -18,11 +18,13 @@ class Communicator:
     missing: list[int] = field(default_factory=list)
 
 
-def tell(facts: Facts, size: int, communicators: list[Communicator], processes: list[Process], dead: list[int]) -> None:
+def tell(
+    facts: Facts, form: str, size: int, communicators: list[Communicator], processes: list[Process], dead: list[int]
+) -> None:
     positions: dict[int, Position] = {}
     for communicator in communicators:
         _place(communicator, positions, min(size, MAX_RANKS))
-    facts.glances.append(list(positions.values()))
+    facts.glances.append((form, list(positions.values())))
     facts.log = facts.log or JobLog()
     facts.log.processes += processes
     facts.log.failures += [Failure(0, rank) for rank in dead]

@@ -72,4 +72,4 @@ def _take(found: list[_Communicator], facts: Facts) -> None:
         communicators[name] = Communicator(name, counts, [numbers[member.key] for member in item.missing_ranks])
     processes = [Process(m.host, m.pid, m.rank, m.nvml_dev if (m.nvml_dev or 0) >= 0 else None) for m in world]
     dead = [member.rank for member in world if member.status.considered_dead]
-    tell(facts, max(numbers.values()) + 1, list(communicators.values()), processes, dead)
+    tell(facts, "json", max(numbers.values()) + 1, list(communicators.values()), processes, dead)

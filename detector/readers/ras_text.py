@@ -114,7 +114,7 @@ class RasText(LineReader):
                     dead += communicator.missing if report.has_dead else []
                     if len(communicator.missing) == len(report.lost) == 1:
                         processes.append(Process(report.lost[0].host, report.lost[0].pid, communicator.missing[0]))
-            tell(facts, report.size, communicators, [p for p in processes if (p.rank or 0) < report.size], dead)
+            tell(facts, "text", report.size, communicators, [p for p in processes if (p.rank or 0) < report.size], dead)
             if report.has_trouble and not communicators and not facts.doubts:
                 cut = "is cut short" if not report.is_whole or not report.sizes else "shows ranks in different states"
                 facts.doubts.append(f"the RAS report {cut}; ask again")

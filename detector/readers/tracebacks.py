@@ -26,7 +26,7 @@ _MAX_OPEN = 20_000
 _MAX_FRAMES = 200
 _MAX_MESSAGE = 1500
 _LAUNCHERS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
-_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_wrap")
 
 
 class Thrown(NamedTuple):

@@ -9,11 +9,15 @@ from stallwatch.ring import Lane
 from .facts import Call, Timeout
 
 WORLD: Final = "world"
+STUCK: Final = "watchdog got stuck for"
+_THREAD_ENDED = "watchdog thread terminated with exception: "
 MARKS: Final = (
     "WorkNCCL(SeqNum=",
     "failure detected by watchdog",
     "ast enqueued NCCL work",
     "either an error or timeout",
+    _THREAD_ENDED,
+    STUCK,
 )
 
 _WORK = re.compile(
@@ -23,6 +27,7 @@ _WORK = re.compile(
 _GROUP = re.compile(r"\[PG (?:ID )?(\d+)[ (][^\]]*?Rank \d+\]")
 _OWN_RANK = re.compile(r"Rank (\d{1,6})\]")
 _COUNTS = re.compile(r"Last enqueued NCCL work: (\d{1,18}), last completed NCCL work: (-?\d{1,18})")
+_SIGNALLER = re.compile(r"dump signal due to a collective timeout from +rank (\d{1,6})")
 _GLOO = re.compile(r"Timed out waiting (\d{1,12})ms for")
 _NAMES = {
     "ALLREDUCE": "all_reduce",
@@ -67,3 +72,15 @@ def counts_in(line: str) -> tuple[int, int] | None:
     """Issued and finished, as a rank logs them when another one's time-out makes it dump."""
     found = _COUNTS.search(line)
     return (int(found[1]), max(0, int(found[2]))) if found and not is_of_another_group(line) else None
+
+
+def error_in(line: str) -> Raised | None:
+    """What the watchdog itself ran into, such as an error of the GPU."""
+    message = line.partition(_THREAD_ENDED)[2]
+    return Raised("DistBackendError", message[:1500].strip()) if message and not _WORK.search(message) else None
+
+
+def signaller(line: str) -> int | None:
+    """The rank whose time-out made the others dump."""
+    found = _SIGNALLER.search(line)
+    return int(found[1]) if found and not is_of_another_group(line) else None

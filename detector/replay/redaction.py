@@ -21,9 +21,16 @@ _FIXED = frozenset(
     )
 )
 _KEYED_BY_TEXT = ("samples",)
-_PATH = re.compile(r"(?<![\w/])~?/(?:[^\s/:'\"()\[\],;]+/)+|(?<![\w/.-])(?:[\w.-]+/)+(?=[\w.-]+\.py\b)")
-_WINDOWS_OR_URL = re.compile(r"\b[a-z][a-z0-9+.-]{1,15}://[^\s'\")\]]+|\b[A-Z]:\\[^\s'\")\]]+")
-_LIBRARY = re.compile(r"(?:site-packages|dist-packages|third_party|torch/csrc)/")
+_PART = r"[^\s/:'\"()\[\],;<>]+"
+_PATH = re.compile(
+    r"(?<=')~?/[^'\n]+(?=')|(?<=\")~?/[^\"\n]+(?=\")"  # quoted
+    rf"|(?<![\w/<])~?/(?!dev/|proc/|sys/)(?:{_PART}(?: {_PART})?/)+(?:{_PART})?"
+    rf"|(?<![\w/.-])(?:[\w.-]+/)+[\w.-]+\.[A-Za-z]\w{{0,7}}\b|(?<![\w/.-])(?:[\w.-]+/){{2,}}[\w.-]*"  # relative
+)
+_SOURCE_FILE = re.compile(r"[^/]+\.(?:py|cc|cpp|cu|h)$")
+_PLACE = re.compile(r"\b[a-z][a-z0-9+.-]{1,15}://[^\s'\")\]]+|\b[A-Z]:\\[^\s'\")\]]+|[\w.+-]{1,64}@[\w-]+\.[\w.-]+")
+_DOMAIN = re.compile(r"(?<![\w.-])(?:[\w-]+\.)+(?:com|net|org|edu|gov|io|ai|cloud|local|internal|lan)(?![\w-]|\.\w)")
+_LIBRARY = re.compile(r"(?:site-packages|dist-packages|third_party|gloo|torch/csrc)/")
 _HOME = re.compile(r"/(?:home|users?)/([\w.-]+)", re.IGNORECASE)
 _ADDRESS = re.compile(
     r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)|(?<![\w:])[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:.])"
@@ -76,7 +83,10 @@ class _Redactor:
         # A short number is more often a rank or a count than a job's name. It is replaced only where it stands alone.
         words = [name for name in self._names if name and not (name.isdigit() and len(name) < 5)]
         either = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
-        self._pattern = re.compile(rf"(?<![A-Za-z0-9])({either})(?:(?:\.[a-z][\w-]*){{2,}})?(?![A-Za-z0-9])")
+        self._pattern = re.compile(
+            rf"(?<![A-Za-z0-9])({either})(?:(?:\.[a-z][\w-]*){{2,}})?(?![A-Za-z0-9])", re.IGNORECASE
+        )
+        self._in_lower_case = {name.casefold(): stand_in for name, stand_in in self._names.items()}
         self._done: dict[str, str] = {}
 
     def walk(self, value: Any, field: str = "") -> Any:
@@ -98,16 +108,21 @@ class _Redactor:
 
     def _text(self, text: str) -> str:
         if text not in self._done:
-            new = _WINDOWS_OR_URL.sub(lambda found: self._stand_in("place", found[0]), text)
-            new = self._pattern.sub(lambda found: self._names[found[1]], _PATH.sub(self._folder, new))
+            new = _PLACE.sub(lambda found: self._stand_in("place", found[0]), text)
+            new = self._pattern.sub(self._name, _PATH.sub(self._path, new))
+            new = _DOMAIN.sub(lambda found: self._stand_in("place", found[0]), new)
             self._done[text] = self._names.get(text) or _ADDRESS.sub(self._address, new)[: max(len(text), 2000)]
         return self._done[text]
 
-    def _folder(self, found: re.Match[str]) -> str:
-        """A file keeps its own name, and a library its folders: they tell whose error it is."""
-        library = _LIBRARY.search(found[0])
-        private, public = (found[0][: library.start()], found[0][library.start() :]) if library else (found[0], "")
-        return f"{self._stand_in('path', private)}/{public}"
+    def _name(self, found: re.Match[str]) -> str:
+        return self._names.get(found[1]) or self._in_lower_case.get(found[1].casefold(), "name")
+
+    def _path(self, found: re.Match[str]) -> str:
+        """A source file keeps its own name, and a library its folders: they tell whose error it is."""
+        kept = _LIBRARY.search(found[0]) or _SOURCE_FILE.search(found[0])
+        if kept is None:
+            return self._stand_in("path", found[0])
+        return f"{self._stand_in('path', found[0][: kept.start()])}/{found[0][kept.start() :]}"
 
     def _address(self, found: re.Match[str]) -> str:
         try:

@@ -48,6 +48,8 @@ def test_fault_from_before_the_last_boot_is_not_the_cause_and_one_with_no_boot_s
         ("hang", "unknown", "page"),
         ("device_fault", "gpu_lost", "info"),
     ]
+    write(hung / "node-1.dmesg", xid(79, 5, "Jan 05 14:13:00 node-1 kernel:"), "-- Boot 1f2e --")
+    assert [gist[2] for gist in analyzed(hung).gists] == ["page", "info"]
     write(hung / "node-1.dmesg", old)
     assert "31 days before the job failed" in analyzed(hung).words
 

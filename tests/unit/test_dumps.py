@@ -127,3 +127,9 @@ def test_rank_in_a_smaller_communicator_is_given_its_number_in_the_job_or_none(t
     assert analyzed(write(tmp_path / "a", report)).gists == hang(3, severity="ticket")
     result = analyzed(write(tmp_path / "b", ras_text([9, 8, 9, 9], group_size=2)))
     assert (result.status, "ncclras -f json" in result.doubts) == (2, True)
+
+
+def test_one_moment_saved_as_text_and_as_json_is_one_report(tmp_path):
+    write(tmp_path / "ras.txt", ras_text([9, 8, 9]))
+    write(tmp_path / "ras.json", ras_json({0: 9, 1: 8, 2: 9}))
+    assert analyzed(tmp_path).gists == hang(1, severity="ticket")

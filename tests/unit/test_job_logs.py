@@ -95,7 +95,7 @@ def test_tracebacks_that_the_job_survived_are_no_incident(judge):
         traceback(OUT_OF_MEMORY, first="find_batch_size"),
         ["Exception ignored in: x", *traceback("OSError")],
     )
-    result = judge(nccl_start(8), caught, ["loss 0.1"] * 9, ignored)
+    result = judge(nccl_start(8), caught, ["loss 0.1"] * 900, ignored)
     assert (result.status, result.gists) == (0, [])
 
 
@@ -129,3 +129,47 @@ def test_transport(judge, lines, expected):
 
 def test_log_of_losses_alone_is_not_healthy(judge):
     assert judge(["step 1 loss 0.5"] * 50).status == 2
+
+
+_WARN = "node-1:4005:5005 [1] net_ib.cc:1 NCCL WARN"
+_WATCHDOG = "[rank5]:[E921 1 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank 5]"
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([f"{_WARN} NET/IB : Got completion from peer 10.0.0.1<4> with error 12, opcode 0"], ("unknown", [])),
+        ([f"{_WARN} Cuda failure 'uncorrectable ECC error encountered'"], ("exception", [5])),
+        ([f"{_WATCHDOG} ProcessGroupNCCL's watchdog got stuck for 480 seconds"], ("process_died", [5])),
+        ([f"{_WATCHDOG} Process group watchdog thread terminated with exception: CUDA error: x"], ("exception", [5])),
+        (["mpirun noticed that process rank 5 with PID 0 on node node-1 exited on signal 11"], ("process_died", [5])),
+        (["5: Fatal Python error: Segmentation fault"], ("process_died", [5])),
+        (["ProcessExitedException: process 2 terminated with signal SIGSEGV"], ("process_died", [None])),
+        (["[ERROR] [launch.py:325] ['python'] exits with return code = -9"], ("process_died", [None])),
+        (["slurmstepd: error: Detected 1 oom_kill event in StepId=7.0"], ("out_of_memory", [None])),
+        (["srun: error: node-1: task 1: Out Of Memory"], ("out_of_memory", [None])),
+        (traceback("ValueError: x", "[rank1]:[rank5]: "), ("exception", [5])),
+        ([f"{_WARN} Cuda failure 'invalid argument'"], None),
+        (["node-1: Test NCCL failure common.cu:958 'internal error'"], None),
+        (traceback("KeyError: 1", first="main"), None),
+    ],
+)
+def test_no_error_after_a_good_start_reads_as_healthy(judge, lines, expected):
+    result = judge(nccl_start(8), lines)
+    assert (result.status, [gist[1::2] for gist in result.gists]) == ((1, [expected]) if expected else (2, []))
+
+
+@pytest.mark.parametrize("caught", [traceback("ConnectionError: x", "[rank0]:"), traceback(OUT_OF_MEMORY)])
+def test_error_that_was_logged_before_the_job_went_on_is_no_incident(judge, caught):
+    assert judge(nccl_start(4), caught, ["step 9 loss 0.1"] * 500).gists == []
+
+
+def test_bare_traceback_is_the_ranks_that_the_file_is_named_for_or_that_alone_did_not_wait(tmp_path, judge):
+    assert analyzed(write(tmp_path / "rank3.log", traceback("KeyError: 1"))).gists[0][3] == [3]
+    assert judge(traceback(OUT_OF_MEMORY), waiters(0, 1, 3)).gists == [("hang", "out_of_memory", "page", [2])]
+
+
+def test_end_of_the_training_in_one_file_does_not_excuse_a_death_in_another(tmp_path):
+    write(tmp_path / "prepare.log", "Training completed.")
+    write(tmp_path / "job.log", torchrun_summary({0: -15, 1: -9}))
+    assert analyzed(tmp_path).gists == [("crash", "process_died", "ticket", [1])]

@@ -34,7 +34,11 @@ def explain_stop(finding: Finding, job: JobState, scene: Scene) -> Finding:
     if found := telling.ordered(item for item in evidence if _fits(item, finding, job, scene, onset, is_open)):
         return _by_gpu(finding, found, job, scene, onset)
     is_communicating = any(view.frontier.wait or view.frontier.failed for view in job.ranks.values())
-    if is_open and is_communicating and (explained := _by_network(finding, job, scene, evidence, onset)):
+    if (
+        is_open
+        and (is_communicating or job.hindsight)
+        and (explained := _by_network(finding, job, scene, evidence, onset))
+    ):
         return explained
     finding = _with_kernel_lines(finding, job, scene, onset)
     return telling.with_coverage(finding, job, scene) if finding.cause in _MAY_BE_THE_DEVICE else finding
