@@ -21,7 +21,7 @@ def judged_again(export: Export, settings: Settings) -> tuple[Engine, list[Incid
     engine = Engine(_settings_of(snapshot.settings, settings))
     subject = restored_job(snapshot.subject) if snapshot.subject else None
     if subject is None:  # a fault that is too young to open an incident may yet have changed an open one
-        blank = replace(original, status="open", severity="info", job=None, labels={}, cost=None, remediation=[])
+        blank = replace(original, status="open", severity="info", cost=None, remediation=[])
         engine.casebook.adopt(blank, "", [], snapshot.now)
     engine.judge_once(
         restored_investigation(subject, snapshot.memory) if subject else None,
