@@ -3,6 +3,7 @@
 Clocks differ between nodes, so no message holds a time: `age` is seconds before the batch was taken.
 """
 
+import signal
 from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct, field
@@ -21,6 +22,7 @@ DELAY_HEADER: Final = "Stallwatch-Delay"
 MAX_STEPS_PER_REPORT: Final = 256
 MAX_PEERS: Final = 64
 SOME_COLLECTIVE: Final = "a collective"  # the name of one of which a file tells no more
+ASKED_TO_STOP: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 Names = Annotated[list[Name], Meta(max_length=MAX_PEERS)]
 NcclSettings = Annotated[dict[Name, Text], Meta(max_length=16)]

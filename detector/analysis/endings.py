@@ -4,11 +4,10 @@ import re
 import signal
 
 from stallwatch import wording
-from stallwatch.messages import Ending, Raised
+from stallwatch.messages import ASKED_TO_STOP, Ending, Raised
 
 from .job import RankView
 
-_ASKED_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STOP_EXCEPTIONS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED|MemoryError", re.IGNORECASE)
 _OWN_DEVICE_ERROR = re.compile(r"CUDA error|illegal memory access|device-side assert|invalid (argument|usage)", re.I)
@@ -20,7 +19,7 @@ _WATCHDOG_SHARE = 0.9
 
 
 def is_clean(ending: Ending) -> bool:
-    return ending.exit_code == 0 and not ending.raised and ending.signal in (None, signal.SIGKILL, *_ASKED_TO_STOP)
+    return ending.exit_code == 0 and not ending.raised and ending.signal in (None, signal.SIGKILL, *ASKED_TO_STOP)
 
 
 def stop_signal(ending: Ending) -> int | None:
@@ -31,8 +30,8 @@ def stop_signal(ending: Ending) -> int | None:
             return signal.SIGINT
         return signal.SIGTERM if names.intersection(_STOP_EXCEPTIONS) else None
     if ending.exit_code:
-        return next((number for number in _ASKED_TO_STOP if ending.exit_code == 128 + number), None)
-    return ending.signal if ending.signal in _ASKED_TO_STOP and not ending.raised else None
+        return next((number for number in ASKED_TO_STOP if ending.exit_code == 128 + number), None)
+    return ending.signal if ending.signal in ASKED_TO_STOP and not ending.raised else None
 
 
 def is_victim(view: RankView) -> bool:

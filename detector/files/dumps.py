@@ -1,6 +1,6 @@
 """Chooses the dumps and the RAS report that show one moment of one job."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from stallwatch import wording
@@ -111,7 +111,8 @@ def of_ras(files: list[Facts]) -> Moment:
     reports = [report for facts in files for report in facts.glances]
     if not reports:
         return Moment()
-    form = max(sorted({form for form, _ in reports}), key=[form for form, _ in reports].count)
+    counts = Counter(form for form, _ in reports)
+    form = max(sorted(counts), key=counts.__getitem__)
     glances = [glance for own, glance in reports if own == form]  # the other form may show the same moment
     before = {channel: seq for position in glances[0] for channel, seq in position.finished.items()}
     positions = {position.rank: position for position in glances[-1]}

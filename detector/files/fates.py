@@ -65,10 +65,10 @@ class Fates:
     def endings(self, waiters: Collection[int]) -> dict[int | None, Ending]:
         """A first cause is put before the time for which the victims waited, and the gravest one first."""
         chosen = {rank: self._telling(own, rank in waiters) for rank, own in self._by_rank.items() if own}
-        if any(item and not _is_victims(item) for rank, item in chosen.items() if rank is not None):
+        named = [item for rank, item in chosen.items() if item and rank is not None]
+        if not all(map(_is_victims, named)):
             nameless = chosen.get(None)
-            is_told = any(item and _is_grave(item) for rank, item in chosen.items() if rank is not None)
-            chosen[None] = nameless if nameless and _is_grave(nameless) and not is_told else None
+            chosen[None] = nameless if nameless and _is_grave(nameless) and not any(map(_is_grave, named)) else None
         causes = sorted((item for item in chosen.values() if item and not _is_victims(item)), key=self._precedence)
         ages = {id(item): self.waited_seconds + 1 + 1 / (1 + place) for place, item in enumerate(causes)}
         return {

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from typing import Final
 
 from stallwatch.fields import MAX_RANKS
+from stallwatch.messages import ASKED_TO_STOP
 
 from .facts import Failure, Process
 
@@ -31,7 +32,6 @@ _SPAWNED = re.compile(
 _MPI = re.compile(r"rank (\d{1,5}) with PID \d+ on node ([\w.-]{1,128}) exited on signal (\d{1,2})")
 _RETURNED = re.compile(r"exits with return code = (-?\d{1,2})\b")
 _SIGNALS = {(signal.strsignal(number) or "").partition(":")[0]: int(number) for number in signal.Signals}
-_ASKED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Launchers:
@@ -92,7 +92,7 @@ class Launchers:
             failure.exit_code, failure.signal = (None, code - 128) if 128 < code < 160 else (code, None)
         else:
             failure.signal = _SIGNALS.get(words.removesuffix(" (core dumped)"))
-        is_asked = failure.signal in _ASKED or words == "Force Terminated"
+        is_asked = failure.signal in ASKED_TO_STOP or words == "Force Terminated"
         failure.was_told_to = not failure.oom_killed and (is_asked or self.cancelled_from is not None)
         return failure
 
@@ -100,7 +100,7 @@ class Launchers:
 def _ended(offset: int, rank: int | None, code: int) -> Failure:
     """A negative code is a signal."""
     exit_code, number = (min(code, 255), None) if code > 0 else (None, -code or None)
-    return Failure(offset, rank, exit_code=exit_code, signal=number, was_told_to=number in _ASKED)
+    return Failure(offset, rank, exit_code=exit_code, signal=number, was_told_to=number in ASKED_TO_STOP)
 
 
 def _numbers(listed: str) -> list[int]:

@@ -71,16 +71,17 @@ class Reading:
         return ProcessPoolExecutor(workers, self._context, initializer=_begin)
 
     def _result(self, future: Future[dict[str, list[Facts]]]) -> dict[str, list[Facts]]:
-        while not wait([future], _QUIET_SECONDS / 4).done or self._is_long():
-            if time.monotonic() - self._told_at >= _QUIET_SECONDS:
-                self._told_at, done = time.monotonic(), _bytes_read.value
-                line = f"read {done / 1e6:,.0f} MB" + (f" of {self._total / 1e6:,.0f}" if done <= self._total else "")
-                show(f"stallwatch: {line}\x1b[K\x1b[A") if os.isatty(2) else say(line)
+        while not wait([future], _QUIET_SECONDS / 4).done:
+            self._tell_progress()
+        if not self._futures[-1].done():  # many short tasks also make a long read
+            self._tell_progress()
         return future.result()
 
-    def _is_long(self) -> bool:
-        """Many short tasks also make a long read."""
-        return time.monotonic() - self._told_at >= _QUIET_SECONDS and not self._futures[-1].done()
+    def _tell_progress(self) -> None:
+        if time.monotonic() - self._told_at >= _QUIET_SECONDS:
+            self._told_at, done = time.monotonic(), _bytes_read.value
+            line = f"read {done / 1e6:,.0f} MB" + (f" of {self._total / 1e6:,.0f}" if done <= self._total else "")
+            show(f"stallwatch: {line}\x1b[K\x1b[A") if os.isatty(2) else say(line)
 
 
 def _size(path: Path) -> int:

@@ -15,6 +15,7 @@ THREAD: Final = "Exception in thread"
 IGNORED: Final = "Exception ignored"
 CHAINED: Final = ("During handling of the above exception", "The above exception was the direct cause")
 MARKS: Final = (START, TERMINATE, THREAD, IGNORED, *CHAINED)
+MAX_MESSAGE: Final = 1500
 
 _FRAME = re.compile(r'\s+File "([^"]{1,1000})", line (\d{1,9}), in (.*)')
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*([A-Za-z_]\w{0,99})(?::(?: (.*))?)?$")
@@ -24,7 +25,6 @@ _OWN_PREFIX = re.compile(r"(?:\[\w+\]: ?|\s*\d+: )")
 _PATIENCE_LINES = 20_000  # thousands of ranks may write theirs at once
 _MAX_OPEN = 20_000
 _MAX_FRAMES = 200
-_MAX_MESSAGE = 1500
 _LAUNCHERS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_wrap")
 
@@ -98,7 +98,7 @@ class Tracebacks:
 
     def _close(self, prefix: str, item: _Open, name: str, message: str, end: int) -> Thrown | None:
         del self.open[prefix]
-        raised = Raised(name, message[:_MAX_MESSAGE].strip(), code_lines.location(reversed(item.frames)))
+        raised = Raised(name, message[:MAX_MESSAGE].strip(), code_lines.location(reversed(item.frames)))
         is_top = bool(item.frames) and item.frames[0].function in _ENTRY_POINTS
         in_thread = item.context == THREAD or (bool(item.frames) and item.frames[0].function == "_bootstrap_inner")
         where = "native" if item.native_type else "thread" if in_thread else "top" if is_top else "caught"

@@ -7,6 +7,7 @@ from stallwatch.messages import Raised
 from stallwatch.ring import Lane
 
 from .facts import Call, Timeout
+from .tracebacks import MAX_MESSAGE
 
 WORLD: Final = "world"
 STUCK: Final = "watchdog got stuck for"
@@ -77,7 +78,8 @@ def counts_in(line: str) -> tuple[int, int] | None:
 def error_in(line: str) -> Raised | None:
     """What the watchdog itself ran into, such as an error of the GPU."""
     message = line.partition(_THREAD_ENDED)[2]
-    return Raised("DistBackendError", message[:1500].strip()) if message and not _WORK.search(message) else None
+    is_own = message and not _WORK.search(message)
+    return Raised("DistBackendError", message[:MAX_MESSAGE].strip()) if is_own else None
 
 
 def signaller(line: str) -> int | None:
