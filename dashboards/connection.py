@@ -1,19 +1,20 @@
 """Finds the detector that a dashboard reads. For a state directory it starts one that only reads."""
 
 import contextlib
+import hmac
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import SecretStr
-
-from stallwatch.client import DetectorClient
+from stallwatch import tokens
+from stallwatch.client import DetectorClient, DetectorError
 from stallwatch.errors import StallwatchError
 from stallwatch.helpers import Helper
 from stallwatch.settings import Settings
 from stallwatch.sockets import listen_on
 from stallwatch.supervision import VIEWER_VARIABLE
+from stallwatch.tokens import Power
 
 _TIMEOUT_SECONDS = 10.0
 
@@ -22,28 +23,50 @@ _TIMEOUT_SECONDS = 10.0
 class Connection:
     title: str
     url: str
-    settings: Settings
+    settings: Settings  # with at most a viewer's token
+    given_token: bytes = b""  # its digest
 
     def client(self, token: str | None = None) -> DetectorClient:
-        settings = self.settings if token is None else self.settings.model_copy(update={"token": SecretStr(token)})
+        settings = self.settings if token is None else self.settings.with_token(token)
         return DetectorClient(self.url, settings, _TIMEOUT_SECONDS)
+
+    def role_of(self, token: str) -> Power:
+        """Raises DetectorError if the detector is away."""
+        try:
+            return self.client(token).standing().role if token and token.isprintable() else "anonymous"
+        except DetectorError as error:
+            if error.status != 401:
+                raise
+        return "anonymous"
+
+    def lets_read(self, token: str) -> bool:
+        is_given = hmac.compare_digest(tokens.digest(token), self.given_token)
+        return is_given or self.role_of(token) in ("viewer", "operator", "root")
 
 
 @contextlib.contextmanager
-def connect(settings: Settings, state_dir: Path | None, detector: str | None) -> Iterator[Connection]:
-    """The last two are the flags as given."""
-    if state_dir and detector:
-        raise StallwatchError("give --state-dir or --detector, not both")
-    if settings.detector and not state_dir:
-        yield Connection(DetectorClient(settings.detector, settings).url, settings.detector, settings)
+def connect(
+    settings: Settings, state_dir: Path | None, detector: str | None, database: str | None = None
+) -> Iterator[Connection]:
+    """The last three are the flags as given."""
+    if sum(map(bool, (state_dir, detector, database))) > 1:
+        flags = {"--state-dir": state_dir, "--detector": detector, "--database": database}
+        raise StallwatchError(f"give {' or '.join([name for name, value in flags.items() if value][:2])}, not both")
+    given = settings.read_token()
+    digest, bare = tokens.digest(given) if given else b"", settings.model_copy(update={"database": None})
+    if settings.detector and not (state_dir or database):
+        if given and not tokens.is_minted(given):
+            bare = bare.with_token(tokens.mint(given, "viewer", "dashboard"))
+        yield Connection(DetectorClient(settings.detector, bare).url, settings.detector, bare, digest)
         return
     directory, token = settings.state_directory, secrets.token_urlsafe(24)
-    if settings.state_dir and not directory.is_dir():
+    url = settings.database.get_secret_value() if settings.database and not state_dir else ""
+    if settings.state_dir and not url and not directory.is_dir():
         raise StallwatchError(f"{directory} is not a directory")
     variables = {VIEWER_VARIABLE: token, "STALLWATCH_STATE_DIR": str(directory) if settings.state_dir else ""}
-    reader = Helper("_reader", "reader", listen_on("127.0.0.1:0"), variables)
+    reader = Helper("_reader", "reader", listen_on("127.0.0.1:0"), variables | {"STALLWATCH_DATABASE": url})
     reader.start()
     try:
-        yield Connection(str(directory), reader.url, settings.model_copy(update={"token": SecretStr(token)}))
+        yield Connection("the database" if url else str(directory), reader.url, bare.with_token(token), digest)
     finally:
         reader.stop(patience_seconds=2)

@@ -15,7 +15,7 @@ from stallwatch.durations import parse_duration
 from stallwatch.errors import StallwatchError
 from stallwatch.terminal import printable, say
 
-from .source import StateDirectory, open_source
+from .source import StoreSource, open_source
 
 _PATIENCE_SECONDS = 60.0
 _ANSWERS = ("cordon", "save", "stop", "done", "released", "waiting")
@@ -87,7 +87,7 @@ def _send(verb: Verb, subject: str, reason: str, where: Where, seconds: float = 
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         for entry in source.audit(after):
-            after, is_own = entry.number, entry.number <= receipt.after + receipt.entries
+            after, is_own = entry.number, entry.number <= receipt.after + len(receipt.entries)
             if is_own or entry.action in awaited:
                 print(printable(entry.text), flush=True)
             if entry.action in awaited and not is_own and entry.event in (*_ANSWERS, *_REFUSALS):
@@ -101,7 +101,7 @@ def _send(verb: Verb, subject: str, reason: str, where: Where, seconds: float = 
             sys.exit(int(was_refused))
         if time.monotonic() > deadline:
             raise StallwatchError("it is recorded, and no detector has acted on it yet; see `incidents --audit`", 1)
-        if isinstance(source, StateDirectory):
+        if isinstance(source, StoreSource):
             source.stand_in_for_detector()
         time.sleep(0.1)
 

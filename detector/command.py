@@ -1,71 +1,143 @@
 """`stallwatch detector`"""
 
+import contextlib
 import logging
 import os
+import resource
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Annotated
 
-from stallwatch import wording
+from cyclopts import Parameter
+
+from stallwatch import tokens, wording
 from stallwatch.audit import AuditEntry
+from stallwatch.errors import StallwatchError
+from stallwatch.exposure import check_certificate, check_exposure
 from stallwatch.incident import Incident
-from stallwatch.settings import BackendName, Mode, load_settings
-from stallwatch.sockets import is_loopback, listen_on, url_of
+from stallwatch.settings import BackendName, Mode, Settings, load_settings
+from stallwatch.sockets import host_of, is_loopback, listen_on, url_of
 from stallwatch.supervision import UNROUTED_VARIABLE, Supervisor
 from stallwatch.terminal import say, show, wants_colour
 
-from .api import make_app
-from .operator_token import operator_token
-from .people_api import Access
+from .access.gate import Gate
+from .access.root import root_token
+from .api.machines import active, machine_endpoints
+from .api.people import people_endpoints
+from .api.server import serve
+from .duty import Duty
+from .remediation.backends import make_backend
 from .service import Service
-from .serving import serve
-from .store import Database, presence
+from .store import Database, location_of, presence
+from .store.lease import NoLease, lease_on
 
 
 def detector(
     *,
     listen: str | None = None,
     state_dir: Path | None = None,
+    database: str | None = None,
+    partition: str | None = None,
     webhook: str | None = None,
     mode: Mode | None = None,
     backend: BackendName | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    allow_anonymous: Annotated[bool | None, Parameter(negative=())] = None,
 ) -> None:
     """Judge the jobs that exporters report, keep the incidents, tell people, and act on them.
 
     Parameters
     ----------
     listen
-        HOST:PORT of the API. Default: 127.0.0.1:8747.
+        HOST:PORT of the API. Default: 127.0.0.1:8747. Past loopback it needs STALLWATCH_TOKEN.
     state_dir
         Where incidents are kept. Default: ~/.local/state/stallwatch.
+    database
+        Keep them at this postgresql:// URL instead. Of several detectors on it, one is active and the rest stand by.
+    partition
+        The part of the fleet that this detector watches, if several share the database.
     webhook
         Post every page and ticket to this URL, as JSON. STALLWATCH_WEBHOOK_SECRET signs it.
     mode
         Whether evictions are only recorded, wait for `stallwatch approve`, or go ahead. Default: dry-run.
     backend
         What carries them out. Default: local.
+    tls_cert
+        Serve HTTPS with this PEM certificate chain.
+    tls_key
+        Its private key.
+    allow_anonymous
+        Listen past loopback with no token, so that anyone can read incidents and report faults.
     """
-    settings = load_settings(detector_listen=listen, state_dir=state_dir, webhook=webhook, mode=mode, backend=backend)
+    settings = load_settings(
+        detector_listen=listen,
+        state_dir=state_dir,
+        database=database,
+        partition=partition,
+        webhook=webhook,
+        mode=mode,
+        backend=backend,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        allow_anonymous=allow_anonymous,
+    )
     if os.environ.get(UNROUTED_VARIABLE):
         settings = settings.model_copy(update={"webhook": None, "routes": {}})
-    routes = settings.checked_routes()
-    supervisor = Supervisor.of_this_process()
-    listener = supervisor.listener() if supervisor else listen_on(settings.detector_listen)
+    settings.checked_routes()
     logging.basicConfig(format="stallwatch: %(message)s", level=logging.WARNING)
-    database = Database(settings.state_directory)
-    presence.announce(settings.state_directory)
-    if supervisor:
-        service = Service(settings, database, supervisor.run_id)
+    with contextlib.suppress(OSError, ValueError):  # each exporter keeps a connection
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if supervisor := Supervisor.of_this_process():
+        own = {"exporter_account": None, "allow_anonymous": False}
+        _serve_a_run(settings.on_state_directory().model_copy(update=own), supervisor)
     else:
-        service = Service(settings, database, on_news=_announce, on_step=_tell_step)
-    token = settings.token.get_secret_value() if settings.token else None
-    if not supervisor:
-        say(f"detector at {url_of(listener)}, keeping incidents in {database.path}")
-        told = f"routes {', '.join(routes)}" if routes else "no route, so nobody is told"
-        say(f"mode {settings.mode}, back end {settings.backend}, {told}")
-        if token is None and not is_loopback(listener.getsockname()[0]):
-            say("warning: with no STALLWATCH_TOKEN, anyone who can reach this address can read jobs and evict nodes")
-    operator = operator_token(settings)
-    serve(make_app(service, Access(token, lambda: operator)), listener, supervisor)
+        _serve_a_site(settings)
+
+
+def _serve_a_run(settings: Settings, supervisor: Supervisor) -> None:
+    database = Database(settings.state_directory)
+    presence.announce(database)
+    duty = Duty(NoLease(database), lambda held, _: Service(settings, held, supervisor.run_id))
+    gate = _gate(settings, is_local=True)
+    endpoints = [*machine_endpoints(duty, gate), *people_endpoints(partial(active, duty), gate)]
+    serve(endpoints, gate, supervisor.listener(), supervisor, beside=duty.running)
+
+
+def _serve_a_site(settings: Settings) -> None:
+    host, token = host_of(settings.detector_listen), settings.read_token()
+    if token and tokens.is_minted(token):
+        raise StallwatchError("a detector's STALLWATCH_TOKEN is its own, and not one that `stallwatch token` made")
+    has_tls = check_certificate(settings)
+    check_exposure("detector", host, settings, "read incidents, and report faults that get nodes evicted")
+    make_backend(settings)  # a standby must not find out only when it is needed
+    listener, database = listen_on(settings.detector_listen), Database(location_of(settings))
+    presence.announce(database)
+    gate = _gate(settings, is_loopback(host))
+
+    def make_service(held: Database, is_on_duty: Callable[[], bool]) -> Service:
+        return Service(settings, held, on_news=_announce, on_step=_tell_step, is_on_duty=is_on_duty)
+
+    duty, routes = Duty(lease_on(database), make_service), settings.checked_routes()
+    say(f"detector at {url_of(listener, has_tls)}, keeping incidents in {database.title}")
+    told = f"routes {', '.join(routes)}" if routes else "no route, so nobody is told"
+    say(f"mode {settings.mode}, back end {settings.backend}, {told}")
+    if duty.service is None:
+        say("another detector holds the lease, so this one stands by")
+    if token is None and is_loopback(host) and settings.mode == "auto" and settings.backend != "local":
+        say("warning: with no STALLWATCH_TOKEN, any user of this machine can report a fault that gets a node evicted")
+    endpoints = [*machine_endpoints(duty, gate), *people_endpoints(partial(active, duty), gate)]
+    serve(endpoints, gate, listener, None, settings if has_tls else None, duty.running)
+
+
+def _gate(settings: Settings, is_local: bool) -> Gate:
+    with contextlib.suppress(OSError):
+        if settings.read_token() is None:
+            settings.state_directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root = root_token(settings)
+    return Gate(settings, lambda: root, is_local)
 
 
 def _announce(incident: Incident) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace as replace_fields
 
 from stallwatch import wording
 from stallwatch.incident import Incident, JobStatus, Status
-from stallwatch.messages import Batch, Reply, StackRequest
+from stallwatch.messages import Batch, Reply, RunNews, StackRequest, run_of
 from stallwatch.settings import Settings
 
 from .analysis import (
@@ -210,28 +210,32 @@ class Engine:
             return None
         return self._restarts.review(attempt, policy.apply(stop, job, self._settings), scene.now)
 
-    def stops(self, exporter: str, now: float) -> tuple[list[str], bool]:
+    def stops(self, exporter: str) -> RunNews:
         """The incidents that hold up this exporter's jobs now, and whether one of those jobs is in a restart loop."""
         cases = [
             (case, case.attempt)
             for case in self.casebook.cases.values()
             if case.is_open and case.attempt and case.topic == "stop" and exporter in case.attempt.exporters
         ]
-        stopped = [case.incident.id for case, attempt in cases if not attempt.is_over]
-        return stopped, any(attempt.is_looping for _, attempt in cases)
+        views = (view for _, attempt in cases for view in attempt.job.ranks.values())
+        return RunNews(
+            stopped=[case.incident.id for case, attempt in cases if not attempt.is_over],
+            is_looping=any(attempt.is_looping for _, attempt in cases),
+            stopped_rings=[view.report.ring for view in views if view.exporter == exporter],
+        )
 
-    def incidents(self, exporter: str | None = None) -> list[Incident]:
+    def incidents(self, run: str | None = None) -> list[Incident]:
         """Those that are open or were resolved within the hour."""
-        return [case.incident for case in self.casebook.cases.values() if exporter in (None, *case.exporters)]
+        return [c.incident for c in self.casebook.cases.values() if run is None or run in map(run_of, c.exporters)]
 
-    def status(self, now: float, exporter: str | None = None) -> Status:
+    def status(self, now: float, run: str | None = None) -> Status:
         silent_seconds = self.limits.silent_seconds
-        jobs, spots = [], self.fleet.blind_spots(now, silent_seconds, exporter)
-        if not self.fleet.exporters and exporter is None:
+        jobs, spots = [], self.fleet.blind_spots(now, silent_seconds, run)
+        if not self.fleet.exporters and run is None:
             spots.append("no exporter reports to this detector")
         for attempt in self.fleet.attempts:
             job = attempt.job
-            if job.ranks and exporter in (None, *attempt.exporters):
+            if job.ranks and (run is None or run in map(run_of, attempt.exporters)):
                 watched = job.world_size - len(job.unseen_ranks(now, silent_seconds))
                 step = max(view.report.activity.step for view in job.ranks.values())
                 state = "ended" if attempt.is_over else "running" if watched else "blind"
@@ -242,10 +246,9 @@ class Engine:
                 if unread := [] if attempt.is_over or is_arriving else self._ranks_with_unread_gpus(attempt):
                     own.append(f"no GPU is read for {wording.ranks(unread)}")
                 spots += [f"{job.name}: {spot}" for spot in (*own, *([failure] if failure else []))]
-        for node, gpus in unwatched_gpus(self._scene(now)).items():
-            if exporter in (None, node.name):
-                indices = ", ".join(str(gpu.index) for gpu in gpus)
-                spots.append(f"{node.name}: the processes on GPU {indices} have no hooks, so no rank of theirs is seen")
+        for node, gpus in unwatched_gpus(self._scene(now)).items() if run is None else ():
+            indices = ", ".join(str(gpu.index) for gpu in gpus)
+            spots.append(f"{node.name}: the processes on GPU {indices} have no hooks, so no rank of theirs is seen")
         return Status(jobs, [*spots, *filter(None, [self._device_failure])])
 
     def _ranks_with_unread_gpus(self, attempt: Attempt) -> list[int]:

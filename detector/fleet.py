@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stallwatch import wording
-from stallwatch.messages import Batch, RankReport
+from stallwatch.messages import Batch, RankReport, run_of
 
 from .analysis import Hardware, JobState
 
 _RETIRED_RINGS = 200_000
 _FORGET_EXPORTER_SECONDS = 86400.0
+_FORGET_RUN_SECONDS = 60.0  # once it has no job: a scheduler may end a `run` before its last batch
+
+JOBS_EXPORTER = "run-j"
+"""How the name of an exporter begins if it has only a job's token. Its silence says nothing about its node."""
 
 Launch = tuple[str, str]
 """A job's name and its rendezvous port."""
@@ -67,6 +71,13 @@ class Fleet:
             for attempt in self.attempts:
                 attempt.job.is_closed |= attempt.exporters == {batch.exporter} and attempt.is_over
 
+    def knows(self, report: RankReport) -> bool:
+        return (report.identity.job, report.identity.launch) in self._current or report.ring in self._retired
+
+    @property
+    def exporters_of_nodes(self) -> list[ExporterState]:
+        return [state for name, state in self.exporters.items() if not name.startswith(JOBS_EXPORTER)]
+
     def retire(self, attempt: Attempt) -> None:
         self.attempts.remove(attempt)
         if self._current.get(attempt.launch) is attempt:
@@ -79,15 +90,19 @@ class Fleet:
             self._retired.popitem(last=False)
 
     def forget_old_exporters(self, now: float) -> None:
-        for name in [name for name, state in self.exporters.items() if now - state.heard_at > _FORGET_EXPORTER_SECONDS]:
-            del self.exporters[name]
-            self.hardware.lose(name)
+        silences = {name: now - state.heard_at for name, state in self.exporters.items()}
+        silences = {name: seconds for name, seconds in silences.items() if seconds > _FORGET_RUN_SECONDS}
+        in_use = {name for attempt in self.attempts for name in attempt.exporters} if silences else set()
+        for name, seconds in silences.items():
+            if seconds > _FORGET_EXPORTER_SECONDS or (name.startswith("run-") and name not in in_use):
+                del self.exporters[name]
+                self.hardware.lose(name)
         self.hardware.forget_old(now)
 
     def blind_spots(self, now: float, silent_seconds: float, only: str | None = None) -> list[str]:
         spots = []
         for name, state in self.exporters.items():
-            if only in (None, name):
+            if only in (None, run_of(name)):
                 if now - state.heard_at > silent_seconds:
                     spots.append(
                         f"the exporter of {state.node} has been silent for {wording.duration(now - state.heard_at)}"

@@ -17,8 +17,7 @@ from stallwatch.incident import REPORT_VERSION, Incident
 from stallwatch.terminal import printable, say, wants_colour
 
 from . import summary as summaries
-from .source import StateDirectory, open_source, the_one
-from .store import FILE_NAME
+from .source import StoreSource, open_source, the_one
 
 Switch = Annotated[bool, Parameter(negative=())]
 
@@ -58,8 +57,8 @@ def incidents(
     start = datetime.now(timezone.utc) - timedelta(seconds=parse_duration(since, "--since")) if since else None
     source = open_source(state_dir, detector)
     found, status = source.find(id), source.status()
-    if isinstance(source, StateDirectory) and source.is_empty:
-        say(f"{source.url} holds no {FILE_NAME}: no job has been watched with this state directory")
+    if isinstance(source, StoreSource) and source.database is None:
+        say(f"{source.url} holds no records: no job has been watched with it")
     found = [the_one(found, id, source)] if id else found
     found = [item for item in found if id or not (start and item.resolved_at and item.resolved_at < start)]
     entries = [

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from stallwatch.incident import Incident
 from stallwatch.overview import JobPhase, JobRow, LateRank, NodeRow, NodeState
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from .analysis import JobState
 from .analysis.roles import Roles
@@ -56,7 +56,7 @@ def faulty_nodes(incidents: Iterable[Incident]) -> set[str]:
 def blind_nodes(fleet: Fleet, now: float, silent_seconds: float) -> dict[str, bool]:
     """For every node that has an exporter."""
     is_blind: defaultdict[str, bool] = defaultdict(bool)
-    for state in fleet.exporters.values():
+    for state in fleet.exporters_of_nodes:
         is_blind[state.node] |= bool(state.blind_spots) or now - state.heard_at > silent_seconds
     return is_blind
 

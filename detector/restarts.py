@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from stallwatch.messages import run_of
+
 from .analysis import Finding, step_of
 from .fleet import Attempt
 
@@ -98,6 +100,6 @@ def _keys_of(attempt: Attempt) -> list[tuple[str, str]]:
     seats = (view.report.identity.seat for view in attempt.job.ranks.values())
     owners = {seat.slurm_job or seat.namespace for seat in seats if seat} - {""}
     return [
-        *(("run", name) for name in attempt.exporters if name.startswith("run-")),
+        *(("run", run_of(name)) for name in attempt.exporters if name.startswith("run-")),
         *((attempt.job.name, owner) for owner in owners),
     ]

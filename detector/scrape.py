@@ -12,16 +12,31 @@ from prometheus_client.registry import Collector
 from stallwatch import metrics, wording
 from stallwatch.incident import SEVERITIES, Incident, Owner
 
+from .duty import Duty
 from .overview import blind_nodes, faulty_nodes
 from .remediation.records import LIVE
 from .service import Service
 
 
 class DetectorCollector(Collector):
+    def __init__(self, duty: Duty, batches: Counter[str]) -> None:
+        self._duty = duty
+        self._batches = batches
+
+    def collect(self) -> Iterator[Metric]:
+        """A standby knows nothing, so it shows no zeros either."""
+        service = self._duty.service
+        yield metrics.DETECTOR_ACTIVE.single(service is not None)
+        if service:
+            yield metrics.BATCHES.family(((result,), self._batches[result]) for result in ("accepted", "refused"))
+            yield from _Families(service).all()
+
+
+class _Families:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    def collect(self) -> Iterator[Metric]:
+    def all(self) -> Iterator[Metric]:
         incidents = [item for item in self._service.current() if item.status == "open"]
         return itertools.chain(self._of_watching(incidents), self._of_losses(incidents), self._of_routes())
 
@@ -31,7 +46,7 @@ class DetectorCollector(Collector):
         labels = [(kind, severity) for kind in wording.KIND_TAGS for severity in SEVERITIES]
         yield metrics.OPEN_INCIDENTS.family((pair, still_open[pair]) for pair in labels)  # type: ignore[index]
         is_up: dict[str, bool] = {}
-        for state in engine.fleet.exporters.values():
+        for state in engine.fleet.exporters_of_nodes:
             is_up[state.node] = is_up.get(state.node, True) and now - state.heard_at <= engine.limits.silent_seconds
         yield metrics.EXPORTER_UP.family(((node,), up) for node, up in is_up.items())
         blind: Counter[str] = Counter()
@@ -39,7 +54,6 @@ class DetectorCollector(Collector):
             if job.state != "ended":
                 blind[job.job] += job.world_size - job.watched_ranks
         yield metrics.BLIND_RANKS.family(((job,), count) for job, count in blind.items())
-        yield metrics.BATCHES.family(((result,), service.batches[result]) for result in ("accepted", "refused"))
         yield metrics.DETECTOR_ERRORS.family(
             ((part,), engine.errors[part]) for part in ("analysis", "store", "actions", "exhibits")
         )

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable
 
 import msgspec
@@ -12,10 +11,11 @@ from msgspec.structs import replace
 from stallwatch.audit import AuditEntry, Command, Receipt
 from stallwatch.exhibit import Exhibit
 from stallwatch.incident import Incident, Status
-from stallwatch.messages import Batch, Reply, RunNews
+from stallwatch.messages import Batch, Reply, RunNews, run_of
 from stallwatch.overview import JobRow, Overview
 from stallwatch.settings import Settings
 
+from .access.admission import Admission
 from .engine import Engine
 from .keeper import Keeper
 from .notify.notifier import Notifier
@@ -25,11 +25,12 @@ from .remediation.orders import Orders, orders_of
 from .remediation.presentation import ALARM_SECONDS, notices, presented
 from .remediation.remediator import Remediator
 from .remediation.situation import Situation
-from .store import FROM_FILES, Database, EvidenceStore, ExhibitStore, IncidentStore, LedgerStore, bulletins
+from .store import FROM_FILES, Database, EvidenceStore, ExhibitStore, IncidentStore, LedgerStore, bulletins, retention
 
 _JUDGE_SECONDS = 0.2
 _LAST_STEPS = 10
 _BULLETIN_SECONDS = 2.0
+_PRUNE_SECONDS = 600.0
 _OVERVIEW_SHARE = 0.02  # of the detector's time, however many people watch
 
 log = logging.getLogger(__name__)
@@ -45,13 +46,14 @@ class Service:
         run_id: str | None = None,
         on_news: Callable[[Incident], None] = lambda incident: None,
         on_step: Callable[[AuditEntry], None] = lambda entry: None,
+        is_on_duty: Callable[[], bool] = lambda: True,
     ) -> None:
         """With `run_id` this detector serves one `run`, and leaves alone what others keep in the same store."""
         self.engine = Engine(settings)
-        self.batches: Counter[str] = Counter()
+        self.admission = Admission(settings, self.engine.fleet)
         self.settings = settings
         self._store, self._ledgers = IncidentStore(database), LedgerStore(database)
-        self.remediator = Remediator(settings, self._ledgers, run_id or "")
+        self.remediator = Remediator(settings, self._ledgers, run_id or "", may_act=is_on_duty)
         self._run_id = run_id
         self._on_news, self._on_step = on_news, on_step
         self._orders = Orders()
@@ -60,14 +62,33 @@ class Service:
         self._told: dict[str, tuple[object, ...]] = {}
         self._problems: dict[str, str] = {}
         for stored in self._store.still_open(self.remediator.ledger.alarming(time.time() - ALARM_SECONDS)):
-            if stored.launch != FROM_FILES and (run_id is None or run_id in stored.exporters):
+            if stored.launch != FROM_FILES and (run_id is None or run_id in map(run_of, stored.exporters)):
                 self.engine.casebook.adopt(stored.incident, stored.launch, stored.exporters, time.monotonic())
         self._told = {incident.id: incident.verdict for incident in self.current()}
-        self.notifier = Notifier(settings, database, run_id or "", self.current(), self.remediator.ledger)
+        self.notifier = Notifier(settings, database, run_id or "", self.current(), self.remediator.ledger, is_on_duty)
         self._keeper = Keeper(database, self.engine, self.notifier.outbox)
-        self._exhibits, self._state_dir = ExhibitStore(database), database.path.parent
-        self._evidence = EvidenceStore(database)
+        self._database, self._exhibits, self._evidence = database, ExhibitStore(database), EvidenceStore(database)
+        self._saving: asyncio.Task[None] | None = None
+        self._watching: list[asyncio.Task[None]] = []
+        self._telling: list[asyncio.Task[None]] = []
         self._job_rows: tuple[float, list[JobRow]] = (float("-inf"), [])  # and until when they serve
+
+    def start(self) -> None:
+        watching = (self.judge_forever(), self.act_forever(), self.post_bulletins_forever(), self.prune_forever())
+        self._watching = [asyncio.create_task(loop) for loop in watching]
+        telling = (self.save_forever(), *(courier.run(self._save_now) for courier in self.notifier.couriers))
+        self._telling = [asyncio.create_task(loop) for loop in telling]
+
+    async def stop(self) -> None:
+        for task in self._watching:
+            task.cancel()
+        await self._finish()
+        self.abandon()
+        await self.save()
+
+    def abandon(self) -> None:
+        for task in (*self._watching, *self._telling):
+            task.cancel()
 
     async def judge_forever(self) -> None:
         while True:
@@ -122,6 +143,23 @@ class Service:
             await self.save()
             await asyncio.sleep(_JUDGE_SECONDS * (10 if "store" in self._problems else 1))
 
+    def _save_now(self) -> None:
+        """A delivery that a killed detector had not recorded is made again, so the gap is kept short."""
+        if "store" not in self._problems and (self._saving is None or self._saving.done()):
+            self._saving = asyncio.create_task(self.save())
+
+    async def prune_forever(self) -> None:
+        while True:
+            try:
+                ledger, in_use = self.remediator.ledger, list(self.engine.casebook.cases)
+                if await asyncio.to_thread(retention.prune, self._database, ledger, self.settings, time.time(), in_use):
+                    async with self._acting:
+                        self.remediator.ledger = await asyncio.to_thread(self._ledgers.load)
+            except Exception as error:
+                self.engine.errors["store"] += 1
+                log.error("old incidents cannot be deleted: %s", error)
+            await asyncio.sleep(_PRUNE_SECONDS)
+
     async def save(self) -> None:
         try:
             self.notifier.review(self.current(), self.remediator.ledger)
@@ -133,7 +171,7 @@ class Service:
     async def post_bulletins_forever(self) -> None:
         while True:
             try:
-                await asyncio.to_thread(bulletins.post, self._state_dir, self._run_id or "", await self.overview())
+                await asyncio.to_thread(bulletins.post, self._database, self._run_id or "", await self.overview())
             except Exception:  # its readers see it grow old, and say so
                 self.engine.errors["exhibits"] += 1
             await asyncio.sleep(_BULLETIN_SECONDS)
@@ -150,7 +188,7 @@ class Service:
         self._last_situation = self._situation()
         self.engine.close_everything(now)
 
-    async def finish(self) -> None:
+    async def _finish(self) -> None:
         if self._run_id:
             self._close(time.monotonic())
         await self.save()
@@ -160,14 +198,14 @@ class Service:
         async with self._acting:
             if self._run_id and self.remediator.ledger.live:
                 await asyncio.to_thread(self.remediator.abandon_proposals)
-        bulletins.withdraw(self._state_dir, self._run_id or "")
+        bulletins.withdraw(self._database, self._run_id or "")
         await self.save()
         await self.notifier.flush()
 
-    def current(self, exporter: str | None = None) -> list[Incident]:
+    def current(self, run: str | None = None) -> list[Incident]:
         """Those that are open or were resolved within the hour."""
         ledger, now = self.remediator.ledger, time.time()
-        found = presented(self.engine.incidents(exporter), ledger, now, exporter or self._run_id)
+        found = presented(self.engine.incidents(run), ledger, now, run or self._run_id)
         return [item for item in found if not item.resolved_at or now - item.resolved_at.timestamp() < 3600]
 
     async def incidents(self, id_prefix: str) -> list[Incident]:
@@ -177,8 +215,8 @@ class Service:
         return presented(found.values(), ledger, time.time(), None, id_prefix)
 
     def news(self, exporter: str) -> RunNews:
-        stopped, is_looping = self.engine.stops(exporter, time.monotonic())
-        return RunNews(self.current(exporter), stopped, is_looping, self._orders.by_run.get(exporter, []))
+        directives = self._orders.by_run.get(exporter, [])
+        return replace(self.engine.stops(exporter), incidents=self.current(run_of(exporter)), directives=directives)
 
     async def command(self, command: Command) -> Receipt:
         incidents = await self.incidents(command.subject) if command.verb in ("approve", "dismiss") else []
@@ -188,8 +226,9 @@ class Service:
         return await asyncio.to_thread(self._ledgers.audit, after)
 
     def status(self, exporter: str | None) -> Status:
-        status = self.engine.status(time.monotonic(), exporter)
-        own = [*self._problems.values(), *([] if self._run_id and exporter else self.notifier.problems())]
+        if exporter:  # a job learns nothing of the site
+            return self.engine.status(time.monotonic(), run_of(exporter))
+        status, own = self.engine.status(time.monotonic()), [*self._problems.values(), *self.notifier.problems()]
         return Status(status.jobs, [*status.blind_spots, *own], notices(self.remediator.ledger, time.time()))
 
     async def exhibit(self, incident_id: str) -> Exhibit:

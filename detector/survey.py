@@ -4,7 +4,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterable
 
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from .analysis import Hardware, RankView, lost_work
 from .case import Case

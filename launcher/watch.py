@@ -18,7 +18,7 @@ from stallwatch import ring
 from stallwatch.client import DetectorClient
 from stallwatch.helpers import Helper
 from stallwatch.incident import Incident
-from stallwatch.settings import Settings, without_routes
+from stallwatch.settings import Settings, without_secrets
 from stallwatch.sockets import listen_on
 from stallwatch.terminal import say
 
@@ -136,7 +136,7 @@ class Watch:
         restarts = any(re.search(r"--max[-_]restarts", word) for word in command) or "PET_MAX_RESTARTS" in environment
         return {
             **({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}),
-            **without_routes(environment),
+            **without_secrets(environment),
             **own,
         }
 

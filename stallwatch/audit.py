@@ -6,13 +6,14 @@ from typing import Literal
 from msgspec import Struct
 
 from stallwatch.fields import Name, Seconds, Text
+from stallwatch.tokens import Power
 
 Verb = Literal["approve", "dismiss", "evict", "release", "pause", "resume", "silence"]
 
 
 class Command(Struct, frozen=True, forbid_unknown_fields=True):
     verb: Verb
-    actor: Name
+    actor: Name  # an operator's token overrules it
     subject: Text = ""  # an incident's id, a node or a job
     reason: Text = ""
     seconds: Seconds = 0.0  # of a silence
@@ -21,13 +22,14 @@ class Command(Struct, frozen=True, forbid_unknown_fields=True):
 class Standing(Struct, frozen=True):
     """What a token may do."""
 
-    is_operator: bool
-    hint: str  # where an operator finds one
+    role: Power
+    name: str
+    hint: str  # where an operator finds a token
 
 
 class Receipt(Struct, frozen=True):
     after: int  # the command's entries, and all that follows from them, have higher numbers
-    entries: int
+    entries: list[str]  # their texts
     awaited: list[str]  # the actions that a detector has yet to answer
 
 

@@ -11,6 +11,7 @@ from cyclopts import App, CycloptsError
 
 from stallwatch import __version__
 from stallwatch.errors import StallwatchError
+from stallwatch.process_list import hide_secret_flags
 from stallwatch.terminal import say
 
 _ACTIONS = "stallwatch.detector.action_commands"
@@ -33,10 +34,15 @@ COMMANDS = {
     "doctor": ("stallwatch.exporters.doctor.command:doctor", "Check this node before a job."),
     "exporter": ("stallwatch.exporters.command:exporter", "Read this node's devices and ranks, and report them."),
     "detector": ("stallwatch.detector.command:detector", "Judge the jobs that exporters report."),
+    "token": ("stallwatch.detector.access.command:token", "Make a token for a node, a job, a viewer or an operator."),
+    "backup": ("stallwatch.detector.backup_commands:backup", "Copy the database to one file."),
+    "restore": ("stallwatch.detector.backup_commands:restore", "Fill an empty database from a backup."),
+    "install-hooks": ("stallwatch.launcher.hooks:install_hooks", "Put the hooks in a folder, for a site-wide attach."),
 }
 
 
 def main() -> None:
+    hide_secret_flags()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a verdict must also print in an ASCII locale
     atexit.register(gc.freeze)  # collecting the libraries at exit would add half a second to every job

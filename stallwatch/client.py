@@ -1,7 +1,9 @@
 """The detector's HTTP API, for the components that call it."""
 
 import contextlib
+import gzip
 import ssl
+import time
 from typing import Any, TypeVar
 
 import httpx
@@ -11,12 +13,17 @@ from stallwatch.audit import AuditEntry, Command, Receipt, Standing
 from stallwatch.errors import StallwatchError
 from stallwatch.exhibit import Exhibit
 from stallwatch.incident import Incident, Report, Status
-from stallwatch.messages import DELAY_HEADER, Reply, RunNews
+from stallwatch.messages import DELAY_HEADER, STANDBY_HEADER, Reply, RunNews
 from stallwatch.overview import Overview
 from stallwatch.settings import Settings
-from stallwatch.sockets import is_loopback
+from stallwatch.sockets import is_private
 
 Message = TypeVar("Message")
+
+_COMPRESS_BYTES = 4096
+_FAILOVER_SECONDS = 8.0  # a frozen detector accepts connections, and a standby has taken over by the next try
+_STANDBY_TRIES = 12  # behind one address, each new connection may come to another detector
+_TOKEN_SECONDS = 30.0
 
 
 class DetectorError(StallwatchError):
@@ -27,21 +34,28 @@ class DetectorError(StallwatchError):
 
 class DetectorClient:
     def __init__(self, url: str, settings: Settings, timeout_seconds: float = 5.0) -> None:
-        address = httpx.URL(url)
-        self.url = str(address.copy_with(userinfo=b""))
-        self._http = httpx.Client(
-            base_url=url,
-            headers={b"Authorization": f"Bearer {settings.token.get_secret_value()}".encode()}
-            if settings.token
-            else {},
-            timeout=timeout_seconds,
-            # Loading certificates would delay the job's start. Plain HTTP gets a context that trusts nobody.
-            verify=address.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            trust_env=not is_loopback(address.host),  # clusters set HTTP_PROXY, and a proxy cannot reach our loopback
-        )
+        """`url` may list a detector and its standbys. Raises StallwatchError if the token or `tls_ca` is unusable."""
+        addresses = [httpx.URL(part.strip()) for part in url.split(",")]
+        self.url = ",".join(str(address.copy_with(userinfo=b"")) for address in addresses)
+        if len(addresses) > 1:
+            timeout_seconds = min(timeout_seconds, _FAILOVER_SECONDS)
+        self._detectors = [
+            httpx.Client(
+                base_url=address,
+                timeout=timeout_seconds,
+                verify=_trust(address, settings),
+                trust_env=not is_private(address.host),  # clusters set HTTP_PROXY for the way out
+            )
+            for address in addresses
+        ]
+        self._active = 0
+        self._settings = settings
+        self._token, self._token_read_at = settings.read_token(), time.monotonic()
 
     def send_batch(self, batch: bytes, delay_seconds: float) -> Reply:
         headers = {"Content-Type": "application/msgpack", DELAY_HEADER: f"{delay_seconds:.4f}"}
+        if len(batch) > _COMPRESS_BYTES:
+            batch, headers["Content-Encoding"] = gzip.compress(batch, compresslevel=1), "gzip"
         return self._call("POST", "batches", Reply, content=batch, headers=headers)
 
     def news(self, run_id: str) -> RunNews:
@@ -74,10 +88,7 @@ class DetectorClient:
         return self._call("GET", "standing", Standing)
 
     def _call(self, method: str, path: str, answer: type[Message], **options: Any) -> Message:
-        try:
-            response = self._http.request(method, f"/api/v1/{path}", **options)
-        except httpx.HTTPError as error:
-            raise DetectorError(f"no answer from the detector at {self.url}: {error}") from error
+        response = self._request(method, path, self._authorization() | options.pop("headers", {}), **options)
         if not response.is_success:
             said = response.text
             with contextlib.suppress(msgspec.MsgspecError, KeyError):
@@ -90,3 +101,44 @@ class DetectorClient:
             return msgspec.json.decode(response.content, type=answer)
         except msgspec.MsgspecError as error:
             raise DetectorError(f"{self.url} does not answer like a Stallwatch detector: {error}") from error
+
+    def _request(self, method: str, path: str, headers: dict[str, Any], **options: Any) -> httpx.Response:
+        """Goes on to the next detector when one is away or stands by."""
+        detectors, first = self._detectors, self._active
+        standby, failures = None, {}
+        for turn in range(_STANDBY_TRIES * len(detectors)):
+            if (index := (first + turn) % len(detectors)) in failures:
+                continue
+            try:
+                response = detectors[index].request(method, f"/api/v1/{path}", headers=headers, **options)
+            except httpx.HTTPError as error:
+                failures[index] = error
+                if path == "commands" and not isinstance(error, httpx.ConnectError):
+                    break  # it may have been carried out
+                continue
+            if STANDBY_HEADER not in response.headers:
+                self._active = index
+                return response
+            standby = response
+            if len(detectors) > 1 and turn >= len(detectors) - 1:
+                break
+        if failures or standby is None:
+            self._active = (first + 1) % len(detectors)
+            raise DetectorError(f"no answer from the detector at {self.url}: {next(iter(failures.values()))}")
+        return standby
+
+    def _authorization(self) -> dict[str, Any]:
+        if time.monotonic() - self._token_read_at > _TOKEN_SECONDS:
+            with contextlib.suppress(StallwatchError):  # it is being replaced
+                self._token, self._token_read_at = self._settings.read_token(), time.monotonic()
+        return {"Authorization": f"Bearer {self._token}".encode()} if self._token else {}
+
+
+def _trust(address: httpx.URL, settings: Settings) -> ssl.SSLContext | bool:
+    if address.scheme != "https":
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # it trusts nobody: loading certificates would delay a job
+    try:
+        return ssl.create_default_context(cafile=settings.tls_ca) if settings.tls_ca else True
+    except OSError as error:
+        problem = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise StallwatchError(f"cannot use tls_ca {settings.tls_ca}: {problem}") from None

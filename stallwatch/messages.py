@@ -19,6 +19,10 @@ BATCH_LIMIT_BYTES: Final = 8 << 20
 DELAY_HEADER: Final = "Stallwatch-Delay"
 """Seconds that a batch lay in the exporter's buffer."""
 
+STANDBY_HEADER: Final = "Stallwatch-Standby"
+"""On the answer of a detector that is not the active one."""
+
+MAX_RINGS: Final = 1024  # on one node
 MAX_STEPS_PER_REPORT: Final = 256
 MAX_PEERS: Final = 64
 SOME_COLLECTIVE: Final = "a collective"  # the name of one of which a file tells no more
@@ -36,6 +40,7 @@ class Seat(Struct, frozen=True, omit_defaults=True):
     restarts: Text = ""  # the counts of all its launchers: it differs after a restart, and not for a sweep's next run
     host: Text = ""  # in a pod, the pod's host name
     namespace: Text = ""
+    user: Text = ""  # never the rank's word: its ring's owner, or the name in its token
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
@@ -265,10 +270,15 @@ class Batch(Struct, frozen=True):
     node: Name
     life: Name  # changes when the exporter restarts; `number` rises within it
     number: Count
-    ranks: list[RankReport]
+    ranks: Annotated[list[RankReport], Meta(max_length=MAX_RINGS)]
     blind_spots: list[Text] = []
     last: bool = False  # its `run` has ended, so its silence will mean nothing
     devices: Devices | None = None
+
+
+def run_of(exporter: str) -> str:
+    """The exporters of one `run` on several nodes are `run-ID-0`, `run-ID-1` and so on."""
+    return "-".join(exporter.split("-", 2)[:2]) if exporter.startswith("run-") else exporter
 
 
 class StackRequest(Struct, frozen=True):
@@ -306,3 +316,4 @@ class RunNews(Struct, frozen=True):
     stopped: list[str] = []  # those that hold up the job's present attempt; a device's may be open for longer
     is_looping: bool = False
     directives: list[Directive] = []
+    stopped_rings: list[str] = []  # of this exporter, whose tasks may each run a job of their own

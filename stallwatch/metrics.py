@@ -208,6 +208,7 @@ EXPORTER_METRICS: Final = (
     DETECTOR_UP,
 )
 
+DETECTOR_ACTIVE = Metric("stallwatch_detector_active", "gauge", "0 on a standby, which has no other series.")
 OPEN_INCIDENTS = Metric("stallwatch_open_incidents", "gauge", "Incidents that are open.", ("kind", "severity"))
 EXPORTER_UP = Metric("stallwatch_exporter_up", "gauge", "0 while an exporter of the node is silent.", ("node",))
 BLIND_RANKS = Metric("stallwatch_blind_ranks", "gauge", "Ranks of a running job that are not seen.", ("training_job",))
@@ -247,7 +248,7 @@ OUTBOX_MESSAGES = Metric("stallwatch_outbox_messages", "gauge", "Messages that w
 OUTBOX_AGE = Metric("stallwatch_outbox_oldest_age_seconds", "gauge", "How long the oldest has waited.", _ROUTE)
 
 DETECTOR_METRICS: Final = (
-    *(OPEN_INCIDENTS, EXPORTER_UP, BLIND_RANKS, BATCHES, DETECTOR_ERRORS),
+    *(DETECTOR_ACTIVE, OPEN_INCIDENTS, EXPORTER_UP, BLIND_RANKS, BATCHES, DETECTOR_ERRORS),
     *(ACTIONS, NODE_EVICTED, ACTIONS_PAUSED),
     *(INCIDENT_INFO, NODE_UNHEALTHY, NODE_BLIND, WATCHED_TIME, LOST_TIME, PRICE, EXPLORER_INFO),
     *(NOTIFICATIONS, UNROUTED, OUTBOX_MESSAGES, OUTBOX_AGE),

@@ -19,6 +19,7 @@ from stallwatch import ring
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import CAUSES, Action, Severity
 from stallwatch.routes import Route, is_web_address
+from stallwatch.thresholds import Thresholds
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,59 +27,9 @@ else:
     import tomli as tomllib
 
 CONFIG_VARIABLE = "STALLWATCH_CONFIG"
-_ROUTE_VARIABLES = ("STALLWATCH_WEBHOOK", "STALLWATCH_ROUTES")
+DEFAULT_PARTITION = "default"
+_SECRET_VARIABLES = ("STALLWATCH_WEBHOOK", "STALLWATCH_ROUTES", "STALLWATCH_TOKEN", "STALLWATCH_DATABASE")
 STAND_IN_VARIABLE = "STALLWATCH_STAND_IN_GPUS"  # private: the demo's made-up readings
-
-
-class Thresholds(BaseModel):
-    """Every limit of the analysis. docs/method.md shows how they work together."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    stuck_seconds: PositiveFloat = 2.0
-    """How long proof of a stuck culprit must hold. Profilers stop a process for less."""
-    stall_seconds: PositiveFloat = 10.0
-    """The shortest stall that opens an incident without such proof."""
-    quiet_seconds: PositiveFloat = 60.0
-    """A culprit with no sign of work pages after this. Slow storage can look the same for a while."""
-    working_seconds: PositiveFloat = 600.0
-    """A culprit that is working, compiling or starting up pages after this."""
-    gap_multiple: PositiveFloat = 3.0
-    """Limits grow to this many times the pauses that the job is known to get through."""
-    silent_seconds: PositiveFloat = 5.0
-    """An exporter not heard from for this long is a blind spot."""
-    settle_seconds: PositiveFloat = 1.0
-    """After the first death, the time that other nodes get to report theirs."""
-
-    false_alarm_steps: float = Field(default=1e7, ge=10)
-    """The budget of each slowness test: at most one false alarm in this many steps, for the whole job."""
-    slow_steps: PositiveInt = 15
-    """The fewest steps that slowness must last."""
-    slow_seconds: PositiveFloat = 1.0
-    """The shortest time that it must last, since very short steps are not independent."""
-    straggler_ratio: PositiveFloat = 0.06
-    """Own time above peers' that makes a ticket. Healthy GPUs of one model differ by 5%."""
-    straggler_change_ratio: PositiveFloat = 0.03
-    """The same for a rank, timed on its GPU, that used to keep up."""
-    excess_seconds: PositiveFloat = 0.001
-    """The least time that a step must lose. Below it lies scheduling noise."""
-    slowdown_ratio: PositiveFloat = 0.25
-    """The rise in step time that makes a `slowdown` or `slow_network`. These have no peers to compare with."""
-    imbalance_ratio: PositiveFloat = 0.15
-    """The share of a step that uneven work must cost to be mentioned."""
-
-    evidence_seconds: PositiveFloat = 60.0
-    """How long before a job stops a device's fault may have happened, and still be its cause."""
-    impaired_seconds: PositiveFloat = 30.0
-    """How long a throttle or a degraded link must last to be a ticket when no job is seen to suffer."""
-    many_nodes: int = Field(default=3, ge=2)
-    """This many nodes with one symptom have a common cause, and none is evicted."""
-    together_seconds: PositiveFloat = 120.0
-    """How close their onsets must be. A rack warms up over minutes."""
-    low_clock_ratio: float = Field(default=0.15, gt=0, lt=1)
-    """How far under its peers' a slow rank's clock must be to be named."""
-    unwatched_idle_seconds: PositiveFloat = 600.0
-    """How long GPU processes without hooks may rest before that is a ticket. Saves and evaluations take minutes."""
 
 
 Mode = Literal["dry-run", "approve", "auto"]
@@ -140,6 +91,36 @@ class Remediation(BaseModel):
         return _listed(value, shlex.split)
 
 
+class Limits(BaseModel):
+    """What a detector refuses. docs/security.md sets each beside real use."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    jobs: PositiveInt = 10_000
+    """Jobs that are watched at one time."""
+    jobs_per_user: PositiveInt = 2_500
+    """The same for one user or namespace."""
+    ranks_per_user: PositiveInt = 262_144
+    """The world sizes of one user's jobs, added up."""
+    exporters_per_token: PositiveInt = 20_000
+    """Exporters that report with one token."""
+    requests_per_second: float = Field(default=100.0, ge=1)
+    """From one exporter, `run` or reader. Three seconds' worth may come at once."""
+
+
+class Retention(BaseModel):
+    """What the database keeps. Open incidents and actions that hold a node are never deleted."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    days: float = Field(default=90.0, gt=0, le=36500)
+    """How long a resolved incident, a finished action and an entry of the audit log stay."""
+    incidents: PositiveInt = 20_000
+    """The most resolved incidents."""
+    evidence_megabytes: PositiveFloat = 1024.0
+    """The room for evidence and pictures. Past it the oldest incidents lose theirs, and keep their verdicts."""
+
+
 def _listed(value: object, split: Callable[[str], list[str]]) -> object:
     if not isinstance(value, str):
         return value
@@ -157,10 +138,28 @@ class Settings(BaseSettings):
 
     state_dir: Path | None = None
     """Where incidents are kept. Default: `stallwatch` in `$XDG_STATE_HOME`, or in `~/.local/state`."""
+    database: SecretStr | None = None
+    """A `postgresql://` or `sqlite:///` URL, in place of the state directory's database."""
+    partition: str = Field(default=DEFAULT_PARTITION, pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")
+    """The part of the fleet that a detector and its standbys watch. Several can share a PostgreSQL database."""
     detector: str | None = None
-    """The URL of a detector."""
+    """The URL of a detector, or those of a detector and its standbys with commas between them."""
     token: SecretStr | None = None
-    """The token that clients send, and that a detector given one requires."""
+    """The token that a client sends. Given to a detector, it may do everything, and others are made from it."""
+    token_file: Path | None = None
+    """A file that holds `token`. Clients read it again as it changes."""
+    revoked_tokens: Annotated[list[Annotated[str, Field(pattern=r"^(node|job|viewer|operator):.")]], NoDecode] = []
+    """Tokens that a detector refuses, as `operator:kim`."""
+    exporter_account: Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$")] | None = None
+    """`NAMESPACE/NAME` of the exporters' service account. With it, a detector accepts the tokens of pods."""
+    allow_anonymous: bool = False
+    """Whether a detector or an explorer may listen past loopback with no token."""
+    tls_cert: Path | None = None
+    """The certificate chain of a detector or an explorer, as PEM."""
+    tls_key: Path | None = None
+    """Its private key."""
+    tls_ca: Path | None = None
+    """The authority that clients trust for the detector. Default: the public ones."""
     node: str = Field(default_factory=socket.gethostname, min_length=1, max_length=128)
     """This node's name. Default: Slurm's name for it, or the host name."""
     on_hang: OnHang = "wait"
@@ -190,6 +189,8 @@ class Settings(BaseSettings):
     """The price of a GPU-hour. Money is shown only when this is set."""
     ring_dir: Path = Path(ring.DEFAULT_DIRECTORY)
     """Where rings are. Ranks read this from the environment only."""
+    pod_logs: Path = Path("/var/log/pods")
+    """The kubelet's folder, whose names tell a site's exporter the namespace and name of each pod."""
     sysfs: Path = Path("/sys")
     """Where sysfs is mounted."""
     kmsg: Path = Path("/dev/kmsg")
@@ -202,6 +203,8 @@ class Settings(BaseSettings):
     """Whether an exporter may check that the nodes which connect to its ranks still answer."""
     thresholds: Thresholds = Thresholds()
     remediation: Remediation = Remediation()
+    limits: Limits = Limits()
+    retention: Retention = Retention()
     causes: dict[str, Override] = {}
     xids: dict[int, Override] = {}
 
@@ -221,7 +224,7 @@ class Settings(BaseSettings):
             raise ValueError("give a signal that a process can handle, such as TERM or USR1")
         return found and found.value
 
-    @validates("excluded_adapters", mode="before")
+    @validates("excluded_adapters", "revoked_tokens", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         return _listed(value, lambda text: [part.strip() for part in text.split(",")])
@@ -229,7 +232,7 @@ class Settings(BaseSettings):
     @validates("detector", "explorer_url")
     @classmethod
     def _is_url(cls, url: str | None) -> str | None:
-        if url is not None and not is_web_address(url):
+        if url is not None and not all(is_web_address(part.strip()) for part in url.split(",")):
             raise ValueError("give a URL such as http://127.0.0.1:8747")
         return url
 
@@ -255,6 +258,28 @@ class Settings(BaseSettings):
                 raise StallwatchError(f"route {name}: {problem}")
         return routes
 
+    def read_token(self) -> str | None:
+        """Raises StallwatchError, which never quotes the token."""
+        try:
+            if self.token or not self.token_file:
+                token = self.token.get_secret_value().strip() if self.token else None
+            else:
+                token = _decoded(self.token_file.expanduser().read_bytes()).strip()
+        except (OSError, UnicodeError) as error:
+            problem = error.strerror if isinstance(error, OSError) else "it is not text"
+            raise StallwatchError(f"cannot read the token in {self.token_file}: {problem}") from None
+        if token is not None and not (token and token.isprintable()):
+            where = "STALLWATCH_TOKEN" if self.token else self.token_file
+            raise StallwatchError(f"{where} must hold one token on one line")
+        return token
+
+    def with_token(self, token: str | None) -> "Settings":
+        return self.model_copy(update={"token": SecretStr(token) if token else None, "token_file": None})
+
+    def on_state_directory(self) -> "Settings":
+        """For `--state-dir`, which outranks a database in the variables or the file."""
+        return self.model_copy(update={"database": None, "partition": DEFAULT_PARTITION})
+
     @property
     def state_directory(self) -> Path:
         if self.state_dir:
@@ -264,13 +289,15 @@ class Settings(BaseSettings):
 
 class _ConfigFile(TomlConfigSettingsSource):
     def _read_file(self, file_path: Any) -> dict[str, Any]:
-        data = file_path.read_bytes()
-        # Windows editors and PowerShell add a byte-order mark, which TOML parsers refuse.
-        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
         try:
-            return tomllib.loads(data.decode(encoding))
+            return tomllib.loads(_decoded(file_path.read_bytes()))
         except ValueError as error:
             raise StallwatchError(f"{file_path}: not valid TOML: {error}") from error
+
+
+def _decoded(data: bytes) -> str:
+    """Windows editors and PowerShell add a byte-order mark."""
+    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
 
 
 def config_path() -> Path:
@@ -293,6 +320,6 @@ def load_settings(**flags: Any) -> Settings:
     return settings
 
 
-def without_routes(environment: Mapping[str, str]) -> dict[str, str]:
-    """Jobs log their environment, and a route's URL lets anyone page the on-call."""
-    return {name: value for name, value in environment.items() if not name.upper().startswith(_ROUTE_VARIABLES)}
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """Jobs log their environment, and a token or a route's URL would let any reader act or page."""
+    return {name: value for name, value in environment.items() if not name.upper().startswith(_SECRET_VARIABLES)}

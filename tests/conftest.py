@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.feeds import Feed
+from tests.postgres import Postgres
 from tests.receivers import Receiver
 from tests.rigs import Bench, need
 from tests.stand_ins import StandInNode, build_nvml
@@ -53,3 +54,9 @@ def make_node(bench, nvml_libraries):
         return StandInNode(bench.folder, name, nvml_libraries[old_driver], gpus, ports)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with contextlib.ExitStack() as stack:
+        yield Postgres(stack)

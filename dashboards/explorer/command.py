@@ -6,17 +6,21 @@ import threading
 import time
 import webbrowser
 from pathlib import Path
+from typing import Annotated
 
 import httpx
+from cyclopts import Parameter
 
 from stallwatch import wording
+from stallwatch.errors import StallwatchError
+from stallwatch.exposure import check_certificate, check_exposure
 from stallwatch.extras import require_streamlit
 from stallwatch.settings import load_settings
-from stallwatch.sockets import is_loopback, listen_on, url_of
+from stallwatch.sockets import host_of, is_loopback, listen_on, url_of
 from stallwatch.supervision import OPENS_VARIABLE
 from stallwatch.terminal import say
 
-from ..connection import connect
+from ..connection import Connection, connect
 
 _DEFAULT_LISTEN = "127.0.0.1:8749"
 _OPTIONS = {
@@ -35,45 +39,78 @@ _OPTIONS = {
 }
 
 
-def explorer(*, listen: str | None = None, state_dir: Path | None = None, detector: str | None = None) -> None:
+def explorer(
+    *,
+    listen: str | None = None,
+    state_dir: Path | None = None,
+    detector: str | None = None,
+    database: str | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    allow_anonymous: Annotated[bool | None, Parameter(negative=())] = None,
+) -> None:
     """Serve the incident explorer to a browser, until Ctrl-C.
 
     Parameters
     ----------
     listen
-        HOST:PORT of the page. Default: 127.0.0.1:8749.
+        HOST:PORT of the page. Default: 127.0.0.1:8749. Past loopback it needs STALLWATCH_TOKEN, and people log in.
     state_dir
         Show this state directory. Default: ~/.local/state/stallwatch.
     detector
         Show the detector at this URL.
+    database
+        Show every partition of this PostgreSQL database.
+    tls_cert
+        Serve HTTPS with this PEM certificate chain.
+    tls_key
+        Its private key.
+    allow_anonymous
+        Let anyone who can reach it read, with no login.
     """
     require_streamlit()
-    settings = load_settings(explorer_listen=listen, state_dir=state_dir, detector=detector)
-    with listen_on(settings.explorer_listen or _DEFAULT_LISTEN) as trial:  # Streamlit binds by itself
-        url, (host, port) = url_of(trial), trial.getsockname()[:2]
-    with contextlib.suppress(KeyboardInterrupt), connect(settings, state_dir, detector) as connection:
+    settings = load_settings(
+        explorer_listen=listen,
+        state_dir=state_dir,
+        detector=detector,
+        database=database,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        allow_anonymous=allow_anonymous,
+    )
+    address, has_tls = settings.explorer_listen or _DEFAULT_LISTEN, check_certificate(settings)
+    check_exposure("explorer", host_of(address), settings, "read the incidents")
+    with listen_on(address) as trial:  # Streamlit binds by itself
+        url, (host, port) = url_of(trial, has_tls), trial.getsockname()[:2]
+    options = {**_OPTIONS, "server.address": host, "server.port": port, "browser.serverAddress": host}
+    if has_tls:
+        options |= {"server.sslCertFile": str(settings.tls_cert), "server.sslKeyFile": str(settings.tls_key)}
+    if is_loopback(host):  # any site can make its own name resolve to 127.0.0.1
+        options["server.allowedHosts"] = ["localhost", "127.0.0.1", "::1", host, httpx.URL(settings.explorer_url).host]
+    with contextlib.suppress(KeyboardInterrupt), connect(settings, state_dir, detector, database) as connection:
         from streamlit import net_util
         from streamlit.web import bootstrap
 
         from . import shell
 
-        shell.Source.connection = connection
+        shell.Source.connection, shell.Source.has_tls = connection, has_tls
+        shell.Source.needs_login = not (is_loopback(host) or settings.allow_anonymous)
         # To judge a foreign origin, Streamlit would ask a public service for this machine's address.
         vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
-        if not is_loopback(host):
-            say("warning: anyone who can reach this address can read the incidents")
-        threading.Thread(target=_announce, args=(url, connection.title), name="announce", daemon=True).start()
-        options = {**_OPTIONS, "server.address": host, "server.port": port, "browser.serverAddress": host}
+        threading.Thread(target=_announce, args=(url, connection), name="announce", daemon=True).start()
         bootstrap.load_config_options(options)
         bootstrap.run(str(Path(__file__).with_name("script") / "app.py"), False, [], options)
 
 
-def _announce(url: str, title: str) -> None:
+def _announce(url: str, connection: Connection) -> None:
     while not _is_up(url):
         time.sleep(0.1)
+    with contextlib.suppress(StallwatchError):
+        if connection.client().standing().role == "operator":
+            say("warning: the explorer only reads, so give it a viewer's token and not an operator's")
     opens = os.environ.get(OPENS_VARIABLE)
     link = wording.explorer_link(url, opens) if opens and opens != "none" else url
-    say(f"explorer of {title} at {link}")
+    say(f"explorer of {connection.title} at {link}")
     # With no display, Python would start a browser in this terminal.
     if opens and any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")):
         webbrowser.open(link)
@@ -81,6 +118,6 @@ def _announce(url: str, title: str) -> None:
 
 def _is_up(url: str) -> bool:
     try:
-        return httpx.get(f"{url}/_stcore/health", trust_env=False).is_success
+        return httpx.get(f"{url}/_stcore/health", trust_env=False, verify=False).is_success
     except httpx.HTTPError:
         return False

@@ -4,7 +4,7 @@ import streamlit as st
 
 from stallwatch import wording
 from stallwatch.audit import Command, Verb
-from stallwatch.client import DetectorClient, DetectorError
+from stallwatch.client import DetectorClient
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
 from stallwatch.overview import Overview
@@ -39,22 +39,13 @@ def show(connection: Connection, client: DetectorClient, incident: Incident, ove
 def _act(connection: Connection, incident_id: str, verb: Verb, subjects: list[str]) -> None:
     actor, token, reason = (st.session_state[key].strip() for key in ("actor", "token", "reason"))
     try:
-        if not actor:
+        role = connection.role_of(token)
+        if role == "root" and not actor:  # an operator's token has a name in it
             raise StallwatchError("give your name, for the audit log")
-        client, lines = _operators_client(connection, token), []
-        for subject in subjects:
-            receipt = client.command(Command(verb, f"{actor} (explorer)", subject, reason))
-            lines += [entry.text for entry in client.audit(receipt.after)[: receipt.entries]]
+        if role not in ("operator", "root"):
+            raise StallwatchError("that is not an operator's token")
+        commands = (Command(verb, f"{actor} (explorer)", subject, reason) for subject in subjects)
+        lines = [line for command in commands for line in connection.client(token).command(command).entries]
         st.session_state[f"answer-{incident_id}"] = ("info", "Recorded. The timeline shows what follows.", lines)
     except StallwatchError as error:
         st.session_state[f"answer-{incident_id}"] = ("page", "Not done.", [wording.sentence(str(error))])
-
-
-def _operators_client(connection: Connection, token: str) -> DetectorClient:
-    try:
-        if token and token.isprintable() and (client := connection.client(token)).standing().is_operator:
-            return client
-    except DetectorError as error:
-        if error.status != 401:
-            raise
-    raise StallwatchError("that is not an operator's token")

@@ -14,14 +14,18 @@ from stallwatch.overview import Overview
 
 from ..condition import condition
 from ..connection import Connection
-from . import fleet_pages, incident_list, incident_page
+from . import fleet_pages, incident_list, incident_page, login
 from .markup import Html, banner, bullets, tag
 
 _REFRESH_SECONDS = 5
 
 
 class Source:
-    connection: Connection  # set before the server starts
+    """Set before the server starts."""
+
+    connection: Connection
+    needs_login = False
+    has_tls = False
 
 
 @cache
@@ -38,7 +42,9 @@ def show() -> None:
         st.Page(_jobs, title="Jobs", url_path="jobs"),
         st.Page(_nodes, title="Nodes", url_path="nodes"),
     ]
-    st.navigation(pages, position="top").run()
+    page = st.navigation(pages, position="top")
+    if not Source.needs_login or login.is_let_in(Source.connection, Source.has_tls):
+        page.run()
 
 
 def _incidents() -> None:
@@ -64,7 +70,7 @@ def _live(page: Callable[[Overview], None], is_brief: bool = False) -> None:
         top.html(_condition(overview, is_brief))
         page(overview)
     except StallwatchError as error:
-        is_refused = isinstance(error, DetectorError) and error.status == 401
+        is_refused = isinstance(error, DetectorError) and error.status in (401, 403)
         trouble = "refuses this explorer's token" if is_refused else "is away"
         advice = "Jobs may be failing unseen. This page tries again by itself."
         top.html(

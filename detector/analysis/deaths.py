@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stallwatch import wording
 from stallwatch.incident import Culprit
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from . import advice, endings
 from .diagnosis import diagnose_ending, has_left

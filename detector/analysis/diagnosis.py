@@ -7,7 +7,7 @@ from stallwatch import wording
 from stallwatch.incident import Owner
 from stallwatch.messages import Operation, Raised, Stack
 from stallwatch.ring import WORLD_TITLE, Lane
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from . import endings
 from .job import RankView, shortened

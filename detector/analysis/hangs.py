@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from stallwatch import wording
 from stallwatch.incident import Culprit
 from stallwatch.ring import MAKE_WORLD, RENDEZVOUS, Lane
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from . import advice, endings
 from .diagnosis import Diagnosis, State, diagnose, tell_stacks

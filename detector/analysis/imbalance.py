@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from stallwatch import wording
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from . import advice
 from .finding import Finding

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from .finding import Finding
 from .imbalance import find_heavy_stage, find_moving_straggler, together

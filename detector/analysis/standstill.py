@@ -4,7 +4,7 @@ from collections import Counter
 
 from stallwatch import wording
 from stallwatch.ring import Lane
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from . import advice
 from .diagnosis import State, diagnose

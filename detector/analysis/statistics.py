@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 from scipy import special
 
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from .history import Matrix
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stallwatch.messages import StackRequest
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from . import deaths
 from .finding import Finding

@@ -7,7 +7,7 @@ import numpy as np
 
 from stallwatch import wording
 from stallwatch.incident import Severity
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from . import advice, statistics
 from .finding import Finding

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stallwatch import wording
 from stallwatch.messages import Activity, Ending, Frontier, Identity, RankReport, Stack
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from ..analysis import Hindsight, JobState, endings
 from ..readers.facts import Facts, Process

@@ -6,7 +6,7 @@ from dataclasses import replace
 from stallwatch import wording
 from stallwatch.messages import StepSummary, Transfer, channel_key
 from stallwatch.ring import Lane, StepSource
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from ..analysis import JobState, find_slowness
 from ..analysis.history import WARM_UP_STEPS, StepHistory

@@ -5,6 +5,7 @@ import logging
 import random
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 
@@ -33,11 +34,14 @@ class _Turn:
 
 
 class Courier:
-    def __init__(self, name: str, outbox: Outbox, explorer_url: str) -> None:
+    def __init__(
+        self, name: str, outbox: Outbox, explorer_url: str, may_send: Callable[[], bool] = lambda: True
+    ) -> None:
         self.name = name
         self.results: Counter[str] = Counter()
         self.post = Post(outbox.routes[name], explorer_url)
         self._outbox = outbox
+        self._may_send = may_send
         self._turns: dict[Key, _Turn] = {}
         self._sent_at: dict[Key, float] = {}
         self._recent: deque[float] = deque(maxlen=(self.post.channel.rate or (1, 0))[0])
@@ -57,10 +61,11 @@ class Courier:
         held = f"; its outbox holds {wording.count(count, 'message')}" if count else ""
         return f"route {self.name} does not deliver: {self._last_failure}{held}"
 
-    async def run(self) -> None:
+    async def run(self, after_each: Callable[[], None] = lambda: None) -> None:
         while True:
-            if due := self._next(time.monotonic()):
+            if due := self._next(time.monotonic()) if self._may_send() else None:
                 await self._deliver(*due)
+                after_each()
             await asyncio.sleep(0 if due else _LOOK_SECONDS)
 
     def _threads(self) -> list[Thread]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from datetime import datetime, timezone
 
 from stallwatch import wording
@@ -22,19 +23,25 @@ log = logging.getLogger(__name__)
 
 class Notifier:
     def __init__(
-        self, settings: Settings, database: Database, owner: str, known: list[Incident], ledger: Ledger
+        self,
+        settings: Settings,
+        database: Database,
+        owner: str,
+        known: list[Incident],
+        ledger: Ledger,
+        may_send: Callable[[], bool] = lambda: True,
     ) -> None:
         """Raises StallwatchError if a route is not usable."""
         routes = settings.checked_routes()
         self.outbox = Outbox(routes, owner, awaits_proposals=settings.mode != "dry-run")
-        self.couriers = [Courier(name, self.outbox, settings.explorer_url) for name in routes]
+        self.couriers = [Courier(name, self.outbox, settings.explorer_url, may_send) for name in routes]
         self.unrouted: list[str] = []  # the open pages that no person is told of
-        presence.claim(database.path.parent, owner)
+        presence.claim(database, owner)
         stored = OutboxStore(database).load()
         self.outbox.restore(
             stored,
             known,
-            lambda other: presence.claim(database.path.parent, other),
+            lambda other: presence.claim(database, other),
             lambda incident: bool(ledger.dismissal_of(incident)),
         )
         stranded = Counter(t.route for t in stored for _ in t.waiting if t.owner == owner and t.route not in routes)

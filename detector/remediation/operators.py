@@ -33,7 +33,7 @@ def carry_out(command: Command, incidents: list[Incident], store: LedgerStore, s
         if store.commit(ledger.revision, changes):
             works = [change.record for change in changes if isinstance(change.record, Intervention)]
             awaited = [work.id for work in works if work.releasing or command.verb in ("approve", "evict")]
-            return Receipt(ledger.revision, len(changes), awaited)
+            return Receipt(ledger.revision, [change.entry.text for change in changes], awaited)
     raise StallwatchError("the database is too busy; try again")
 
 

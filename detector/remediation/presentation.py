@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stallwatch import wording
 from stallwatch.incident import EVICTIONS, FAILED_TAGS, Incident
+from stallwatch.messages import run_of
 
 from .ledger import Ledger, moment, stamp
 from .proposals import nodes_of, rests_on_timing
@@ -16,12 +17,16 @@ ALARM_SECONDS = 3600.0
 
 
 def presented(
-    incidents: Iterable[Incident], ledger: Ledger, now: float, exporter: str | None = None, id_prefix: str = ""
+    incidents: Iterable[Incident], ledger: Ledger, now: float, run: str | None = None, id_prefix: str = ""
 ) -> list[Incident]:
-    """Newest first. `exporter` and `id_prefix` choose among the incidents that only an action has."""
+    """Newest first. `run` and `id_prefix` choose among the incidents that only an action has."""
     found = {incident.id: incident for incident in incidents}
     for work in ledger.interventions:
-        if work.has_own_incident and exporter in (None, *work.exporters) and work.incident.id.startswith(id_prefix):
+        if (
+            work.has_own_incident
+            and run in (None, *map(run_of, work.exporters))
+            and work.incident.id.startswith(id_prefix)
+        ):
             is_open = any(other.is_live for other in ledger.about(work.incident.id))
             ending = {} if is_open else {"status": "resolved", "resolved_at": moment(work.changed_at)}
             found[work.incident.id] = replace(work.incident, job=work.job, **ending)

@@ -27,6 +27,7 @@ class Remediator:
         owner: str = "",
         backend: Backend | None = None,
         clock: Callable[[], float] = time.time,
+        may_act: Callable[[], bool] = lambda: True,
     ) -> None:
         """`owner` is the `run` that this detector serves. Raises StallwatchError if the back end cannot be set up."""
         self._settings = settings
@@ -34,6 +35,7 @@ class Remediator:
         self._owner = owner
         self._backend = backend or make_backend(settings)
         self._clock = clock
+        self._may_act = may_act
         self._running_since = clock()
         self._last_served = ""
         self.ledger = store.load()
@@ -44,7 +46,7 @@ class Remediator:
         done: list[Change] = []
         known, self.ledger = self.ledger.revision, self._store.load(self.ledger)
         for _ in range(_MAX_PROPOSALS):
-            if self.ledger.revision != known + len(done):
+            if self.ledger.revision != known + len(done) or not self._may_act():
                 return done  # a command has come in, and the situation may lack the jobs that it concerns
             proposer = Proposer(self.ledger, situation, self._settings, self._owner, self._clock())
             asked = claims(self.ledger, situation, self._settings, self._owner, self._running_since, self._clock())
@@ -55,6 +57,8 @@ class Remediator:
         for name in sorted(due, key=lambda name: name <= self._last_served):  # in turn, should one be slow
             if self.ledger.revision != known + len(done) or (done and time.monotonic() - began_at > _FRESH_SECONDS):
                 break  # the situation is too old to act on
+            if not self._may_act():
+                break
             work, self._last_served = next(work for work in self.ledger.interventions if work.id == name), name
             if change := self._release(work) or self._advance(work, situation):
                 done += self._commit([change])

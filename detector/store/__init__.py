@@ -1,6 +1,6 @@
-"""Incidents, their exhibits and evidence, actions, the outbox and the audit log, in SQLite."""
+"""Incidents, their exhibits and evidence, actions, the outbox and the audit log, in SQLite or PostgreSQL."""
 
-from .database import FILE_NAME, Database
+from .database import FILE_NAME, Database, location_of
 from .evidence import NO_EVIDENCE, EvidenceStore, packed
 from .exhibits import ExhibitStore
 from .incidents import FROM_FILES, IncidentStore, StoredIncident
@@ -18,5 +18,6 @@ __all__ = [
     "LedgerStore",
     "OutboxStore",
     "StoredIncident",
+    "location_of",
     "packed",
 ]

@@ -1,4 +1,4 @@
-"""Each detector's overview, left in its state directory, so that `top` sees a job from any machine that shares it."""
+"""Each detector's overview, left with its database, so that `top` sees a job from any machine that shares it."""
 
 import contextlib
 import time
@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import sqlalchemy as sa
 
 from stallwatch.overview import Overview
+
+from .database import Database
+from .schema import lease
 
 _FOLDER = "live"
 _FORGET_SECONDS = 3600.0
@@ -20,9 +24,15 @@ class Bulletin:
     overview: Overview | None  # None if it cannot be read
 
 
-def post(state_dir: Path, owner: str, overview: Overview) -> None:
+def post(database: Database, owner: str, overview: Overview) -> None:
     """A bulletin that cannot be written grows old, and its readers say so."""
-    path = _path(state_dir, owner)
+    if database.folder is None:
+        with database.writing() as connection:
+            connection.execute(
+                lease.update().values(overview=msgspec.msgpack.encode(overview), posted_at=sa.func.now())
+            )
+        return
+    path = _path(database.folder, owner)
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         draft = path.with_suffix(".draft")
@@ -30,26 +40,38 @@ def post(state_dir: Path, owner: str, overview: Overview) -> None:
         draft.replace(path)
 
 
-def withdraw(state_dir: Path, owner: str) -> None:
+def withdraw(database: Database, owner: str) -> None:
     with contextlib.suppress(OSError):
-        _path(state_dir, owner).unlink()
+        if database.folder:  # else it goes with the lease
+            _path(database.folder, owner).unlink()
 
 
-def read_all(state_dir: Path) -> list[Bulletin]:
+def read_all(database: Database) -> list[Bulletin]:
+    if database.folder is None:
+        query = sa.select(sa.func.now() - lease.c.posted_at, lease.c.overview).where(lease.c.overview.is_not(None))
+        with database.reading() as connection:
+            return [_bulletin("site", age.total_seconds(), body) for age, body in connection.execute(query)]
     found = []
-    for path in sorted((state_dir / _FOLDER).glob("*.overview")):
+    for path in sorted((database.folder / _FOLDER).glob("*.overview")):
         age = 0.0
         try:
             age = time.time() - path.stat().st_mtime
             if age < _FORGET_SECONDS:
-                found.append(Bulletin(path.stem, age, msgspec.msgpack.decode(path.read_bytes(), type=Overview)))
+                found.append(_bulletin(path.stem, age, path.read_bytes()))
             else:
-                withdraw(state_dir, path.stem)
+                withdraw(database, path.stem)
         except FileNotFoundError:
             pass
-        except (OSError, msgspec.MsgspecError):
+        except OSError:
             found.append(Bulletin(path.stem, age, None))
     return found
+
+
+def _bulletin(owner: str, age: float, body: bytes) -> Bulletin:
+    try:
+        return Bulletin(owner, age, msgspec.msgpack.decode(body, type=Overview))
+    except msgspec.MsgspecError:
+        return Bulletin(owner, age, None)
 
 
 def _path(state_dir: Path, owner: str) -> Path:

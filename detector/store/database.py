@@ -1,7 +1,8 @@
 """Opens the database and keeps its schema current."""
 
+import copy
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,65 +10,94 @@ import msgspec
 import sqlalchemy as sa
 
 from stallwatch.errors import StallwatchError
+from stallwatch.settings import Settings
 
+from .dialects import Postgres, Sqlite, dialect_of, sqlite_at
 from .schema import REVISION, metadata
 
 FILE_NAME = "stallwatch.db"
-_BUSY_SECONDS = 10
+
+Location = Sqlite | Postgres
 
 _versions = sa.Table("alembic_version", sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True))
+
+
+def location_of(settings: Settings) -> Location:
+    if settings.database:
+        return dialect_of(settings.database.get_secret_value(), settings.partition)
+    return sqlite_at(settings.state_directory / FILE_NAME, settings.partition)
+
+
+def partitions_at(location: Postgres) -> list[str]:
+    """Those that a detector has made. `location` is of the default one."""
+    with _errors(location), location.engine.connect() as connection:
+        return location.partitions(connection)
 
 
 class Database:
     """Every method, and every store's, raises StallwatchError if the database cannot be used."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self.path = state_dir / FILE_NAME
-        # No write-ahead log: home directories are often on NFS, where it does not work.
-        url = sa.URL.create("sqlite", database=str(self.path))
-        self._engine = sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, poolclass=sa.NullPool)
-        with self._errors():
-            state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def __init__(self, location: Location | Path) -> None:
+        """A path is a state directory."""
+        self.location = Sqlite(location / FILE_NAME) if isinstance(location, Path) else location
+        self.title = self.location.title
+        self.folder = self.location.path.parent if isinstance(self.location, Sqlite) else None
+        self._check: Callable[[sa.Connection], None] = lambda connection: None
+        with _errors(self.location):
+            if self.folder:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._migrate()
+
+    def fenced(self, check: Callable[[sa.Connection], None]) -> "Database":
+        """The same database, where `check` can refuse each write."""
+        other = copy.copy(self)
+        other._check = check
+        return other
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        with self._errors(), self._engine.connect() as connection:
-            connection.exec_driver_sql("BEGIN")  # several queries see one state
+        """Several queries see one state."""
+        with _errors(self.location), self.location.engine.connect() as connection:
+            self.location.begin(connection, to_write=False)
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         """All or nothing, and one process at a time."""
-        with self._errors(), self._engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        with _errors(self.location), self.location.engine.begin() as connection:
+            self.location.begin(connection, to_write=True)
+            self._check(connection)
             yield connection
+
+    def check_revision(self, connection: sa.Connection) -> str | None:
+        """A newer program may have migrated it since it was opened."""
+        has_table = sa.inspect(connection).has_table(_versions.name)
+        current: str | None = connection.scalar(sa.select(_versions.c.version_num)) if has_table else None
+        if current and current > REVISION:
+            raise StallwatchError(
+                f"{self.title} was written by a newer Stallwatch (schema {current}); upgrade this one"
+            )
+        return current
 
     def _migrate(self) -> None:
         with self.reading() as connection:
-            if _revision(connection) == REVISION:
+            if self.check_revision(connection) == REVISION:
                 return
         with self.writing() as connection:
-            current = _revision(connection)
-            if current is None:  # no need for Alembic, whose import would delay every `run`
-                metadata.create_all(connection)
-                _versions.create(connection, checkfirst=True)
-                connection.execute(_versions.insert().values(version_num=REVISION))
-            elif current > REVISION:
-                raise StallwatchError(
-                    f"{self.path} was written by a newer Stallwatch (schema {current}); upgrade this one"
-                )
-            else:
+            if self.check_revision(connection):
                 importlib.import_module(".migrations.upgrade", __package__).upgrade(connection)
+                return
+            if isinstance(self.location, Postgres) and self.location.schema:
+                connection.execute(sa.schema.CreateSchema(self.location.schema, if_not_exists=True))
+            metadata.create_all(connection)  # no need for Alembic, whose import would delay every `run`
+            _versions.create(connection, checkfirst=True)
+            connection.execute(_versions.insert().values(version_num=REVISION))
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (sa.exc.SQLAlchemyError, OSError, ValueError, msgspec.MsgspecError) as error:
-            raise StallwatchError(f"cannot use {self.path}: {getattr(error, 'orig', None) or error}") from error
 
-
-def _revision(connection: sa.Connection) -> str | None:
-    has_table = sa.inspect(connection).has_table(_versions.name)
-    return connection.scalar(sa.select(_versions.c.version_num)) if has_table else None
+@contextmanager
+def _errors(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except (sa.exc.SQLAlchemyError, OSError, ValueError, msgspec.MsgspecError) as error:
+        cause = str(getattr(error, "orig", None) or error).partition("\n")[0]  # further lines may quote a row
+        raise StallwatchError(f"cannot use {location.title}: {cause}") from None

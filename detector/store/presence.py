@@ -1,4 +1,4 @@
-"""Whether a detector is using a state directory. The kernel drops its lock however it ends."""
+"""Whether a detector is using a database. For SQLite that is a lock, which the kernel drops however it ends."""
 
 import contextlib
 import fcntl
@@ -7,18 +7,25 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+from .database import Database
+from .lease import is_held
+
 _FILE_NAME = "detector.lock"
 
 
-def announce(state_dir: Path) -> None:
+def announce(database: Database) -> None:
     with contextlib.suppress(OSError):  # a file system without locks
-        fcntl.flock(os.open(state_dir / _FILE_NAME, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+        if database.folder:
+            fcntl.flock(os.open(database.folder / _FILE_NAME, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
 
 
-def claim(state_dir: Path, owner: str) -> bool:
+def claim(database: Database, owner: str) -> bool:
     """Takes charge of what `owner` has left in the outbox, unless a living detector has it."""
     try:
-        fcntl.lockf(_owners_file(state_dir), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, zlib.crc32(owner.encode()) >> 1)
+        if database.folder:  # else the lease has settled it
+            fcntl.lockf(
+                _owners_file(database.folder), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, zlib.crc32(owner.encode()) >> 1
+            )
     except OSError:
         return False
     return True
@@ -30,9 +37,12 @@ def _owners_file(state_dir: Path) -> int:
     return os.open(state_dir / "outbox.lock", os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def has_detector(state_dir: Path) -> bool:
+def has_detector(database: Database) -> bool:
+    if database.folder is None:
+        with database.reading() as connection:
+            return is_held(connection)
     try:
-        with (state_dir / _FILE_NAME).open("r+") as file:
+        with (database.folder / _FILE_NAME).open("r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)

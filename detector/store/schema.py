@@ -2,19 +2,35 @@
 
 import sqlalchemy as sa
 
-REVISION = "0004"
+REVISION = "0005"
+
+
+class _UsersText(sa.TypeDecorator[str]):
+    """PostgreSQL refuses a NUL, which would keep a row from ever being saved. The row's body has the exact text."""
+
+    impl = sa.String
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd")
+
+
+class _UsersLongText(_UsersText):
+    impl = sa.Text
+    cache_ok = True
+
 
 metadata = sa.MetaData()
 
 incidents = sa.Table(
     "incidents",
     metadata,
-    sa.Column("id", sa.String(32), primary_key=True),
-    sa.Column("job", sa.Text, nullable=False),
+    sa.Column("id", _UsersText(32), primary_key=True),
+    sa.Column("job", _UsersLongText, nullable=False),
     sa.Column("status", sa.String(16), nullable=False, index=True),
     sa.Column("opened_at", sa.DateTime(timezone=True), nullable=False, index=True),
     sa.Column("body", sa.JSON, nullable=False),  # the incident as the API shows it
-    sa.Column("launch", sa.Text, nullable=False),  # these two let a restarted detector find the job again
+    sa.Column("launch", _UsersLongText, nullable=False),  # these two let a restarted detector find the job again
     sa.Column("exporters", sa.JSON, nullable=False),
 )
 
@@ -22,7 +38,7 @@ remediation = sa.Table(
     "remediation",
     metadata,
     sa.Column("kind", sa.String(16), primary_key=True),
-    sa.Column("id", sa.String(320), primary_key=True),
+    sa.Column("id", _UsersText(320), primary_key=True),
     sa.Column("revision", sa.BigInteger, nullable=False, index=True),  # the audit entry of its last change
     sa.Column("body", sa.JSON, nullable=False),
 )
@@ -39,20 +55,30 @@ outbox = sa.Table(
     "outbox",
     metadata,
     sa.Column("route", sa.String(64), primary_key=True),
-    sa.Column("incident", sa.String(32), primary_key=True),
+    sa.Column("incident", _UsersText(32), primary_key=True),
     sa.Column("body", sa.JSON, nullable=False),
 )
 
 exhibits = sa.Table(
     "exhibits",
     metadata,
-    sa.Column("incident", sa.String(32), primary_key=True),
+    sa.Column("incident", _UsersText(32), primary_key=True),
     sa.Column("body", sa.LargeBinary, nullable=False),  # JSON, compressed with zlib
 )
 
 evidence = sa.Table(
     "evidence",
     metadata,
-    sa.Column("incident", sa.String(32), primary_key=True),
+    sa.Column("incident", _UsersText(32), primary_key=True),
     sa.Column("body", sa.LargeBinary, nullable=False),  # a snapshot as JSON, compressed with zlib
+)
+
+lease = sa.Table(  # one row, and only in PostgreSQL
+    "lease",
+    metadata,
+    sa.Column("epoch", sa.BigInteger, primary_key=True, autoincrement=False),  # rises with each new holder
+    sa.Column("holder", sa.Text, nullable=False),  # empty once it has let go
+    sa.Column("renewed_at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("overview", sa.LargeBinary),  # the holder's bulletin
+    sa.Column("posted_at", sa.DateTime(timezone=True)),
 )

@@ -20,7 +20,7 @@ from stallwatch.messages import (
     Wait,
 )
 from stallwatch.ring import StepSource, to_ranges
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 _numbers = itertools.count(1)
 

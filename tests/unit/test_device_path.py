@@ -10,7 +10,7 @@ from stallwatch.exporters.ring_reader import RingReader
 from stallwatch.messages import RankReport
 from stallwatch.reduction import RankReduction
 from stallwatch.ring import Kind, Lane, Pulse
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 from stallwatch.trainer_hooks import cuda
 from stallwatch.trainer_hooks.device_timeline import DeviceTimeline
 from stallwatch.trainer_hooks.recorder import Recorder

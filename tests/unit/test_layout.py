@@ -7,7 +7,8 @@ import pytest
 
 from stallwatch import metrics
 from stallwatch.launcher.demo import SCENARIOS
-from stallwatch.settings import Remediation, Settings, Thresholds
+from stallwatch.settings import Remediation, Settings
+from stallwatch.thresholds import Thresholds
 from tests.rigs import ROOT
 
 COMPONENTS = ("trainer_hooks", "exporters", "detector", "dashboards", "launcher")

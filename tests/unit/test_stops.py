@@ -6,7 +6,7 @@ import pytest
 
 from stallwatch.detector.analysis import find_stop
 from stallwatch.messages import Ending, Phase, Raised
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 from tests.unit.model import job_of, report, waiting
 
 

@@ -21,10 +21,16 @@ def _load_package(name: str, folder: str) -> None:
 
 def _attach() -> None:
     """Load by path: the job's environment need not have Stallwatch, and must not see Stallwatch's libraries."""
-    hooks = os.path.dirname(_BOOT)
+    hooks = os.path.dirname(os.path.realpath(_BOOT))
+    in_checkout = os.path.join(os.path.dirname(hooks), "stallwatch")
+    package = in_checkout if os.path.isdir(in_checkout) else os.path.dirname(hooks)
     if "stallwatch" not in sys.modules:
-        in_checkout = os.path.join(os.path.dirname(hooks), "stallwatch")
-        _load_package("stallwatch", in_checkout if os.path.isdir(in_checkout) else os.path.dirname(hooks))
+        # The copy that `install-hooks` makes has no commands, so it must not hide an installation.
+        installed = None if os.path.exists(os.path.join(package, "cli.py")) else importlib.util.find_spec("stallwatch")
+        if installed and installed.origin:
+            importlib.import_module("stallwatch.trainer_hooks")
+        else:
+            _load_package("stallwatch", package)
     if "stallwatch.trainer_hooks" not in sys.modules:
         _load_package("stallwatch.trainer_hooks", hooks)
         vars(sys.modules["stallwatch"])["trainer_hooks"] = sys.modules["stallwatch.trainer_hooks"]

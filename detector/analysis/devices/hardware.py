@@ -185,8 +185,11 @@ class Hardware:
         return self._node_of_exporter.get(exporter)
 
     def place(self, view: RankView) -> tuple[NodeView | None, GpuStatus | None]:
-        """A rank's node and GPU. It meets its GPU by UUID, since CUDA and NVML number them differently."""
+        """A rank's node and GPU. It meets its GPU by UUID, since CUDA and NVML number them differently.
+
+        A rank that a node's own exporter reports is on that node, whatever GPU it names.
+        """
         uuid, named = bare_uuid(view.report.identity.gpu_uuid or ""), self.nodes.get(view.node)
-        is_there = named and uuid in named.gpus and named.reports
+        is_there = named and named.reports and (uuid in named.gpus or view.exporter == named.name)
         node = named if is_there else self._node_of_gpu.get(uuid, named)
         return node, (node.gpus.get(uuid) or node.gpu_at(view.report.identity.pci_bus_id)) if node else None

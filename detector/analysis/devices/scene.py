@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stallwatch.devices import nccl_settings
 from stallwatch.devices.port_health import gigabits
 from stallwatch.devices.status import Grade, PortStatus, Symptom
-from stallwatch.settings import Thresholds
+from stallwatch.thresholds import Thresholds
 
 from ..job import JobState, RankView
 from .hardware import Evidence, Hardware, NodeView

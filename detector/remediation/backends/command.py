@@ -11,7 +11,7 @@ import msgspec
 
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
-from stallwatch.settings import Settings, without_routes
+from stallwatch.settings import Settings, without_secrets
 
 from ..records import Intervention
 from .base import BackendError, Cordon, Stop
@@ -53,7 +53,7 @@ class SiteCommand:
 
     def _call(self, step: str, work: Intervention, node: str) -> None:
         told = {"ID": work.id, "NODE": node, "JOB": work.job or "", "SAVED": str(int(work.is_saved))}
-        variables = {name: value for name, value in without_routes(os.environ).items() if name != "STALLWATCH_TOKEN"}
+        variables = without_secrets(os.environ)
         variables |= {f"STALLWATCH_ACTION_{name}": value for name, value in told.items()}
         key = f"{work.id}-{int(work.began_at or 0)}-{step}-{work.nodes.index(node) if node else 0}"
         try:

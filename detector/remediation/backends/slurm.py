@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
-from stallwatch.settings import Settings
+from stallwatch.settings import Settings, without_secrets
 
 from ..records import Intervention
 from .base import BackendError, Cordon, Stop
@@ -22,7 +22,7 @@ _NODE = re.compile(r"(?!(?i:all)\Z)[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")
 _JOB = re.compile(r"[1-9][0-9]{0,9}\Z")
 _DENIED = ("Invalid user id", "Access/permission denied")
 _RESTARTABLE = ("RUNNING", "FAILED", "NODE_FAIL")
-_FIELDS = ("JobID", "JobArrayID", "State", "RestartCnt", "Requeue", "BatchFlag", "NodeList")
+_FIELDS = ("JobID", "JobArrayID", "State", "RestartCnt", "Requeue", "BatchFlag", "NodeList", "UserName", "UserID")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class _Job:
     requeue: str
     is_batch: str
     nodes: str
+    user: str
+    uid: str
 
 
 class Slurm:
@@ -134,7 +136,12 @@ class Slurm:
                 return None
             raise
         jobs = (_Job(*(cell.strip() for cell in row.split("|")[: len(_FIELDS)])) for row in rows.splitlines())
-        return next((job for job in jobs if job.number == number), None)
+        job = next((job for job in jobs if job.number == number), None)
+        if job and work.seat.user not in ("", job.user, job.uid):
+            raise BackendError(
+                f"Slurm's job {job.id} is {job.user}'s, and the ranks that name it are {work.seat.user}'s"
+            )
+        return job
 
     def _settled(self, work: Intervention, job: _Job) -> _Job:
         """While it completes, a job that failed looks like one that was cancelled."""
@@ -155,7 +162,8 @@ class Slurm:
 
 def _call(*command: str) -> str:
     # A user's own defaults, such as SQUEUE_PARTITION, would hide jobs and nodes.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
+    inherited = without_secrets(os.environ)
+    variables = {name: value for name, value in inherited.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
     shown = " ".join(command[:2])
     try:
         done = subprocess.run(

@@ -1,0 +1,82 @@
+"""The routes that commands and dashboards use. A detector and the reader of a database both serve them."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+from msgspec.structs import replace
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from stallwatch.audit import AuditEntry, Command, Receipt, Standing
+from stallwatch.exhibit import Exhibit
+from stallwatch.incident import REPORT_VERSION, Incident, Report
+from stallwatch.overview import Overview
+from stallwatch.tokens import Holder
+
+from ..access.gate import Gate
+from ..remediation.operators import Refused
+from .bodies import MALFORMED, body_of, is_json
+from .endpoint import READERS, Endpoint
+
+_COMMAND_LIMIT_BYTES = 64 << 10
+_ID = {"id": "An incident's id."}
+
+
+class Records(Protocol):
+    async def incidents(self, id_prefix: str) -> list[Incident]: ...
+    async def audit(self, after: int) -> list[AuditEntry]: ...
+    async def exhibit(self, incident_id: str) -> Exhibit: ...
+    async def evidence(self, incident_id: str) -> bytes: ...
+    async def overview(self) -> Overview: ...
+    async def command(self, command: Command) -> Receipt: ...
+
+
+def people_endpoints(records: Callable[[], Records], gate: Gate) -> list[Endpoint]:
+    async def incidents(request: Request, holder: Holder) -> Report:
+        return Report(REPORT_VERSION, await records().incidents(_id(request)))
+
+    async def exhibit(request: Request, holder: Holder) -> Exhibit:
+        return await records().exhibit(_id(request))
+
+    async def evidence(request: Request, holder: Holder) -> msgspec.Raw:
+        return msgspec.Raw(await records().evidence(_id(request)))
+
+    async def overview(request: Request, holder: Holder) -> Overview:
+        return await records().overview()
+
+    async def audit(request: Request, holder: Holder) -> list[AuditEntry]:
+        after = request.query_params.get("after", "0")
+        if not (after.isascii() and after.isdecimal() and len(after) < 18):
+            raise HTTPException(400, "`after` must be the number of an entry")
+        return await records().audit(int(after))
+
+    async def standing(request: Request, holder: Holder) -> Standing:
+        return Standing(holder.role, holder.name, gate.root()[1])
+
+    async def command(request: Request, holder: Holder) -> Receipt:
+        if not is_json(request):
+            raise HTTPException(415, "a command is application/json")
+        try:
+            asked = msgspec.json.decode(await body_of(request, _COMMAND_LIMIT_BYTES), type=Command)
+        except MALFORMED as error:
+            raise HTTPException(400, f"malformed command: {error}"[:500]) from None
+        try:
+            return await records().command(replace(asked, actor=holder.name or asked.actor))
+        except Refused as error:
+            raise HTTPException(409, str(error)) from None
+
+    prefix, after = {"id": "Only incidents whose id starts so."}, {"after": "Only entries with a higher number."}
+    return [
+        Endpoint("GET", "/api/v1/incidents", "read incidents", READERS, Report, incidents, prefix),
+        Endpoint("GET", "/api/v1/exhibit", "read an incident's pictures", READERS, Exhibit, exhibit, _ID),
+        Endpoint("GET", "/api/v1/evidence", "read an incident's raw evidence", READERS, Any, evidence, _ID),
+        Endpoint("GET", "/api/v1/overview", "read the fleet's state", READERS, Overview, overview),
+        Endpoint("GET", "/api/v1/audit", "read the audit log", READERS, list[AuditEntry], audit, after),
+        Endpoint("GET", "/api/v1/standing", "ask for its role", (*READERS, "node", "job"), Standing, standing),
+        Endpoint("POST", "/api/v1/commands", "act", ("operator",), Receipt, command, body=Command),
+    ]
+
+
+def _id(request: Request) -> str:
+    return request.query_params.get("id", "")[:64]

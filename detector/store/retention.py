@@ -1,0 +1,79 @@
+"""Deletes what is too old or too much."""
+
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from stallwatch.settings import Settings
+
+from ..remediation.ledger import Ledger, moment
+from .database import Database
+from .schema import audit, evidence, exhibits, incidents, remediation
+
+_AT_ONCE = 200  # so that no page waits long for the database
+
+
+def prune(database: Database, ledger: Ledger, settings: Settings, now: float, in_use: Collection[str] = ()) -> bool:
+    """Spares the incidents `in_use`. Returns whether the ledger has lost records."""
+    rules = settings.retention
+    cutoff = now - rules.days * 86400
+    spared = {*in_use, *(w.incident.id for w in ledger.interventions if w.is_live or w.held or w.releasing)}
+    resolved = incidents.c.status == "resolved"
+    with database.reading() as connection:
+        newest_first = sa.select(incidents.c.id).where(resolved).order_by(incidents.c.opened_at.desc())
+        gone = set(connection.scalars(newest_first.offset(rules.incidents)))
+        old = sa.select(incidents.c.id, incidents.c.body).where(resolved, incidents.c.opened_at < moment(cutoff))
+        limit = f"{moment(cutoff):%Y-%m-%dT%H:%M:%S}"  # RFC 3339 in UTC sorts as text
+        gone |= {name for name, body in connection.execute(old) if (body["resolved_at"] or "") < limit}
+        gone -= spared
+        kept = set(connection.scalars(sa.select(incidents.c.id))) - gone
+        bare = _past_the_room(connection, gone, rules.evidence_megabytes * 1e6) - spared
+    for column in (evidence.c.incident, exhibits.c.incident):
+        _delete(database, column, gone | bare)
+    _delete(database, incidents.c.id, gone, resolved)
+    with database.writing() as connection:
+        last = sa.select(sa.func.max(audit.c.number)).scalar_subquery()  # it is the ledger's revision
+        connection.execute(audit.delete().where(audit.c.at < moment(cutoff), audit.c.number < last))
+    records = _spent_records(ledger, settings, now, cutoff, kept | spared)
+    for kind, names in records.items():
+        _delete(
+            database, remediation.c.id, names, remediation.c.kind == kind, remediation.c.revision <= ledger.revision
+        )
+    return any(records.values())
+
+
+def _past_the_room(connection: sa.Connection, gone: set[str], room_bytes: float) -> set[str]:
+    sizes = [sa.func.coalesce(sa.func.length(table.c.body), 0) for table in (evidence, exhibits)]
+    joined = incidents.outerjoin(evidence, evidence.c.incident == incidents.c.id)
+    joined = joined.outerjoin(exhibits, exhibits.c.incident == incidents.c.id)
+    query = sa.select(incidents.c.id, incidents.c.status, sizes[0] + sizes[1]).select_from(joined)
+    bare = set()
+    for name, status, size in connection.execute(query.order_by(incidents.c.status, incidents.c.opened_at.desc())):
+        room_bytes -= 0 if name in gone else size
+        if room_bytes < 0 and size and status == "resolved":
+            bare.add(name)
+    return bare
+
+
+def _spent_records(
+    ledger: Ledger, settings: Settings, now: float, cutoff: float, kept: set[str]
+) -> dict[str, list[str]]:
+    """The guards count past actions and strikes, however short the retention."""
+    guards = settings.remediation
+    return {
+        "intervention": [
+            work.id
+            for work in ledger.interventions
+            if work.incident.id not in kept and work.changed_at < min(cutoff, now - guards.budget_seconds)
+        ],
+        "strike": [s.id for s in ledger.strikes if s.incident not in kept and s.at < now - guards.strike_seconds],
+        "dismissal": [name for name, item in ledger.dismissals.items() if name not in kept and item.at < cutoff],
+        "silence": [silence.id for silence in ledger.silences if silence.until < cutoff],
+    }
+
+
+def _delete(database: Database, key: sa.Column[str], names: Collection[str], *also: sa.ColumnElement[bool]) -> None:
+    listed = sorted(names)
+    for start in range(0, len(listed), _AT_ONCE):
+        with database.writing() as connection:
+            connection.execute(key.table.delete().where(key.in_(listed[start : start + _AT_ONCE]), *also))

@@ -1,0 +1,54 @@
+"""Tokens that name a role and a holder. They are signed with the detector's own token, so nothing stores them."""
+
+import base64
+import hashlib
+import hmac
+import re
+from dataclasses import dataclass
+from typing import Final, Literal, cast
+
+Role = Literal["node", "job", "viewer", "operator"]
+Power = Literal[Role, "root", "anonymous"]
+
+_MINTED: Final = re.compile(r"sw1\.(node|job|viewer|operator)\.([\w-]{1,700})\.[\w-]{43}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Holder:
+    role: Power
+    name: str = ""
+    is_pod: bool = False  # Kubernetes vouches for it; a job's name is then its namespace
+
+
+def mint(root: str, role: Role, name: str) -> str:
+    return _signed(root, f"sw1.{role}.{_encoded(name.encode())}")
+
+
+def is_minted(token: str) -> bool:
+    return _MINTED.fullmatch(token) is not None
+
+
+def holder_of(token: str, root: str) -> Holder | None:
+    if are_equal(token, root):
+        return Holder("root")
+    found = _MINTED.fullmatch(token)
+    if found is None or not are_equal(token, _signed(root, token.rpartition(".")[0])):
+        return None
+    return Holder(cast(Role, found[1]), base64.urlsafe_b64decode(found[2] + "==").decode())
+
+
+def digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def are_equal(given: str, known: str) -> bool:
+    """In a time that tells nothing of `known`, not even its length."""
+    return hmac.compare_digest(digest(given), digest(known))
+
+
+def _signed(root: str, claim: str) -> str:
+    return f"{claim}.{_encoded(hmac.digest(root.encode(), claim.encode(), 'sha256'))}"
+
+
+def _encoded(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).decode().rstrip("=")

@@ -1,0 +1,77 @@
+"""A real PostgreSQL on a free loopback port."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+
+from tests.rigs import Process, free_port, unavailable, wait_for
+
+PASSWORD = "db-s3cr3t"
+
+
+def _programs():
+    """Debian keeps the server off the PATH."""
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    return Path(found).parent if found else unavailable("postgresql is not installed")
+
+
+class Postgres:
+    def __init__(self, stack):
+        self._programs, self._names, self.port = _programs(), itertools.count(), free_port()
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self._user = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
+        if self._user:
+            shutil.chown(self.folder, "nobody")
+        command = [
+            self._programs / "initdb",
+            "-D",
+            "data",
+            "-U",
+            "stallwatch",
+            "-E",
+            "UTF8",
+            "--no-sync",
+            "-A",
+            "trust",
+        ]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **self._user)
+        self.start()
+        stack.callback(self.stop)
+
+    def start(self):
+        options = ["-h", "127.0.0.1", "-p", self.port, "-k", "", "-c", "shared_buffers=16MB"]
+        command = [self._programs / "postgres", "-D", "data", *options]
+
+        def is_ready():
+            if self.process.popen.poll() is not None:  # the killed one's children still had its memory
+                self.process = Process(command, self.folder, "postgres", os.environ, **self._user)
+            try:
+                psycopg.connect(self.url("postgres"), connect_timeout=2).close()
+            except psycopg.OperationalError:
+                return False
+            return True
+
+        self.process = Process(command, self.folder, "postgres", os.environ, **self._user)
+        wait_for(is_ready, lambda: self.process.err)
+
+    def kill(self):
+        self.process.kill()
+
+    def stop(self):
+        """Unlike a kill, this frees its shared memory."""
+        self.process.popen.send_signal(3)
+        self.process.wait()
+
+    def url(self, name):
+        return f"postgresql://stallwatch:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def new_database(self):
+        name = f"test_{next(self._names)}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
