@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import resource
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +17,7 @@ from stallwatch.errors import StallwatchError
 from stallwatch.exposure import check_certificate, check_exposure
 from stallwatch.incident import Incident
 from stallwatch.settings import BackendName, Mode, Settings, load_settings
-from stallwatch.sockets import host_of, is_loopback, listen_on, url_of
+from stallwatch.sockets import allow_many_files, host_of, is_loopback, listen_on, url_of
 from stallwatch.supervision import UNROUTED_VARIABLE, Supervisor
 from stallwatch.terminal import say, show, wants_colour
 
@@ -88,8 +87,7 @@ def detector(
         settings = settings.model_copy(update={"webhook": None, "routes": {}})
     settings.checked_routes()
     logging.basicConfig(format="stallwatch: %(message)s", level=logging.WARNING)
-    with contextlib.suppress(OSError, ValueError):  # each exporter keeps a connection
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_files()
     if supervisor := Supervisor.of_this_process():
         own = {"exporter_account": None, "allow_anonymous": False}
         _serve_a_run(settings.on_state_directory().model_copy(update=own), supervisor)
@@ -102,7 +100,7 @@ def _serve_a_run(settings: Settings, supervisor: Supervisor) -> None:
     presence.announce(database)
     duty = Duty(NoLease(database), lambda held, _: Service(settings, held, supervisor.run_id))
     gate = _gate(settings, is_local=True)
-    endpoints = [*machine_endpoints(duty, gate), *people_endpoints(partial(active, duty), gate)]
+    endpoints = [*machine_endpoints(duty, gate, settings.partition), *people_endpoints(partial(active, duty), gate)]
     serve(endpoints, gate, supervisor.listener(), supervisor, beside=duty.running)
 
 
@@ -128,7 +126,7 @@ def _serve_a_site(settings: Settings) -> None:
         say("another detector holds the lease, so this one stands by")
     if token is None and is_loopback(host) and settings.mode == "auto" and settings.backend != "local":
         say("warning: with no STALLWATCH_TOKEN, any user of this machine can report a fault that gets a node evicted")
-    endpoints = [*machine_endpoints(duty, gate), *people_endpoints(partial(active, duty), gate)]
+    endpoints = [*machine_endpoints(duty, gate, settings.partition), *people_endpoints(partial(active, duty), gate)]
     serve(endpoints, gate, listener, None, settings if has_tls else None, duty.running)
 
 

@@ -238,7 +238,9 @@ class Engine:
             if job.ranks and (run is None or run in map(run_of, attempt.exporters)):
                 watched = job.world_size - len(job.unseen_ranks(now, silent_seconds))
                 step = max(view.report.activity.step for view in job.ranks.values())
-                state = "ended" if attempt.is_over else "running" if watched else "blind"
+                living = (view for view in job.ranks.values() if view.gone_at is None and view.report.recording)
+                is_seen = any(not job.is_silent(view, now, silent_seconds) for view in living)
+                state = "ended" if attempt.is_over else "running" if is_seen else "blind"
                 jobs.append(JobStatus(job.name, job.world_size, watched, step, state))  # type: ignore[arg-type]
                 failure = self._memos[attempt].failure if attempt in self._memos else None
                 is_arriving = len(job.ranks) < job.world_size and now - attempt.began_at < _ARRIVAL_SECONDS

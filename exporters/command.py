@@ -1,6 +1,5 @@
 """`stallwatch exporter`"""
 
-import shutil
 import signal
 import sys
 import time
@@ -11,8 +10,9 @@ from cyclopts import Parameter
 
 from stallwatch.client import DetectorClient
 from stallwatch.settings import Settings, load_settings
-from stallwatch.sockets import listen_on, url_of
+from stallwatch.sockets import allow_many_files, listen_on, url_of
 from stallwatch.supervision import Supervisor
+from stallwatch.task_folders import remove_abandoned
 from stallwatch.terminal import say
 
 from . import scrape
@@ -49,7 +49,11 @@ def exporter(
     """
     settings = load_settings(detector=detector, exporter_listen=listen, sysfs=sysfs, kmsg=kmsg)
     supervisor = Supervisor.of_this_process()
-    ranks = Ranks(settings.ring_dir, settings.node, not once, bool(supervisor and settings.checkpoint_signal))
+    saves_on_signal, pod_logs = (
+        bool(supervisor and settings.checkpoint_signal),
+        None if supervisor else settings.pod_logs,
+    )
+    ranks = Ranks(settings.ring_dir, settings.node, not once, saves_on_signal, pod_logs)
     sender = None if once else _sender(settings, is_supervised=supervisor is not None)
     node = Node(settings, ranks.local, is_site=not (supervisor or once))
     service = Exporter(supervisor.run_id if supervisor else settings.node, settings.node, node, ranks, sender)
@@ -67,6 +71,7 @@ def exporter(
     def stop(*_: object) -> None:
         service.stopping = True
 
+    allow_many_files()
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
     listener = supervisor.listener() if supervisor else listen_on(settings.exporter_listen or _DEFAULT_LISTEN)
@@ -84,7 +89,7 @@ def exporter(
     service.finish(last=bool(supervisor and supervisor.is_gone()))
     node.stop()
     if supervisor and supervisor.is_gone():
-        shutil.rmtree(settings.ring_dir, ignore_errors=True)  # `run` cannot, if it was killed
+        remove_abandoned(settings.ring_dir)  # `run` cannot, if it was killed
 
 
 def _tell_blind_spots(node: Node) -> None:
@@ -100,4 +105,5 @@ def _sender(settings: Settings, is_supervised: bool) -> Sender | None:
         if not is_supervised:  # `run` says it
             say(f"{reason}; batches are kept until it is back")
 
-    return Sender(DetectorClient(settings.detector, settings, timeout_seconds=20), say, on_outage)
+    client = DetectorClient(settings.detector, settings, timeout_seconds=20)
+    return Sender(client, say, on_outage, thins=not is_supervised)

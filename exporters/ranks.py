@@ -1,8 +1,6 @@
-"""All the rings in one folder: finds them, reads them, and removes them when their ranks are gone."""
+"""All the rings that one exporter reads: opens them, reports them, and removes them when their ranks are gone."""
 
 import contextlib
-import os
-import re
 import select
 import time
 from collections import Counter
@@ -12,34 +10,45 @@ from pathlib import Path
 import msgspec
 
 from stallwatch import ring
-from stallwatch.messages import RankOrder, RankReport, StackRequest
+from stallwatch.messages import BATCH_LIMIT_BYTES, MAX_RINGS, RankOrder, RankReport, StackRequest
 
 from .collectors.rank_source import LocalRank
+from .containers import Containers
+from .ring_folder import RingFolder
 from .ring_reader import BadRing, RingReader
 from .watched_rank import WatchedRank
 
-_RING_NAME = re.compile(re.escape(ring.PREFIX) + r"[\w.-]{1,64}" + re.escape(ring.SUFFIX), re.ASCII)
 _LINGER_SECONDS = 10.0
-_MAX_RINGS = 256
+_RINGS_PER_USER = 128
+_REPORTS_BYTES = BATCH_LIMIT_BYTES * 3 // 4
 
 _check = msgspec.msgpack.Decoder(RankReport).decode
 
 
 class Ranks:
-    def __init__(self, directory: Path, node: str, tidy: bool = True, save_on_signal: bool = False) -> None:
-        """Without `tidy` no file is removed, so another exporter may be reading the same folder."""
-        self.watched: dict[str, WatchedRank] = {}
+    def __init__(
+        self, directory: Path, node: str, tidy: bool = True, save_on_signal: bool = False, pod_logs: Path | None = None
+    ) -> None:
+        """Without `tidy` no file is removed, so another exporter may be reading the same folder.
+
+        With `pod_logs` this is a site's exporter, which trusts no rank.
+        """
+        self.watched: dict[str, WatchedRank] = {}  # by the ring's name
         self.latest: dict[str, RankReport] = {}
         self.skipped_rings: Counter[str] = Counter()
         self.lost_records: Counter[str] = Counter()
         self._local: list[LocalRank] = []
-        self._directory = directory
+        self._folder = RingFolder(directory)
+        self._tasks: dict[str, RingFolder] = {}
+        self._containers = Containers(directory) if pod_logs and directory == Path(ring.DEFAULT_DIRECTORY) else None
+        self._homes: dict[str, RingFolder] = {}  # of the watched and the skipped
         self._node = node
         self._tidy = tidy
         self._save_on_signal = save_on_signal
+        self._pod_logs = pod_logs
         self._skipped: dict[str, str] = {}
-        self._folder_problem: str | None = None
-        self._listed_at: tuple[int, float] = (0, 0.0)
+        self._left_out: dict[RingFolder, int] = {}
+        self._oversized = 0
         self._stack_workers = ThreadPoolExecutor(2, thread_name_prefix="stacks")
 
     def wait(self, seconds: float) -> bool:
@@ -57,42 +66,44 @@ class Ranks:
         return bool(ended)
 
     def discover(self, now: float) -> None:
-        try:
-            changed_at = self._directory.stat().st_mtime_ns
-            if changed_at == self._listed_at[0] and now - self._listed_at[1] < 2:
-                return
-            self._listed_at = (changed_at, now)
-            names = {name for name in os.listdir(self._directory) if _RING_NAME.fullmatch(name)}
-            self._folder_problem = None
-        except OSError as error:
-            self._folder_problem = f"{self._directory} cannot be read: {error.strerror}"
+        changed = [self._folder] if self._folder.look(now) else []
+        if self._containers:
+            others = self._containers.folders(now, {self._homes[name] for name in self.watched})
+        else:
+            names = () if self._pod_logs else self._folder.subfolders
+            self._tasks = {name: self._tasks.get(name) or RingFolder(self._folder.path / name) for name in names}
+            others = list(self._tasks.values())
+        changed += [folder for folder in others if folder.look(now)]
+        if not changed:
             return
-        self._skipped = {name: reason for name, reason in self._skipped.items() if name in names}
-        for name in names - self.watched.keys() - self._skipped.keys():
-            if len(self.watched) >= _MAX_RINGS:
-                self._folder_problem = f"{self._directory} holds more than {_MAX_RINGS} rings; the rest are not read"
-                return
-            try:
-                self._open(name, now)
-            except BadRing as bad:
-                self._skip(name, bad.reason)
+        folders = {self._folder, *others}
+        self._homes = {
+            name: home
+            for name, home in self._homes.items()
+            if name in self.watched or (home in folders and name in home.rings)
+        }
+        self._skipped = {name: reason for name, reason in self._skipped.items() if name in self._homes}
+        self._left_out = {folder: count for folder, count in self._left_out.items() if folder in folders}
+        for folder in changed:
+            new = [name for name in folder.rings if name not in self._homes]
+            self._left_out[folder] = sum(not self._open(name, folder, now) for name in new)
 
     def reports(self, now: float) -> list[RankReport]:
         """`now` is from before the rings are read, so that a delay of our own never looks like a rank's."""
-        cancelled_at, restarted_at = self._cancellation()
+        cancellations = {home: home.cancellation() for home in {self._homes[name] for name in self.watched}}
         failures = {}
         for name, rank in self.watched.items():
             try:
                 rank.read(now)
             except Exception as error:  # whatever is in one user's ring, the others are still read
                 failures[name] = error.reason if isinstance(error, BadRing) else "torn"
-        reports = {}
+        reports, sizes = {}, {}
         for name in self.watched.keys() - failures.keys():
-            rank = self.watched[name]
+            rank, (cancelled_at, restarted_at) = self.watched[name], cancellations[self._homes[name]]
             ended_at = cancelled_at if rank.reader.created_at < restarted_at else None
             try:
-                # The detector would refuse the whole batch for one bad value.
-                reports[name] = _check(msgspec.msgpack.encode(rank.report(now, ended_at)))
+                encoded = msgspec.msgpack.encode(rank.report(now, ended_at))
+                reports[name], sizes[name] = _check(encoded), len(encoded)  # one bad value would spoil the batch
             except Exception:
                 failures[name] = "torn"
         self.latest = reports
@@ -102,7 +113,7 @@ class Ranks:
             self.watched.pop(name).close()
             self._skip(name, reason)
         self._let_go(now)
-        return list(reports.values())
+        return [reports[name] for name in self._fitting(sizes)]
 
     def local(self) -> list[LocalRank]:
         """As last reported. Any thread may call it."""
@@ -111,24 +122,49 @@ class Ranks:
     def blind_spots(self) -> list[str]:
         reasons = Counter(reason for reason in self._skipped.values() if reason != "stale")
         spots = [f"{count} skipped ring file(s): {reason}" for reason, count in sorted(reasons.items())]
-        return [*spots, *([self._folder_problem] if self._folder_problem else [])]
+        if count := sum(self._left_out.values()):
+            spots.append(f"{count} ring(s) are not read: the limits are {MAX_RINGS}, and {_RINGS_PER_USER} for a user")
+        if self._oversized:
+            spots.append(f"{self._oversized} rank(s) are not reported: they do not fit into a batch")
+        return [*spots, *filter(None, (self._folder.problem, self._containers and self._containers.problem))]
 
     def request_stacks(self, request: StackRequest) -> None:
-        if rank := self.watched.get(f"{ring.PREFIX}{request.ring}{ring.SUFFIX}"):
+        if rank := self.watched.get(request.ring):
             rank.request_stacks(request.may_signal, self._stack_workers)
 
     def relay(self, order: RankOrder) -> None:
-        if rank := self.watched.get(f"{ring.PREFIX}{order.ring}{ring.SUFFIX}"):
+        if rank := self.watched.get(order.ring):
             with contextlib.suppress(OSError):  # to the job this is a rank that did not hear, which it survives
                 rank.reader.give(ring.Order(order.request, order.verb, order.seconds))
 
-    def _open(self, name: str, now: float) -> None:
-        reader = RingReader(self._directory / name, self.lost_records)
-        if reader.holder() is None and abs(now - reader.pulse().time) > ring.STALE_SECONDS:
-            reader.close()
-            self._remove(name)
-            raise BadRing("stale")
-        self.watched[name] = WatchedRank(reader, self._node, self._save_on_signal)
+    def _open(self, name: str, folder: RingFolder, now: float) -> bool:
+        """Returns False if there is no room for it now."""
+        if len(self.watched) >= MAX_RINGS:
+            return False
+        try:
+            reader = RingReader(folder.rings[name], self.lost_records)
+            if reader.holder() is None and abs(now - reader.pulse().time) > ring.STALE_SECONDS:
+                reader.close()
+                self._remove(reader.path)
+                raise BadRing("stale")
+        except BadRing as bad:
+            self._homes[name] = folder
+            self._skip(name, bad.reason)
+            return True
+        rank = WatchedRank(name, reader, self._node, self._save_on_signal, self._pod_logs)
+        if self._pod_logs and sum(other.tenant == rank.tenant for other in self.watched.values()) >= _RINGS_PER_USER:
+            rank.close()
+            return False
+        self._homes[name], self.watched[name] = folder, rank
+        return True
+
+    def _fitting(self, sizes: dict[str, int]) -> list[str]:
+        """The largest are left out, since the detector would refuse the node's whole batch."""
+        names, total = sorted(sizes, key=sizes.__getitem__), sum(sizes.values())
+        while total > _REPORTS_BYTES:
+            total -= sizes[names.pop()]
+        self._oversized = len(sizes) - len(names)
+        return names
 
     def _skip(self, name: str, reason: str) -> None:
         self._skipped[name] = reason
@@ -149,22 +185,14 @@ class Ranks:
             if now - rank.gone_at > _LINGER_SECONDS and (not peers or mine.rank in peers):
                 self.watched.pop(name).close()
                 self._skipped[name] = "stale"  # in case it cannot be removed
-                self._remove(name)
+                self._remove(rank.reader.path)
 
     def remove_ended(self) -> None:
-        for name, rank in self.watched.items():
+        for rank in self.watched.values():
             if rank.gone_at is not None:
-                self._remove(name)
+                self._remove(rank.reader.path)
 
-    def _remove(self, name: str) -> None:
+    def _remove(self, path: Path) -> None:
         if self._tidy:
             with contextlib.suppress(OSError):
-                (self._directory / name).unlink()
-
-    def _cancellation(self) -> tuple[float | None, float]:
-        """When the job was ended on purpose, and when it was then started again."""
-        if self._directory != Path(ring.DEFAULT_DIRECTORY):  # anyone could make the file there
-            with contextlib.suppress(OSError, ValueError):
-                cancelled_at, _, restarted_at = os.readlink(self._directory / ring.CANCELLED_FILE).partition(":")
-                return float(cancelled_at), float(restarted_at or "inf")
-        return None, 0.0
+                path.unlink()

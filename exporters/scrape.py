@@ -128,7 +128,7 @@ def serve(page: Page, listener: socket.socket) -> None:
         timeout = _CLIENT_SECONDS
 
         def do_GET(self) -> None:
-            body = page.render()
+            body = b"up\n" if self.path == "/healthz" else page.render()  # a probe must not depend on a GPU
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             if "gzip" in self.headers.get("Accept-Encoding", ""):

@@ -11,6 +11,7 @@ from stallwatch.messages import RankOrder, StackRequest
 BUFFER_BYTES = 16 << 20
 _BAD_BATCH = (400, 413, 422)  # sending it again cannot help
 _OUTAGE_SECONDS = 3.0
+_WHOLE_BATCHES = 6
 
 
 class Sender:
@@ -20,7 +21,9 @@ class Sender:
         on_refusal: Callable[[str], None],
         on_outage: Callable[[str], None],
         buffer_bytes: int = BUFFER_BYTES,
+        thins: bool = False,
     ) -> None:
+        """If it `thins`, only the turning points of an outage are kept: a whole fleet's backlog would take minutes."""
         self.stack_requests: deque[StackRequest] = deque(maxlen=1024)
         self.orders: deque[RankOrder] = deque(maxlen=1024)
         self.dropped = 0
@@ -29,7 +32,8 @@ class Sender:
         self._on_refusal = on_refusal
         self._on_outage = on_outage
         self._limit = buffer_bytes
-        self._buffer: deque[tuple[bytes, float]] = deque()
+        self._buffer: deque[tuple[bytes, float, object]] = deque()
+        self._thins = thins
         self._bytes = 0
         self._changed = threading.Condition()
         self._is_due = False
@@ -41,11 +45,16 @@ class Sender:
     def buffered(self) -> int:
         return len(self._buffer)
 
-    def send(self, batch: bytes, taken_at: float) -> None:
-        """Each new batch is also the cue to try the older ones again."""
+    def send(self, batch: bytes, taken_at: float, gist: object = None) -> None:
+        """Each new batch is also the cue to try the older ones again. Where `gist` changes is a turning point."""
         with self._changed:
-            self._buffer.append((batch, taken_at))
+            self._buffer.append((batch, taken_at, gist))
             self._bytes += len(batch)
+            if self._thins and (index := len(self._buffer) - _WHOLE_BATCHES - 1) > 0:
+                before, middle, after = (self._buffer[index + offset] for offset in (-1, 0, 1))
+                if before[2] == middle[2] == after[2]:
+                    del self._buffer[index]
+                    self._bytes -= len(middle[0])
             while self._bytes > self._limit:  # every batch holds the whole present state, so the oldest can go
                 self._bytes -= len(self._buffer.popleft()[0])
                 self.dropped += 1
@@ -62,7 +71,7 @@ class Sender:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_due and self._buffer)
                 oldest = self._buffer[0]
-            is_settled = self._deliver(*oldest)
+            is_settled = self._deliver(*oldest[:2])
             with self._changed:
                 if is_settled and self._buffer and self._buffer[0] is oldest:
                     self._bytes -= len(self._buffer.popleft()[0])

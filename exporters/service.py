@@ -8,6 +8,7 @@ import time
 import msgspec
 from msgspec.structs import replace
 
+from stallwatch.devices.status import Devices
 from stallwatch.messages import BATCH_VERSION, Batch, RankReport
 
 from .node import Node
@@ -60,7 +61,8 @@ class Exporter:
             number, blind_spots = next(self._numbers), self._ranks.blind_spots()
             reports, devices = [self._with_transport(report) for report in reports], self._node.devices(taken_at)
             head = (BATCH_VERSION, self._name, self._node_name, self._life, number)
-            self._sender.send(msgspec.msgpack.encode(Batch(*head, reports, blind_spots, last, devices)), taken_at)
+            batch = Batch(*head, reports, blind_spots, last, devices)
+            self._sender.send(msgspec.msgpack.encode(batch), taken_at, _gist(reports, devices))
 
     def _with_transport(self, report: RankReport) -> RankReport:
         log, network = self._node.nccl_logs.facts.get(report.ring), self._node.networks.networks.get(report.ring)
@@ -74,3 +76,11 @@ class Exporter:
         if self._sender and (self._ranks.watched or self._sender.detector_is_up):
             self._sender.flush(_FLUSH_SECONDS)
         self._ranks.remove_ended()
+
+
+def _gist(reports: list[RankReport], devices: Devices) -> object:
+    """Which ranks there are, which have ended, and which faults stand."""
+    ranks = {
+        (report.ring, report.ending is None, report.ending and report.ending.gone_age is None) for report in reports
+    }
+    return ranks, {(fault.symptom.cause, fault.symptom.grade, fault.symptom.device) for fault in devices.faults}

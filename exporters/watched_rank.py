@@ -9,12 +9,13 @@ import signal
 import time
 from collections import defaultdict
 from concurrent.futures import Executor, Future
+from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
 
 from stallwatch import ring
-from stallwatch.messages import Activity, Ending, Identity, RankReport, Saver, Stack, StepSummary
+from stallwatch.messages import Activity, Ending, Identity, RankReport, Saver, Seat, Stack, StepSummary
 from stallwatch.metrics import DURATION_BUCKETS_SECONDS
 from stallwatch.reduction import RankReduction
 from stallwatch.ring import Pulse, Record
@@ -22,6 +23,7 @@ from stallwatch.ring import Pulse, Record
 from . import stacks
 from .process import RankProcess
 from .ring_reader import RingReader
+from .tenancy import tenancy_of
 
 _LATE_PULSE_SECONDS = 0.3
 _DEAD_PULSE_SECONDS = 1.0
@@ -39,9 +41,10 @@ class Durations:
 
 
 class WatchedRank:
-    def __init__(self, reader: RingReader, node: str, saves_on_signal: bool = False) -> None:
+    def __init__(self, name: str, reader: RingReader, node: str, saves_on_signal: bool, pod_logs: Path | None) -> None:
+        """With `pod_logs`, its job and its pod are taken from its process."""
+        self.name = name
         self.reader = reader
-        self.name = reader.path.name.removeprefix(ring.PREFIX).removesuffix(ring.SUFFIX)
         self.durations: defaultdict[int, Durations] = defaultdict(Durations)
         self.time_by_part: defaultdict[str, float] = defaultdict(float)
         self.gone_at: float | None = None
@@ -51,6 +54,8 @@ class WatchedRank:
             self.process = RankProcess(self._pid) if self._pid else None
         self._node = node
         self._user = _user_name(reader.owner)
+        self._tenancy = pod_logs and tenancy_of(Path(f"/proc/{self._pid}") if self._pid else None, pod_logs)
+        self.tenant = (reader.owner, self._tenancy.namespace if self._tenancy else "")  # pods' users are often root
         self._reduction = RankReduction(reader.notes, reader.created_at, self._observe)
         self._pulse = reader.pulse()
         self._status: int | None = None
@@ -74,12 +79,14 @@ class WatchedRank:
     def identity(self) -> Identity:
         identity = self.reader.notes.identity
         assert identity
+        identity = self._tenancy.applied_to(identity) if self._tenancy else identity
         return replace(
             identity,
             job=f"{self._node}/{identity.job}"[-256:] if identity.job_is_local else identity.job,
             job_is_local=False,
             node=identity.node or self._node,
             labels=identity.labels | {"user": self._user},
+            seat=replace(identity.seat or Seat(), user=self._user),
         )
 
     @property

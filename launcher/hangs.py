@@ -7,6 +7,7 @@ from stallwatch.incident import Incident
 from stallwatch.settings import Settings
 from stallwatch.terminal import say
 
+from .ring_folder import RingFolder
 from .verdicts import Verdicts
 
 _EVIDENCE_SECONDS = 1.0  # between a page and the stop, so that the stacks get into the incident
@@ -15,7 +16,11 @@ _OTHER_NODES_SECONDS = 20.0
 
 
 class HangPolicy:
-    def __init__(self, settings: Settings, verdicts: Verdicts, should_stop: Callable[[Incident], bool]) -> None:
+    def __init__(
+        self, settings: Settings, verdicts: Verdicts, should_stop: Callable[[Incident], bool], rings: RingFolder | None
+    ) -> None:
+        """`rings` are this task's, if its exporter also reads those of others."""
+        self._rings = rings
         self._settings = settings
         self._verdicts = verdicts
         self._should_stop = should_stop
@@ -25,7 +30,14 @@ class HangPolicy:
 
     @property
     def is_loop_to_stop(self) -> bool:
-        return self._verdicts.news.is_looping and self._settings.on_hang != "wait"
+        return self._verdicts.news.is_looping and self._settings.on_hang != "wait" and self._is_ours()
+
+    def _is_ours(self, lacks_a_rank: bool = False) -> bool:
+        """Each task may run a job of its own."""
+        if self._rings is None:
+            return True
+        own = self._rings.rank_pids()
+        return bool(own & self._rings.pids_of(self._verdicts.news.stopped_rings)) if own else lacks_a_rank
 
     @property
     def was_just_hung(self) -> bool:
@@ -35,6 +47,7 @@ class HangPolicy:
     def is_time_to_stop(self, is_cancelled: bool) -> bool:
         now, news = time.monotonic(), self._verdicts.news
         holding_it = [item for item in news.incidents if item.status == "open" and item.id in news.stopped]
+        holding_it = [item for item in holding_it if self._is_ours(item.cause == "never_started")]
         if is_cancelled:
             # A rank that is blocked in a collective never runs its handler.
             is_due = any(incident.kind == "hang" and incident.action != "none" for incident in holding_it)

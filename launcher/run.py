@@ -16,6 +16,7 @@ from stallwatch.incident import Incident
 from stallwatch.settings import Mode, OnHang, Settings, load_settings
 from stallwatch.terminal import say
 
+from .task import Task
 from .verdicts import ReportFile, show_on_stderr
 from .watch import CannotWatch, Outcome, Watch
 
@@ -72,10 +73,11 @@ def run(
         settings.checked_routes()
     elif flag := "--mode" if mode else "--webhook" if webhook else None:
         raise StallwatchError(f"{flag} is for a detector that `run` starts; give it to the one at {settings.detector}")
-    report_file = ReportFile(report) if report else None
+    task = Task.of(os.environ)
+    report_file = ReportFile(report) if report and task.is_first else None
     if ring.is_disabled():
         _run_unwatched(command, "STALLWATCH_DISABLE is set")
-    if settings.detector is None:
+    if settings.detector is None and task.is_first:
         settings = _with_usable_state_dir(settings)
 
     def should_stop(incident: Incident) -> bool:
@@ -83,11 +85,12 @@ def run(
         return settings.on_hang != "wait" and is_hung
 
     try:
-        watch = Watch(settings, should_stop, show_on_stderr, report_file)
+        watch = Watch(settings, should_stop, show_on_stderr, report_file, task=task)
     except CannotWatch as error:
         _run_unwatched(command, str(error))
     outcome = watch.run(command, os.environ)
-    _sum_up(outcome, settings)
+    if task.is_first:
+        _sum_up(outcome, settings)
     sys.exit(outcome.exit_status)
 
 
@@ -138,5 +141,5 @@ def _sum_up(outcome: Outcome, settings: Settings) -> None:
         say(
             f"the job ended with status {outcome.exit_status}, and no rank was seen to cause it"
             if has_failed
-            else "no incident"
+            else "no incident" + (f", but {outcome.unseen} were seen" if outcome.unseen else "")
         )

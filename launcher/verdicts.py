@@ -18,7 +18,10 @@ from stallwatch.incident import Incident, report_json
 from stallwatch.messages import RunNews
 from stallwatch.terminal import say, show, wants_colour
 
+from .task import Task
+
 _POLL_SECONDS = 0.2
+_QUIET_POLL_SECONDS = 0.5
 _STATUS_SECONDS = 1.0
 _OUTAGE_SECONDS = 3.0
 _PARTLY_SEEN_SECONDS = 15.0
@@ -63,17 +66,19 @@ class ReportFile:
 class Verdicts:
     """Polls on its own thread, so that a frozen detector cannot hold up the job's signals."""
 
-    def __init__(
-        self, client: DetectorClient, run_id: str, report: ReportFile | None, display: Callable[[Incident], None] | None
-    ) -> None:
+    def __init__(self, task: Task, report: ReportFile | None, display: Callable[[Incident], None] | None) -> None:
+        """Only the first task speaks, so that a job has one verdict."""
         self.incidents: dict[str, Incident] = {}
         self.news = RunNews()
-        self.is_reachable = True
-        self.greeting = ""
-        self._client = client
-        self._run_id = run_id
+        self.is_reachable = False
+        self.has_seen_ranks = False
+        self.greeting = self.unseen = ""
+        self._connected: DetectorClient | None = None
+        self._exporter = task.exporter
+        self._speaks, self._spans_nodes = task.is_first, task.spans_nodes
         self._report = report
-        self._display = display
+        self._display = display if task.is_first else None
+        self._thread = threading.Thread(target=self._follow, name="verdicts", daemon=True)
         self._shown: dict[str, tuple[object, ...]] = {}
         self._steps_told: set[tuple[str, str]] = set()
         self._stop = threading.Event()
@@ -83,8 +88,18 @@ class Verdicts:
         self._greeted: set[str] = set()
         self._warnings: set[str] = set()
 
+    def connect(self, client: DetectorClient) -> None:
+        self._connected, self.is_reachable, self._answered_at = client, True, time.monotonic()
+
+    @property
+    def _client(self) -> DetectorClient:
+        if self._connected is None:
+            raise DetectorError("no detector has been found")
+        return self._connected
+
     def start(self) -> None:
-        threading.Thread(target=self._follow, name="verdicts", daemon=True).start()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warnings:
@@ -98,26 +113,30 @@ class Verdicts:
         try:
             # A shared detector waits a moment for the other nodes before it says who failed first.
             while (
-                job_failed and has_had_ranks and time.monotonic() < deadline and self._client.status(self._run_id).jobs
+                job_failed
+                and has_had_ranks
+                and time.monotonic() < deadline
+                and self._client.status(self._exporter).jobs
             ):
                 time.sleep(_POLL_SECONDS)
             if has_had_ranks:
-                self._take(self._client.news(self._run_id), is_last=True)
+                self._take(self._client.news(self._exporter), is_last=True)
         except DetectorError as error:
             self.is_reachable = False
-            self.warn_once("detector", f"{error}; there is no verdict on this job")
+            if self._speaks:
+                self.warn_once("detector", f"{error}; there is no verdict on this job")
         if self._report:
             with self._lock:
                 self._report.write(self.newest_first())
 
     def refresh(self) -> None:
         with contextlib.suppress(DetectorError):
-            self._take(self._client.news(self._run_id))
+            self._take(self._client.news(self._exporter))
 
     def sees_ranks(self) -> bool:
         """Of this job, on any node."""
         try:
-            return any(job.state == "running" for job in self._client.status(self._run_id).jobs)
+            return any(job.state == "running" for job in self._client.status(self._exporter).jobs)
         except DetectorError:
             return False
 
@@ -125,10 +144,12 @@ class Verdicts:
         return sorted(self.incidents.values(), key=lambda incident: incident.opened_at, reverse=True)
 
     def _follow(self) -> None:
-        while not self._stop.wait(_POLL_SECONDS):
+        while not self._stop.wait(_POLL_SECONDS if self._speaks else _QUIET_POLL_SECONDS):
+            if self._connected is None:
+                continue
             try:
-                self._take(self._client.news(self._run_id))
-                if time.monotonic() - self._status_at >= _STATUS_SECONDS:
+                self._take(self._client.news(self._exporter))
+                if self._speaks and time.monotonic() - self._status_at >= _STATUS_SECONDS:
                     self._check_sight()
                 self._answered_at, self.is_reachable = time.monotonic(), True
             except DetectorError as error:
@@ -167,8 +188,12 @@ class Verdicts:
 
     def _check_sight(self) -> None:
         self._status_at = now = time.monotonic()
-        jobs = [job for job in self._client.status(self._run_id).jobs if job.state != "ended"]
+        jobs = [job for job in self._client.status(self._exporter).jobs if job.state != "ended"]
         partly_seen = [job for job in jobs if job.watched_ranks < job.world_size]
+        self.has_seen_ranks |= bool(jobs)
+        if jobs and (self._spans_nodes or "sight" in self._warnings):
+            counts = (f"only {job.watched_ranks} of the {job.world_size} ranks of {job.job}" for job in partly_seen)
+            self.unseen = next(counts, "") if self._greeted.isdisjoint(job.job for job in jobs) else ""
         if not partly_seen:
             self._fully_seen_at = now
         elif now - self._fully_seen_at >= _PARTLY_SEEN_SECONDS and "sight" not in self._warnings:

@@ -16,7 +16,7 @@ from stallwatch.incident import Incident, Report, Status
 from stallwatch.messages import DELAY_HEADER, STANDBY_HEADER, Reply, RunNews
 from stallwatch.overview import Overview
 from stallwatch.settings import Settings
-from stallwatch.sockets import is_private
+from stallwatch.sockets import needs_no_proxy
 
 Message = TypeVar("Message")
 
@@ -44,7 +44,7 @@ class DetectorClient:
                 base_url=address,
                 timeout=timeout_seconds,
                 verify=_trust(address, settings),
-                trust_env=not is_private(address.host),  # clusters set HTTP_PROXY for the way out
+                trust_env=not needs_no_proxy(address.host),  # clusters set HTTP_PROXY for the way out
             )
             for address in addresses
         ]

@@ -20,6 +20,9 @@ DEFAULT_DIRECTORY: Final = "/dev/shm"
 DIRECTORY_VARIABLE: Final = "STALLWATCH_RING_DIR"
 PREFIX: Final = "stallwatch-"
 SUFFIX: Final = ".ring"
+TASK_PREFIX: Final = "task-"
+"""Of the subfolders in which the tasks of a `run` have their rings."""
+
 CANCELLED_FILE: Final = "cancelled"
 """A link that `run` makes beside the rings when the job is ended on purpose. Its target is the time.
 

@@ -1,6 +1,8 @@
 """Listening addresses."""
 
+import contextlib
 import ipaddress
+import resource
 import socket
 
 from stallwatch.errors import StallwatchError
@@ -13,9 +15,10 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def is_private(host: str) -> bool:
+def needs_no_proxy(host: str) -> bool:
+    """A detector that is given by its address is on the cluster's own network, even if that has public ones."""
     try:
-        return not ipaddress.ip_address(host).is_global
+        return ipaddress.ip_address(host) is not None
     except ValueError:
         return host == "localhost"
 
@@ -36,6 +39,12 @@ def listen_on(address: str) -> socket.socket:
         return socket.create_server((host, int(port)), family=family, backlog=4096)
     except (OSError, UnicodeError, TypeError) as error:
         raise StallwatchError(f"cannot listen on {address}: {error}") from error
+
+
+def allow_many_files() -> None:
+    """A detector keeps a connection for each exporter, and an exporter two descriptors for each rank."""
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def url_of(listener: socket.socket, has_tls: bool = False) -> str:

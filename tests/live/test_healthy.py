@@ -82,7 +82,7 @@ def test_cores_that_become_busy_raise_no_ticket(bench, scenario, steps):
 def test_job_that_its_scheduler_suspends_and_resumes_raises_nothing(bench):
     run = bench.run(*bench.job("healthy.py", "steady", steps=120), flags=STOP)
     metrics = run.find(r"metrics at (\S+)")
-    pids = {int(ring.name.split("-")[1]) for ring in bench.rings.glob("*/*.ring")}
+    pids = {int(ring.name.split("-")[1]) for ring in bench.rings.glob("*/*/*.ring")}
     ranks = [process for process in run.descendants() if process.pid in pids]
     assert len(ranks) == 3
     wait_for(lambda: min(scraped(metrics, "stallwatch_rank_steps_total"), default=0) > 10, "training")

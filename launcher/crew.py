@@ -1,0 +1,189 @@
+"""The exporter and the detector beside one job: starts them, starts them again, or finds those of another task."""
+
+import contextlib
+import secrets
+import socket
+import time
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from stallwatch import ring
+from stallwatch.client import DetectorClient, DetectorError
+from stallwatch.errors import StallwatchError
+from stallwatch.helpers import Helper
+from stallwatch.messages import BATCH_VERSION, Batch
+from stallwatch.settings import Settings
+from stallwatch.sockets import listen_on
+
+from .meeting import Address, Meeting, urls_for_other_nodes
+from .ring_folder import RingFolder
+from .task import Task
+from .verdicts import Verdicts
+
+_LOOK_SECONDS = 0.5
+_MEETING_SECONDS = 30.0
+
+
+class Crew:
+    def __init__(
+        self,
+        settings: Settings,
+        task: Task,
+        rings: RingFolder,
+        verdicts: Verdicts,
+        nodes: Sequence[Mapping[str, str]],
+        detector_variables: Mapping[str, str],
+    ) -> None:
+        """Raises StallwatchError for a bad setting. Nothing starts before `tend`."""
+        self.has_lost_helper = False
+        self._settings, self._task, self._rings, self._verdicts, self._nodes = settings, task, rings, verdicts, nodes
+        self._meeting = Meeting(settings.state_directory, task.run_id)
+        self._began_at, self._looked_at = time.monotonic(), float("-inf")
+        self._exporters: list[Helper] = []
+        self._detector: Helper | None = None
+        self._unstarted: list[Helper] = []
+        self._address: Address | None = None
+        self._client: DetectorClient | None = None
+        if settings.exporter_listen and task.is_alone:
+            listen_on(settings.exporter_listen).close()
+        if settings.detector:
+            self._connect(Address(settings.detector, ""))
+        elif task.is_first:
+            self._make_detector(detector_variables)
+
+    @property
+    def pids(self) -> list[int | None]:
+        return [helper.pid for helper in self._helpers]
+
+    @property
+    def has_exporter(self) -> bool:
+        return bool(self._exporters)
+
+    @property
+    def _helpers(self) -> list[Helper]:
+        return [*self._exporters, *([self._detector] if self._detector else [])]
+
+    def tend(self) -> None:
+        """Call it often while the job runs."""
+        now = time.monotonic()
+        if now - self._looked_at < _LOOK_SECONDS:
+            return
+        self._looked_at = now
+        if not (self._settings.detector or self._task.is_first or (self._address and self._verdicts.is_reachable)):
+            self._seek_detector(now)
+        if self._address and not self._exporters and self._rings.claim_exporter():
+            self._make_exporters(self._address)
+        for helper in reversed(self._unstarted):
+            try:
+                helper.start()
+            except OSError as error:
+                self._verdicts.warn_once(helper.command, f"cannot start the {helper.command}: {error}; the job goes on")
+        self._unstarted.clear()
+
+    def note_exit(self, pid: int, exit_code: int, restart: bool, is_expected: bool) -> None:
+        for helper in self._helpers:
+            if pid == helper.pid:
+                helper.pid = None
+                if restart:
+                    self._revive(helper, exit_code, is_expected)
+
+    def turn_away_latecomers(self) -> None:
+        """The next `run` of a script in the same step must not come to this one's detector."""
+        if self._detector and not self._task.is_alone:
+            self._meeting.withdraw()
+
+    def stop_exporter(self, patience_seconds: float) -> None:
+        """The one that reads the ranks."""
+        if self._exporters:
+            self._exporters.pop(0).stop(patience_seconds)
+        self._rings.release_exporter()
+
+    def close_run(self) -> None:
+        """Tells our own detector that no more will come. With a task that is alone, its exporter has."""
+        if self._detector and self._client and not self._task.is_alone:
+            last = Batch(BATCH_VERSION, self._task.run_id, self._settings.node, "last", 1, [], last=True)
+            with contextlib.suppress(DetectorError):
+                self._client.send_batch(msgspec.msgpack.encode(last), 0.0)
+
+    def stop(self, patience_seconds: float) -> None:
+        self.turn_away_latecomers()
+        for helper in self._helpers:
+            helper.stop(patience_seconds)
+        self._exporters, self._detector = [], None
+        self._rings.release_exporter()
+
+    def _make_detector(self, further_variables: Mapping[str, str]) -> None:
+        settings, token = self._settings, secrets.token_urlsafe(24)
+        variables = {
+            "STALLWATCH_TOKEN": token,
+            "STALLWATCH_STATE_DIR": str(settings.state_directory),
+            "STALLWATCH_MODE": settings.mode,
+            "STALLWATCH_BACKEND": settings.backend,
+            "STALLWATCH_WEBHOOK": settings.webhook.get_secret_value() if settings.webhook else "",
+            **further_variables,
+        }
+        listener = listen_on("0.0.0.0:0" if self._task.spans_nodes else "127.0.0.1:0")
+        self._detector = Helper("detector", self._task.run_id, listener, variables)
+        self._unstarted.append(self._detector)
+        port = listener.getsockname()[1]
+        self._connect(own := Address(f"http://127.0.0.1:{port}", token))
+        if not self._task.is_alone:
+            try:
+                self._meeting.publish(Address(urls_for_other_nodes(port), token) if self._task.spans_nodes else own)
+            except OSError as error:
+                problem = f"cannot write {self._meeting.path}: {error.strerror}"
+                self._verdicts.warn_once("meeting", f"{problem}; the other nodes are not watched")
+
+    def _seek_detector(self, now: float) -> None:
+        found = self._meeting.find()
+        if found and found != self._address:
+            while self._exporters:
+                self._exporters.pop().stop(0.0)
+            self._connect(found)
+        elif not self._address and now - self._began_at > _MEETING_SECONDS and self._rings.claim_exporter():
+            where = self._settings.state_directory
+            way = "give every task a --state-dir that all nodes share, or a --detector"
+            self._verdicts.warn_once(
+                "meeting", f"{self._settings.node} is not watched: {where} names no detector; {way}"
+            )
+
+    def _connect(self, address: Address) -> None:
+        settings = self._settings.with_token(address.token) if address.token else self._settings
+        # A run's own detector answers late while it starts on a busy machine.
+        self._client = DetectorClient(address.url, settings, timeout_seconds=20.0 if address.token else 5.0)
+        self._address = address
+        self._verdicts.connect(self._client)
+
+    def _make_exporters(self, address: Address) -> None:
+        variables = {
+            "STALLWATCH_DETECTOR": address.url,
+            "STALLWATCH_CHECKPOINT_SIGNAL": str(self._settings.checkpoint_signal or ""),
+            **({"STALLWATCH_TOKEN": address.token} if address.token else {}),
+        }
+        for number, own in enumerate(self._nodes):
+            name, folder, listen = self._task.exporter, self._rings.shared, self._settings.exporter_listen
+            if number:
+                name, folder, listen = f"{name}-{number - 1}", self._rings.path / str(number), None
+                folder.mkdir()
+            all_variables = {**variables, ring.DIRECTORY_VARIABLE: str(folder), **own}
+            self._exporters.append(Helper("exporter", name, self._listener(listen), all_variables))
+        self._unstarted += reversed(self._exporters)
+        self._verdicts.greeting = f"; metrics at {self._exporters[0].url}/metrics"
+
+    def _listener(self, address: str | None) -> socket.socket:
+        try:
+            return listen_on(address or "127.0.0.1:0")
+        except StallwatchError as error:  # the job has begun, and is watched all the same
+            self._verdicts.warn_once("listen", f"{error}; a free port is taken")
+            return listen_on("127.0.0.1:0")
+
+    def _revive(self, helper: Helper, exit_code: int, is_expected: bool) -> None:
+        try:
+            is_back = helper.restart(exit_code)
+        except OSError:
+            is_back = False
+        if not is_expected:
+            sequel = "it is started again" if is_back else "the job goes on unwatched"
+            self._verdicts.warn_once(helper.command, f"the {helper.command} ended with status {exit_code}; {sequel}")
+        self.has_lost_helper |= not is_back

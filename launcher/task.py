@@ -1,0 +1,52 @@
+"""This `run` as one of the tasks that `srun` has started together, or alone."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import psutil
+
+_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
+_OWN_GPUS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")
+
+
+@dataclass(frozen=True)
+class Task:
+    run_id: str
+    exporter: str  # tasks with the same share one
+    is_first: bool = True  # it starts the detector, and tells the verdict
+    spans_nodes: bool = False
+    has_no_sequel: bool = False  # no script waits for it to end, so it may stay for the others
+
+    @classmethod
+    def alone(cls) -> "Task":
+        run_id = f"run-{secrets.token_hex(6)}"
+        return cls(run_id, run_id)
+
+    @classmethod
+    def of(cls, environment: Mapping[str, str]) -> "Task":
+        names = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES")
+        try:
+            number, node, tasks, nodes = (int(environment[name]) for name in names)
+        except (KeyError, ValueError):
+            return cls.alone()
+        if tasks < 2:
+            return cls.alone()
+        step = repr([os.getuid(), *map(environment.get, _STEP)])
+        run_id = f"run-{hashlib.sha256(step.encode()).hexdigest()[:12]}"
+        # A task that Slurm confines to its own GPUs could not read those of the others.
+        place = f"t{number}" if any(name in environment for name in _OWN_GPUS) else f"n{node}"
+        return cls(run_id, f"{run_id}-{place}", number == 0, nodes > 1, _is_started_by_slurm())
+
+    @property
+    def is_alone(self) -> bool:
+        return self.exporter == self.run_id
+
+
+def _is_started_by_slurm() -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(os.getppid()).name() == "slurmstepd"
+    return False
