@@ -19,14 +19,15 @@ from .service import Service
 
 
 class DetectorCollector(Collector):
-    def __init__(self, duty: Duty, batches: Counter[str]) -> None:
+    def __init__(self, duty: Duty, partition: str, batches: Counter[str]) -> None:
         self._duty = duty
+        self._partition = partition
         self._batches = batches
 
     def collect(self) -> Iterator[Metric]:
         """A standby knows nothing, so it shows no zeros either."""
         service = self._duty.service
-        yield metrics.DETECTOR_ACTIVE.single(service is not None)
+        yield metrics.DETECTOR_ACTIVE.family([((self._partition,), service is not None)])
         if service:
             yield metrics.BATCHES.family(((result,), self._batches[result]) for result in ("accepted", "refused"))
             yield from _Families(service).all()

@@ -208,7 +208,9 @@ EXPORTER_METRICS: Final = (
     DETECTOR_UP,
 )
 
-DETECTOR_ACTIVE = Metric("stallwatch_detector_active", "gauge", "0 on a standby, which has no other series.")
+DETECTOR_ACTIVE = Metric(
+    "stallwatch_detector_active", "gauge", "0 on a standby, which has no other series.", ("partition",)
+)
 OPEN_INCIDENTS = Metric("stallwatch_open_incidents", "gauge", "Incidents that are open.", ("kind", "severity"))
 EXPORTER_UP = Metric("stallwatch_exporter_up", "gauge", "0 while an exporter of the node is silent.", ("node",))
 BLIND_RANKS = Metric("stallwatch_blind_ranks", "gauge", "Ranks of a running job that are not seen.", ("training_job",))

@@ -4,6 +4,8 @@ from typing import Final
 
 from stallwatch import metrics as m
 
+_ACTIVE = f"{m.DETECTOR_ACTIVE.name} == 1"
+_KNOWN = f"max_over_time({m.DETECTOR_ACTIVE.name}[1d])"
 _STUCK = f"{m.OUTBOX_AGE.name} > 300"
 _PAGES = f'{m.INCIDENT_INFO.name}{{severity="page"}}'
 
@@ -14,15 +16,20 @@ def _alert(name: str, severity: str, lasting: str, expression: str, summary: str
 
 
 RULES: Final = [
-    _alert(
-        "DetectorAbsent", "page", "2m", f"absent({m.WATCHED_TIME.name})", "No detector is scraped, so no job is judged."
-    ),
+    _alert("DetectorAbsent", "page", "2m", f"absent({_ACTIVE})", "No active detector is scraped, so no job is judged."),
     _alert(
         "DetectorDown",
         "page",
         "2m",
-        f"up == 0 and on (job, instance) max_over_time({m.WATCHED_TIME.name}[1d]) and on () {m.WATCHED_TIME.name}",
-        "The detector at {{ $labels.instance }} is down.",
+        f"(max by (job, partition) ({_KNOWN}) unless on (job, partition) {_ACTIVE}) and on () {_ACTIVE}",
+        "Partition {{ $labels.partition }} has no active detector.",
+    ),
+    _alert(
+        "StandbyDown",
+        "ticket",
+        "15m",
+        f"{_KNOWN} and on (job, instance) up == 0 and on (job, partition) {_ACTIVE}",
+        "The detector at {{ $labels.instance }} is down. Another is active.",
     ),
     _alert(
         "ExportersAbsent",

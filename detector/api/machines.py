@@ -43,10 +43,10 @@ def active(duty: Duty) -> Service:
     raise HTTPException(503, "this detector is a standby", {STANDBY_HEADER: "1", "Connection": "close"})
 
 
-def machine_endpoints(duty: Duty, gate: Gate) -> list[Endpoint]:
+def machine_endpoints(duty: Duty, gate: Gate, partition: str) -> list[Endpoint]:
     counts: Counter[str] = Counter()
     registry = CollectorRegistry()
-    registry.register(DetectorCollector(duty, counts))
+    registry.register(DetectorCollector(duty, partition, counts))
 
     async def batches(request: Request, holder: Holder) -> Reply:
         now, delay = time.monotonic(), _delay(request)

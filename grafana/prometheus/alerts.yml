@@ -3,19 +3,26 @@ groups:
 - name: stallwatch-alerts
   rules:
   - alert: StallwatchDetectorAbsent
-    expr: absent(stallwatch_watched_gpu_seconds_total)
+    expr: absent(stallwatch_detector_active == 1)
     for: 2m
     labels:
       severity: page
     annotations:
-      summary: No detector is scraped, so no job is judged.
+      summary: No active detector is scraped, so no job is judged.
   - alert: StallwatchDetectorDown
-    expr: up == 0 and on (job, instance) max_over_time(stallwatch_watched_gpu_seconds_total[1d]) and on () stallwatch_watched_gpu_seconds_total
+    expr: (max by (job, partition) (max_over_time(stallwatch_detector_active[1d])) unless on (job, partition) stallwatch_detector_active == 1) and on () stallwatch_detector_active == 1
     for: 2m
     labels:
       severity: page
     annotations:
-      summary: The detector at {{ $labels.instance }} is down.
+      summary: Partition {{ $labels.partition }} has no active detector.
+  - alert: StallwatchStandbyDown
+    expr: max_over_time(stallwatch_detector_active[1d]) and on (job, instance) up == 0 and on (job, partition) stallwatch_detector_active == 1
+    for: 15m
+    labels:
+      severity: ticket
+    annotations:
+      summary: The detector at {{ $labels.instance }} is down. Another is active.
   - alert: StallwatchExportersAbsent
     expr: absent(stallwatch_node_info)
     for: 5m

@@ -6,6 +6,9 @@ tests:
     interval: 1m
     input_series:
       - {series: 'up{job="d", instance="head"}', values: 1x800}
+      - {series: 'up{job="d", instance="standby"}', values: 1x800}
+      - {series: 'stallwatch_detector_active{job="d", instance="head", partition="p"}', values: 1x800}
+      - {series: 'stallwatch_detector_active{job="d", instance="standby", partition="p"}', values: 0x800}
       - {series: 'up{job="other", instance="x"}', values: 0x800}
       - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="head"}', values: 0+60x800}
       - {series: 'stallwatch_node_info{node="n1"}', values: 1x800}
@@ -24,27 +27,60 @@ tests:
   - name: Stallwatch goes away
     interval: 1m
     input_series:
-      - {series: 'stallwatch_watched_gpu_seconds_total', values: 0+60x4 stale}
+      - {series: 'stallwatch_detector_active', values: 1x4 stale}
       - {series: 'stallwatch_node_info{node="n1"}', values: 1x4 stale}
     alert_rule_test:
       - {eval_time: 6m, alertname: StallwatchDetectorAbsent, exp_alerts: []}
       - eval_time: 7m
         alertname: StallwatchDetectorAbsent
-        exp_alerts: [{exp_labels: {severity: page}, exp_annotations: {summary: "No detector is scraped, so no job is judged."}}]
+        exp_alerts: [{exp_labels: {severity: page}, exp_annotations: {summary: "No active detector is scraped, so no job is judged."}}]
       - eval_time: 10m
         alertname: StallwatchExportersAbsent
         exp_alerts: [{exp_labels: {severity: ticket}, exp_annotations: {summary: "No exporter is scraped, so the dashboards are empty."}}]
 
-  - name: one of two detectors goes away
+  - name: the active detector and one standby die, and the other standby takes over
     interval: 1m
     input_series:
-      - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="a"}', values: 0+60x10}
-      - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="b"}', values: 0+60x4 stale}
-      - {series: 'up{job="d", instance="b"}', values: 1x4 0x5}
+      - {series: 'stallwatch_detector_active{job="d", instance="a", partition="p"}', values: 1x4 stale}
+      - {series: 'stallwatch_detector_active{job="d", instance="b", partition="p"}', values: 0x4 stale}
+      - {series: 'stallwatch_detector_active{job="d", instance="c", partition="p"}', values: 0x5 1x30}
+      - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="a"}', values: 0+60x4 stale}
+      - {series: 'stallwatch_watched_gpu_seconds_total{job="d", instance="c"}', values: _x6 0+60x30}
+      - {series: 'up{job="d", instance="a"}', values: 1x4 0x30}
+      - {series: 'up{job="d", instance="b"}', values: 1x4 0x30}
+      - {series: 'up{job="d", instance="c"}', values: 1x35}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing", severity="page"}[30m])', eval_time: 30m, exp_samples: []}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: StallwatchStandbyDown
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: d, instance: a, partition: p}
+            exp_annotations: {summary: The detector at a is down. Another is active.}
+          - exp_labels: {severity: ticket, job: d, instance: b, partition: p}
+            exp_annotations: {summary: The detector at b is down. Another is active.}
+
+  - name: only a standby is left, and it does not take over
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_detector_active{job="d", instance="a", partition="p"}', values: 1x4 stale}
+      - {series: 'stallwatch_detector_active{job="d", instance="b", partition="p"}', values: 0x10}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: StallwatchDetectorDown, exp_alerts: []}
+      - eval_time: 8m
+        alertname: StallwatchDetectorAbsent
+        exp_alerts: [{exp_labels: {severity: page}, exp_annotations: {summary: "No active detector is scraped, so no job is judged."}}]
+
+  - name: one of two partitions has no active detector
+    interval: 1m
+    input_series:
+      - {series: 'stallwatch_detector_active{job="d", instance="a", partition="east"}', values: 1x10}
+      - {series: 'stallwatch_detector_active{job="d", instance="b", partition="west"}', values: 1x4 stale}
+      - {series: 'stallwatch_detector_active{job="d", instance="c", partition="west"}', values: 0x10}
     alert_rule_test:
       - eval_time: 8m
         alertname: StallwatchDetectorDown
-        exp_alerts: [{exp_labels: {severity: page, job: d, instance: b}, exp_annotations: {summary: The detector at b is down.}}]
+        exp_alerts: [{exp_labels: {severity: page, job: d, partition: west}, exp_annotations: {summary: Partition west has no active detector.}}]
 
   - name: it runs and cannot see
     interval: 1m
