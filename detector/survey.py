@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from stallwatch.thresholds import Thresholds
 
 from .analysis import Hardware, RankView, lost_work
+from .analysis.devices.hardware import bare_uuid
 from .case import Case
 from .fleet import Attempt, Fleet
 from .remediation.ledger import Ledger
@@ -33,10 +34,7 @@ class Survey:
     def situation(self, cases: Iterable[Case], ledger: Ledger, now: float, wants_all: bool = False) -> Situation:
         self._began_at = now if self._began_at is None else self._began_at
         hardware, still_open = self._fleet.hardware, [case for case in cases if case.is_open]
-        verdicts = {
-            case.incident.id: Verdict(case.incident, sorted(case.exporters), case.is_current(now, _CURRENT_SECONDS))
-            for case in still_open
-        }
+        verdicts = {case.incident.id: self._verdict(case, now) for case in still_open}
         homes = {gpu: home for work in ledger.holding for gpu in work.gpus if (home := hardware.home_of(gpu))}
         serious = [case.incident for case in still_open if case.incident.severity != "info"]
         names = {*(work.job for work in ledger.live), *(incident.job for incident in serious)}
@@ -53,6 +51,23 @@ class Survey:
         nodes = {*hardware.nodes, *(node for _, job in jobs for node in job.nodes)}
         is_warm = now - self._began_at >= _WARM_MULTIPLE * self._limits.silent_seconds
         return Situation(verdicts, [job for _, job in sorted(jobs, key=lambda pair: pair[0])], nodes, homes, is_warm)
+
+    def _verdict(self, case: Case, now: float) -> Verdict:
+        """No node's word may get another evicted, so this tells where a verdict reaches past its own nodes."""
+        incident, nodes = case.incident, self._fleet.hardware.nodes
+        blamed = incident.nodes
+        said = (item.cause for name in blamed if name in nodes for item in nodes[name].evidence)
+        is_hearsay = incident.cause == "link_degraded" and incident.cause not in said
+        disputed = frozenset(
+            culprit.gpu_uuid
+            for culprit in incident.culprits
+            if culprit.gpu_uuid and incident.action == "evict"
+            for uuid in [bare_uuid(culprit.gpu_uuid)]
+            for node in nodes.values()
+            if uuid in node.gpus and node.name not in blamed
+            if node.has_site_exporter and now - node.seen_at <= self._limits.silent_seconds
+        )
+        return Verdict(incident, sorted(case.exporters), case.is_current(now, _CURRENT_SECONDS), is_hearsay, disputed)
 
     def _facts(self, attempt: Attempt, cases: list[Case], now: float) -> JobFacts:
         job, own = attempt.job, {case.topic: case for case in cases if case.attempt is attempt and case.is_open}

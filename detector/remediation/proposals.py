@@ -103,13 +103,15 @@ class Proposer:
                 reason = f"it rests on {len(strikes)} strikes of {strikes[0].gpu_uuid}, and no fault that it asserts"
             elif incident.owner != "node":
                 reason = "it rests on this site's settings, and no fault that a device asserts"
+            elif verdict.is_hearsay:
+                reason = "it rests on the rates of other nodes' links, and no fault that its own asserts"
             yield self._new(
                 "strikes" if strikes else "verdict",
                 incident,
                 f"Proposed to evict {wording.names(nodes)} for {incident.cause}."
                 + (f" {job.lost_work}" if job and not job.can_save else ""),
                 nodes=nodes,
-                gpus=sorted({culprit.gpu_uuid for culprit in incident.culprits if culprit.gpu_uuid}),
+                gpus=sorted({c.gpu_uuid for c in incident.culprits if c.gpu_uuid} - verdict.disputed_gpus),
                 needs_approval=reason,
                 **({"exporters": verdict.exporters} | bound_to(job, nodes)),
             )

@@ -66,6 +66,8 @@ class Verdict:
     incident: Incident
     exporters: list[str]
     is_current: bool  # found again just now, and not only remembered
+    is_hearsay: bool = False  # it rests on a comparison with what other nodes say of themselves
+    disputed_gpus: frozenset[str] = frozenset()  # its culprits' that another node reports as its own
 
 
 @dataclass(frozen=True)

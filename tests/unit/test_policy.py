@@ -12,14 +12,14 @@ from tests.unit.cluster import BRAKED, ECC, HOT, Cluster
 
 
 class Acting(Cluster):
-    def __init__(self, folder, **settings):
-        super().__init__()
+    def __init__(self, folder, nodes=4, warm_up_seconds=12, **settings):
+        super().__init__(nodes)
         settings = Settings(mode="auto", **settings)
         self.engine, self.remediator = Engine(settings), Remediator(settings, LedgerStore(Database(folder)))
         self.extras = lambda rank: {"saver": Saver(step=50, saved_step=40, saved_age=600)}
         judge = self.engine.judge
         self.engine.judge = lambda now: (judge(now), self._act(now))
-        self.train(12)
+        self.train(warm_up_seconds)
 
     def _act(self, now):
         cases = self.engine.casebook.cases.values()
