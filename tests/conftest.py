@@ -2,6 +2,8 @@ import contextlib
 
 import pytest
 
+from stallwatch.detector.store import location_of
+from stallwatch.settings import Settings
 from tests.feeds import Feed
 from tests.postgres import Postgres
 from tests.receivers import Receiver
@@ -60,3 +62,14 @@ def make_node(bench, nvml_libraries):
 def postgres():
     with contextlib.ExitStack() as stack:
         yield Postgres(stack)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """The settings that name an empty store."""
+    return {"state_dir": tmp_path} if request.param == "sqlite" else request.getfixturevalue("postgres").new_partition()
+
+
+@pytest.fixture
+def location(store):
+    return location_of(Settings(**store))

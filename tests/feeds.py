@@ -55,9 +55,9 @@ class Feed:
 
 
 @contextlib.contextmanager
-def stored_cluster(state_dir, nodes=4, **settings):
-    """What happens in the cluster ends up in the state directory."""
-    service, cluster = Service(Settings(**settings), Database(state_dir), "run-simulated"), Cluster(nodes)
+def stored_cluster(location, nodes=4, **settings):
+    """What happens in the cluster ends up in this state directory or database."""
+    service, cluster = Service(Settings(**settings), Database(location), "run-simulated"), Cluster(nodes)
     cluster.engine = service.engine
     cluster.keep_wall_clock(datetime.now(timezone.utc) - timedelta(minutes=10))
     yield cluster

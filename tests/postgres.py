@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -27,24 +28,17 @@ class Postgres:
         self._user = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
         if self._user:
             shutil.chown(self.folder, "nobody")
-        command = [
-            self._programs / "initdb",
-            "-D",
-            "data",
-            "-U",
-            "stallwatch",
-            "-E",
-            "UTF8",
-            "--no-sync",
-            "-A",
-            "trust",
-        ]
+        (self.folder / "password").write_text(PASSWORD)
+        options = ["-Ustallwatch", "-EUTF8", "--no-sync", "--auth=password", "--pwfile=password"]
+        command = [self._programs / "initdb", "-D", "data", *options]
         subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **self._user)
         self.start()
         stack.callback(self.stop)
 
     def start(self):
-        options = ["-h", "127.0.0.1", "-p", self.port, "-k", "", "-c", "shared_buffers=16MB"]
+        # A zone that is not UTC shows a time that has lost its own. Without fsync, a kill still loses nothing.
+        settings = ["--shared_buffers=16MB", "--timezone=Asia/Tokyo", "--fsync=off"]
+        options = ["-h", "127.0.0.1", "-p", self.port, "-k", "", *settings]
         command = [self._programs / "postgres", "-D", "data", *options]
 
         def is_ready():
@@ -64,11 +58,15 @@ class Postgres:
 
     def stop(self):
         """Unlike a kill, this frees its shared memory."""
-        self.process.popen.send_signal(3)
+        self.process.popen.send_signal(signal.SIGQUIT)
         self.process.wait()
 
     def url(self, name):
         return f"postgresql://stallwatch:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def new_partition(self):
+        """Settings. It is much quicker to make than a database."""
+        return {"database": self.url("postgres"), "partition": f"test-{next(self._names)}"}
 
     def new_database(self):
         name = f"test_{next(self._names)}"

@@ -83,8 +83,9 @@ class Gate:
         return await self._pods.review(given)
 
 
-def caller_of(request: Request, holder: Holder) -> tuple[object, ...]:
-    return holder, _address(request), request.query_params.get("exporter")
+def caller_of(request: Request, holder: Holder, is_about_a_run: bool) -> tuple[object, ...]:
+    """Many `run`s may share a token and an address."""
+    return holder, _address(request), request.query_params.get("exporter") if is_about_a_run else None
 
 
 def _address(request: Request) -> str | None:

@@ -36,7 +36,7 @@ class Endpoint:
             try:
                 holder = await gate.holder(request, self.roles, self.does) if self.roles else Holder("anonymous")
                 if self.roles and not self.paces_itself:
-                    gate.pace(caller_of(request, holder))
+                    gate.pace(caller_of(request, holder, "exporter" in self.parameters))
                 answer = await self.handle(request, holder)
             except HTTPException as error:
                 if error.status_code < 500:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.types import Lifespan
 
 from stallwatch.errors import StallwatchError
 from stallwatch.exposure import check_certificate
@@ -19,6 +20,11 @@ from .endpoint import ERROR_HANDLERS, Endpoint
 from .openapi import describing
 
 _RELOAD_SECONDS = 60.0
+
+
+def application(endpoints: list[Endpoint], gate: Gate, lifespan: Lifespan[Starlette] | None = None) -> Starlette:
+    routes = [endpoint.route(gate) for endpoint in (*endpoints, describing(endpoints))]
+    return Starlette(routes=routes, lifespan=lifespan, exception_handlers=ERROR_HANDLERS)
 
 
 def serve(
@@ -39,9 +45,8 @@ def serve(
         if reloading:
             reloading.cancel()
 
-    routes = [endpoint.route(gate) for endpoint in (*endpoints, describing(endpoints))]
     config: uvicorn.Config = uvicorn.Config(
-        Starlette(routes=routes, lifespan=lifespan, exception_handlers=ERROR_HANDLERS),
+        application(endpoints, gate, lifespan),
         loop="uvloop",
         http="httptools",
         ws="none",

@@ -48,9 +48,10 @@ def withdraw(database: Database, owner: str) -> None:
 
 def read_all(database: Database) -> list[Bulletin]:
     if database.folder is None:
-        query = sa.select(sa.func.now() - lease.c.posted_at, lease.c.overview).where(lease.c.overview.is_not(None))
+        query = sa.select(lease.c.overview, lease.c.posted_at, sa.func.now()).where(lease.c.overview.is_not(None))
         with database.reading() as connection:
-            return [_bulletin("site", age.total_seconds(), body) for age, body in connection.execute(query)]
+            rows = connection.execute(query)
+            return [_bulletin("site", (now - posted_at).total_seconds(), body) for body, posted_at, now in rows]
     found = []
     for path in sorted((database.folder / _FOLDER).glob("*.overview")):
         age = 0.0

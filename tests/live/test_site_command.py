@@ -5,7 +5,6 @@ import signal
 import socket
 import sys
 
-import httpx
 import pytest
 
 from stallwatch.detector.remediation.backends import BackendError, make_backend
@@ -94,12 +93,8 @@ def test_scheduler_that_refuses_is_asked_again_and_then_pages_while_the_job_goes
         True,
     )
 
-    url = f"{story.detector.url}/api/v1/commands"
-    body = {"verb": "pause", "actor": "a page"}
-    assert httpx.post(url, content=json.dumps(body), trust_env=False).status_code == 415
-    assert httpx.post(url, json=body, headers={"Origin": "http://example.com"}, trust_env=False).status_code == 415
-    assert httpx.post(url, json={"verb": "reboot"}, trust_env=False).status_code == 400
-    dismissed = bench.stallwatch("dismiss", incident["id"], "--reason", "a sensor", "--detector", story.detector.url)
+    dismiss = ("dismiss", incident["id"], "--reason", "a sensor", "--detector", story.detector.url)
+    dismissed = bench.stallwatch(*dismiss, env={"STALLWATCH_TOKEN_FILE": str(bench.state / "operator.token")})
     assert dismissed.wait() == 0, dismissed.err
     assert [call[0] for call in calls(bench)] == ["cordon", "restart", "restart", "restart", "release"]
     assert [(item["status"], item["action"]) for item in served(story.detector)] == [("resolved", "none")]

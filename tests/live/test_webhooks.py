@@ -102,7 +102,8 @@ def test_routes_silences_and_secrets(bench, make_receiver, make_feed):
         bench, team=team.route | {"owner": "unknown"}, pager=pager.route | {"owner": ["node"]}, broken=broken.route
     )
     detector = bench.detector()
-    silenced = bench.stallwatch("silence", "quiet-*", "--for", "2h", "--reason", "new fans", "--detector", detector.url)
+    silence = ("silence", "quiet-*", "--for", "2h", "--reason", "new fans", "--detector", detector.url)
+    silenced = bench.stallwatch(*silence, env={"STALLWATCH_TOKEN_FILE": str(bench.state / "operator.token")})
     assert silenced.out.startswith("Silenced quiet-* until 20")
     make_feed(detector.url, "quiet-1").hang()
     wait_for(lambda: any("No message is sent" in str(item["remediation"]) for item in served(detector)), "the silence")

@@ -21,8 +21,8 @@ from tests.unit.model import waiting
 from tests.unit.test_outbox import HANG
 
 
-def exhibit_of(cluster, state_dir):
-    return ExhibitStore(Database(state_dir)).load(cluster.incident.id)
+def exhibit_of(cluster, location):
+    return ExhibitStore(Database(location)).load(cluster.incident.id)
 
 
 def edges(exhibit):
@@ -34,13 +34,13 @@ def panels(comparison):
     return {series.title: series for series in comparison.series}
 
 
-def test_hot_straggler_stands_out_from_its_peers_from_the_moment_that_it_began(tmp_path):
-    with stored_cluster(tmp_path) as cluster:
+def test_hot_straggler_stands_out_from_its_peers_from_the_moment_that_it_began(location):
+    with stored_cluster(location) as cluster:
         cluster.train(10)
         cluster.set_gpu(3, HOT)
         cluster.node_of(3).rising[0, "packet_seq_err"] = 2
         cluster.train(10, slow=[3])
-    exhibit = exhibit_of(cluster, tmp_path)
+    exhibit = exhibit_of(cluster, location)
     assert (exhibit.timing.culprit, exhibit.devices.culprit) == ("rank 3", "node-1, GPU 0")
     heat, resent = (panels(exhibit.devices)[title] for title in ("Temperature, °C", "Retransmissions per second"))
     assert (heat.culprit[0], heat.culprit[-1], heat.peers[-1]) == (60, 91, (60, 60, 60))
@@ -70,11 +70,11 @@ def test_large_hang_collapses_to_its_chain_and_stays_small(tmp_path):
     assert len(msgspec.json.encode(exhibit)) < 50_000
 
 
-def test_graph_of_a_hang_outlives_the_death_of_its_job(tmp_path):
-    with stored_cluster(tmp_path) as cluster:
+def test_graph_of_a_hang_outlives_the_death_of_its_job(location):
+    with stored_cluster(location) as cluster:
         cluster.hang(4, culprit=5, stopped_seconds=9)
         cluster.crash(5)
-    assert edges(exhibit_of(cluster, tmp_path)) == {("ranks 0-4, 6, 7", "rank 5")}
+    assert edges(exhibit_of(cluster, location)) == {("ranks 0-4, 6, 7", "rank 5")}
 
 
 def test_steps_of_a_restarted_job_do_not_replace_the_evidence(tmp_path):
@@ -132,7 +132,7 @@ def test_green_needs_a_job_that_is_seen_whole_and_well(overview, tone):
 
 def test_detector_that_has_stopped_writing_is_a_blind_spot_and_its_jobs_are_not_shown(tmp_path):
     for owner in ("run-1", "run-2", "run-3"):
-        bulletins.post(tmp_path, owner, Overview([replace(JOB, job=f"job of {owner}")]))
+        bulletins.post(Database(tmp_path), owner, Overview([replace(JOB, job=f"job of {owner}")]))
     os.utime(tmp_path / "live/run-2.overview", (0, time.time() - 300))
     (tmp_path / "live/run-3.overview").write_text("damaged")
     overview = asyncio.run(Reader(Settings(state_dir=tmp_path)).overview())

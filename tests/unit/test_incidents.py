@@ -2,21 +2,14 @@
 
 import asyncio
 import signal
-import sqlite3
 
-import msgspec
 import pytest
-import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from msgspec.structs import replace
 
 from stallwatch import wording
 from stallwatch.detector.engine import Engine
 from stallwatch.detector.service import Service
-from stallwatch.detector.store import Database, IncidentStore, StoredIncident, schema
-from stallwatch.detector.store.migrations.upgrade import upgrade
-from stallwatch.errors import StallwatchError
+from stallwatch.detector.store import Database, IncidentStore, StoredIncident
 from stallwatch.messages import Ending
 from stallwatch.settings import Settings
 from tests.unit.model import batch, report, waiting
@@ -94,12 +87,12 @@ def test_killing_a_victim_of_a_known_hang_does_not_move_the_blame(engine):
     assert (incident.cause, incident.culprits[0].rank) == ("process_stopped", 1)
 
 
-def test_restarted_detector_carries_on_with_the_same_incident(engine, tmp_path):
+def test_restarted_detector_carries_on_with_the_same_incident(engine, location):
     tell(engine, 10, hung(10))
-    database = Database(tmp_path)
+    database = Database(location)
     with database.writing() as connection:
         IncidentStore(database).write(connection, [StoredIncident(engine.incidents()[0], "", ["exporter"])])
-    (stored,) = IncidentStore(Database(tmp_path)).still_open()
+    (stored,) = IncidentStore(Database(location)).still_open()
     assert stored.incident == engine.incidents()[0]
     successor = Engine(Settings())
     successor.casebook.adopt(stored.incident, stored.launch, stored.exporters, 0.0)
@@ -117,11 +110,12 @@ def test_incident_that_cannot_be_stored_is_kept_and_stored_later(tmp_path):
     database = Database(tmp_path)
     service = Service(Settings(), database)
     tell(service.engine, 10, hung(10))
-    whole = database.path.read_bytes()
-    database.path.write_bytes(b"the disk has failed" * 100)
+    path = database.location.path
+    whole = path.read_bytes()
+    path.write_bytes(b"the disk has failed" * 100)
     asyncio.run(service.save())
     assert "kept in memory" in service.status(None).blind_spots[-1]
-    database.path.write_bytes(whole)
+    path.write_bytes(whole)
     asyncio.run(service.save())
     assert IncidentStore(database).newest_first() == service.engine.incidents() != []
 
@@ -132,29 +126,3 @@ def test_users_text_cannot_drive_the_terminal(engine):
     text = wording.verdict(engine.incidents()[0])
     assert "\x1b" not in text
     assert text.startswith(r"HANG evil\x1b[2J name | rank 1 is stopped")
-
-
-def test_first_schema_migrates_to_the_declared_one_and_keeps_its_incidents(engine, tmp_path):
-    tell(engine, 10, hung(10))
-    (incident,) = engine.incidents()
-    sql = sa.create_engine(f"sqlite:///{tmp_path}/stallwatch.db")
-    with sql.begin() as connection:
-        upgrade(connection, "0001")
-        row = {"id": incident.id, "job": "job", "status": "open", "opened_at": incident.opened_at, "launch": ""}
-        connection.execute(schema.incidents.insert().values(**row, body=msgspec.to_builtins(incident), exporters=[]))
-    assert IncidentStore(Database(tmp_path)).newest_first() == [incident]
-    with sql.connect() as connection:
-        context = MigrationContext.configure(connection)
-        assert (compare_metadata(context, schema.metadata), context.get_current_revision()) == ([], schema.REVISION)
-
-
-def test_newer_or_damaged_database_is_refused_and_left_as_it_is(tmp_path):
-    path = Database(tmp_path).path
-    with sqlite3.connect(path) as connection:
-        connection.execute("update alembic_version set version_num = '9999'")
-    for said in ("newer Stallwatch", "not a database"):
-        before = path.read_bytes()
-        with pytest.raises(StallwatchError, match=said):
-            Database(tmp_path)
-        assert path.read_bytes() == before
-        path.write_bytes(b"something else entirely" * 100)

@@ -31,9 +31,9 @@ class Killed(BaseException):
 class Site:
     """Twenty nodes. It is also the back end, and plays the job's part."""
 
-    def __init__(self, folder, mode="auto", **rules):
+    def __init__(self, location, mode="auto", **rules):
         self.settings = Settings(mode=mode, backend="slurm", remediation=rules)
-        self.store, self.now = LedgerStore(Database(folder)), 1e9
+        self.store, self.now = LedgerStore(Database(location)), 1e9
         self.verdicts, self.jobs, self.homes, self.is_current = {}, [], {}, True
         self.out, self.requeued, self.refuses = set(), [], ()
         self.next_step_seconds, self.answer = 0.1, Stage.HOLDING
@@ -108,9 +108,9 @@ class Site:
 
 
 @pytest.fixture
-def site(tmp_path):
+def site(location):
     def make(mode="auto", **rules):
-        made = Site(tmp_path, mode, **rules)
+        made = Site(location, mode, **rules)
         made.start("n1")
         made.find("n1")
         return made
@@ -139,10 +139,11 @@ def test_kill_at_any_step_changes_nothing_about_the_result(site, monkeypatch, co
     assert [entry.event for entry in site.store.audit()] == events
 
 
-def test_nothing_is_done_that_cannot_be_recorded(site, tmp_path):
+def test_nothing_is_done_that_cannot_be_recorded(site, location):
     site = site()
     remediator = Remediator(site.settings, site.store, backend=site)
-    (tmp_path / "stallwatch.db").write_bytes(b"the disk has failed" * 100)
+    with Database(location).writing() as connection:
+        connection.exec_driver_sql("DROP TABLE remediation")
     with pytest.raises(StallwatchError):
         remediator.tick(site.situation())
     assert site.out == set()
@@ -205,8 +206,8 @@ def test_pause_lets_a_saved_job_go_on_and_a_healed_node_back_in(site):
         ({"protected_nodes": "n[3-4]"}, ("ecc", "xid", "pcie"), 2, "n3 is protected"),
     ],
 )
-def test_guards_hold_when_faults_come_at_once(tmp_path, rules, causes, out, reason):
-    site = Site(tmp_path, **rules)
+def test_guards_hold_when_faults_come_at_once(location, rules, causes, out, reason):
+    site = Site(location, **rules)
     for number, cause in enumerate(causes, 1):
         site.find(f"n{number}", str(number), job=None, kind="device_fault", cause=cause, action="evict", slowdown=None)
     site.run()
@@ -254,8 +255,8 @@ def test_scheduler_that_comes_back_in_time_costs_only_a_retry(site):
     assert site.run() == ["done"]
 
 
-def test_broken_gpu_under_a_job_that_cannot_save_is_cordoned_and_the_job_moved_only_once_it_hangs(tmp_path):
-    site = Site(tmp_path)
+def test_broken_gpu_under_a_job_that_cannot_save_is_cordoned_and_the_job_moved_only_once_it_hangs(location):
+    site = Site(location)
     site.start("n1", saver=None)
     site.start("n1", "neighbour")
     site.find("n1", kind="device_fault", cause="ecc", action="evict", slowdown=None)
@@ -280,8 +281,8 @@ def strike(site, id, node, rank, user="a"):
     return site.run()
 
 
-def test_strikes_follow_a_gpu_and_propose_only_under_another_rank_or_user(tmp_path):
-    site = Site(tmp_path)
+def test_strikes_follow_a_gpu_and_propose_only_under_another_rank_or_user(location):
+    site = Site(location)
     assert strike(site, "a", "-n1", 3) == []
     assert site.shown()[0].next_steps == ["To evict it all the same: stallwatch evict -- -n1"]
     assert strike(site, "b", "n1", 3) == []
@@ -291,8 +292,8 @@ def test_strikes_follow_a_gpu_and_propose_only_under_another_rank_or_user(tmp_pa
     assert (site.run(), site.requeued, site.out) == (["failed"], ["job"], set()), "it did not help, so it is released"
 
 
-def test_dismissal_withdraws_the_strike_and_a_software_cause_does_too(tmp_path):
-    site = Site(tmp_path)
+def test_dismissal_withdraws_the_strike_and_a_software_cause_does_too(location):
+    site = Site(location)
     strike(site, "a", "n1", 3)
     site.ask("dismiss", "a")
     assert strike(site, "b", "n1", 4) == []
@@ -320,8 +321,8 @@ def test_released_node_is_not_evicted_again_for_the_same_incident(site):
     assert (site.run(), site.out) == (["done"], set())
 
 
-def test_broken_gpu_that_comes_back_under_another_name_is_taken_out_again(tmp_path):
-    site = Site(tmp_path)
+def test_broken_gpu_that_comes_back_under_another_name_is_taken_out_again(location):
+    site = Site(location)
     site.find("n1", job=None, kind="device_fault", cause="ecc", action="evict", slowdown=None)
     site.run()
     site.verdicts.clear()

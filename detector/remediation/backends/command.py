@@ -57,7 +57,7 @@ class SiteCommand:
         variables |= {f"STALLWATCH_ACTION_{name}": value for name, value in told.items()}
         key = f"{work.id}-{int(work.began_at or 0)}-{step}-{work.nodes.index(node) if node else 0}"
         try:
-            self._receipts.mkdir(mode=0o700, exist_ok=True)
+            self._receipts.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self._receipts) as incident:  # a pipe would be cut if we were killed
                 incident.write(msgspec.json.encode(work.incident) + b"\n")
                 incident.seek(0)
