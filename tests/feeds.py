@@ -7,10 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 
-import httpx
 import msgspec
 from msgspec.structs import replace
 
+from stallwatch.client import DetectorClient, DetectorError
 from stallwatch.detector.service import Service
 from stallwatch.detector.store import Database
 from stallwatch.messages import Frame, Frontier, Group, Operation, Stack, Wait
@@ -21,11 +21,11 @@ from tests.unit.model import batch, report, waiting
 
 
 class Feed:
-    """A job of two ranks that runs, or hangs on a stopped rank."""
+    """A job of two ranks that runs, or hangs on a stopped rank. `url` may list standbys."""
 
     def __init__(self, url, job="job", token=None):
         self.url, self.job, self.hung_since = url, job, None
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._client = DetectorClient(url, Settings(token=token))
         self._stop = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -39,19 +39,16 @@ class Feed:
         self._stop.set()
 
     def _run(self):
-        with httpx.Client(headers=self._headers, trust_env=False) as http:
-            while not self._stop.wait(0.2):
-                since = self.hung_since
-                seconds = time.monotonic() - (since or 0)
-                hung = [waiting(0, 2, seconds), report(1, 2, idle=seconds, stopped_seconds=seconds)]
-                reports = hung if since else [report(rank, 2, reached=20) for rank in range(2)]
-                named = [
-                    replace(r, ring=f"{id(self)}-{r.ring}", identity=replace(r.identity, job=self.job)) for r in reports
-                ]
-                with contextlib.suppress(httpx.HTTPError):
-                    http.post(
-                        f"{self.url}/api/v1/batches", content=msgspec.msgpack.encode(batch(named, f"e{id(self)}"))
-                    )
+        while not self._stop.wait(0.2):
+            since = self.hung_since
+            seconds = time.monotonic() - (since or 0)
+            hung = [waiting(0, 2, seconds), report(1, 2, idle=seconds, stopped_seconds=seconds)]
+            reports = hung if since else [report(rank, 2, reached=20) for rank in range(2)]
+            named = [
+                replace(r, ring=f"{id(self)}-{r.ring}", identity=replace(r.identity, job=self.job)) for r in reports
+            ]
+            with contextlib.suppress(DetectorError):
+                self._client.send_batch(msgspec.msgpack.encode(batch(named, f"e{id(self)}")), 0.0)
 
 
 @contextlib.contextmanager

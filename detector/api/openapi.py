@@ -7,7 +7,7 @@ import msgspec
 from starlette.requests import Request
 
 from stallwatch import __version__
-from stallwatch.messages import Batch
+from stallwatch.messages import BATCH_VERSION, Batch
 from stallwatch.tokens import Holder
 
 from .endpoint import Endpoint
@@ -36,6 +36,8 @@ def _description(endpoints: list[Endpoint]) -> dict[str, Any]:
     types = list(dict.fromkeys([Problem, *(t for item in endpoints for t in (item.answer, item.body) if t)]))
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(types, schemas, strict=True))
+    if "Batch" in components:
+        components["Batch"]["properties"]["version"] = {"const": BATCH_VERSION}
     about = f"Only {', '.join(_PUBLIC)} are stable. The rest is how Stallwatch's parts talk, and may change."
     return {
         "openapi": "3.1.0",

@@ -1,15 +1,22 @@
 """The explorer in Chromium."""
 
+import contextlib
 import importlib.util
 import signal
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from tests.browser import Tab, chromium
 from tests.feeds import hang_in_three_dimensions, stored_cluster
+from tests.postgres import PASSWORD, Postgres
 from tests.rigs import SHORT_LIMITS, STALLWATCH, free_port, need, served, unavailable, wait_for
+from tests.schedulers import own_network
+from tests.secrecy import JOB, OPERATOR, ROOT, VIEWER, command_lines, make_certificate
 from tests.unit.cluster import ECC, HOT
+from tests.unit.test_outbox import HANG
+from tests.unit.test_store import opened, put
 
 NASTY = '<img src="http://127.0.0.1:1/x"> ![i](http://127.0.0.1:1/y) **b** :red[r] $x$ \\N "q" }'
 
@@ -116,6 +123,40 @@ def test_it_is_never_green_while_blind_and_users_text_stays_text(bench, tab, mak
     server.kill()
     note = "getComputedStyle(document.querySelector('.sw-banner'), '::before').content.includes('out of date')"
     tab.page.wait_for_function(note)
+
+
+def test_past_loopback_people_log_in_over_tls_and_see_every_partition(bench):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(own_network())
+        database, (certificate, key) = Postgres(stack).new_database(), make_certificate(bench.folder)
+        for name in ("east", "west"):
+            put(opened({"database": database, "partition": name}), replace(HANG, id=name, summary=f"HANG in {name}"))
+        flags = ("--listen", "0.0.0.0:8749", "--database", database, "--tls-cert", certificate, "--tls-key", key)
+        server = bench.start(STALLWATCH, "explorer", *flags, env={"STALLWATCH_TOKEN": ROOT})
+        stack.callback(server.kill)
+        tab = Tab(stack.enter_context(chromium(need("chromium"))), ignore_https_errors=True)
+        server.find("(explorer of)")
+        tab.page.goto(url := "https://127.0.0.1:8749")
+
+        def log_in(token):
+            tab.page.get_by_label("Token", exact=True).fill(token)
+            tab.page.get_by_role("button", name="Log in").click()
+
+        log_in(JOB)
+        assert tab.shows("That token may not read")
+        assert "HANG" not in tab.text
+        log_in(VIEWER)
+        assert tab.shows("2 of 2 incidents")
+        assert all(f"HANG in {name}" in tab.text for name in ("east", "west"))
+        (cookie,) = wait_for(lambda: [c for c in tab.page.context.cookies() if "stallwatch" in c["name"]], "a cookie")
+        assert (cookie["secure"], VIEWER in cookie["value"]) == (True, False)
+        tab.open(f"{url}/?incident=west")
+        act(tab, "Dismiss", VIEWER)
+        assert tab.shows("That is not an operator's token")
+        act(tab, "Dismiss", OPERATOR)
+        assert tab.shows("kim: Dismissed: a test")
+        said = tab.text + server.err + "".join(command_lines(server))
+        assert [secret for secret in (ROOT, VIEWER, OPERATOR, PASSWORD) if secret in said] == []
 
 
 def test_only_an_operators_token_approves_and_releases(bench, tab, make_node):

@@ -1,4 +1,4 @@
-"""Every panel's query, on a real Prometheus."""
+"""Every panel's query, on a real Prometheus and a real VictoriaMetrics."""
 
 import itertools
 import re
@@ -9,8 +9,9 @@ import httpx
 import pytest
 import yaml
 
-from tests.rigs import SHORT_LIMITS, free_port, need, served, wait_for
+from tests.rigs import SHORT_LIMITS, free_port, need, wait_for
 from tests.saving import SavingJob
+from tests.secrecy import ROOT, VIEWER
 from tests.unit.test_grafana import BOARDS, GRAFANA
 
 
@@ -20,6 +21,26 @@ def start_prometheus(bench, configuration):
     flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}")
     bench.start(need("prometheus"), *flags).find("(ready to receive web requests)")
     return httpx.Client(base_url=f"http://{address}/api/v1", trust_env=False, timeout=60)
+
+
+def start_victoria_metrics(bench, configuration):
+    """It scrapes by itself, and leaves rules to vmalert."""
+    rules, scrapes = configuration["rule_files"], {"scrape_interval": "1s"}
+    (bench.folder / "scrape.yml").write_text(
+        yaml.safe_dump({"global": scrapes, "scrape_configs": configuration["scrape_configs"]})
+    )
+    url, alerter = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    flags = ("-promscrape.config=scrape.yml", "-storageDataPath=vm", "-search.latencyOffset=1s", "-search.disableCache")
+    bench.start(need("victoria-metrics"), *flags, f"-httpListenAddr={url[7:]}").find("(starting http server)")
+    flags = (
+        f"-datasource.url={url}",
+        f"-remoteWrite.url={url}",
+        "-remoteWrite.flushInterval=1s",
+        "-evaluationInterval=1s",
+    )
+    flags += (*(f"-rule={path}" for path in rules), f"-notifier.url=http://127.0.0.1:{free_port()}")
+    bench.start(need("vmalert"), *flags, f"-httpListenAddr={alerter[7:]}").find("(starting http server)")
+    return httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=60), f"{alerter}/api/v1/rules"
 
 
 def ask(http, expression, variables, end, is_instant=True):
@@ -53,6 +74,7 @@ def labels_shown(panel, target):
 
 def test_every_panel_has_data_from_a_live_job(bench, make_node):
     node, job = make_node(gpus=4, ports=2), SavingJob(bench.folder)
+    bench.environment["STALLWATCH_TOKEN"] = ROOT
     detector = bench.detector(env=SHORT_LIMITS | {"STALLWATCH_GPU_HOUR_PRICE": "3"})
     blind = bench.exporter("--detector", detector.url, "--kmsg", "missing", env={"STALLWATCH_NODE": "blind"})
     site = bench.exporter("--detector", detector.url, env=node.environment | {"STALLWATCH_RING_DIR": str(bench.folder)})
@@ -64,13 +86,19 @@ def test_every_panel_has_data_from_a_live_job(bench, make_node):
     exporters = (blind.url, site.url, run.find(r"metrics at (\S+)"))  # two of them read the same devices
     for scrape, urls in zip(configuration["scrape_configs"], ([detector.url], exporters), strict=True):
         scrape["static_configs"] = [{"targets": [httpx.URL(url).netloc.decode() for url in urls]}]
-    http = start_prometheus(bench, configuration)
+    (bench.folder / "viewer.token").write_text(VIEWER)
+    configuration["scrape_configs"][0]["authorization"] = {"credentials_file": "viewer.token"}
+    servers = [(start_prometheus(bench, configuration), "/rules"), start_victoria_metrics(bench, configuration)]
     job.go_on(80, lambda: run.err)
     job.overheat(node, 1)
     node.xid(2, 13)
     node.set_gpu(3, {"ecc.0.0": 2})
-    wait_for(lambda: [item for item in served(detector) if item["cause"] == "thermal"], "the verdict")
+    detector.find("(is overheating)")
+    for http, rules_url in servers:
+        check_panels(http, rules_url, node)
 
+
+def check_panels(http, rules_url, node):
     chosen, found = {"job": "demo", "node": node.name}, {}
 
     def gaps():
@@ -85,7 +113,7 @@ def test_every_panel_has_data_from_a_live_job(bench, make_node):
     for variable in (item for board in BOARDS.values() for item in board["templating"]["list"][1:]):
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
         assert http.get(f"/label/{label}/values", params={"match[]": metric}).json()["data"]
-    rules = [rule for group in http.get("/rules").json()["data"]["groups"] for rule in group["rules"]]
+    rules = [rule for group in http.get(rules_url).json()["data"]["groups"] for rule in group["rules"]]
     assert [rule for rule in rules if rule["health"] != "ok"] == []
 
     def value(board, title):

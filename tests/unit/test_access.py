@@ -23,13 +23,9 @@ from stallwatch.detector.store.lease import NoLease
 from stallwatch.fields import MAX_RANKS
 from stallwatch.messages import BATCH_LIMIT_BYTES, MAX_RINGS
 from stallwatch.settings import Settings
+from tests.secrecy import JOB, NODE, OPERATOR, ROOT, VIEWER
 from tests.unit.model import batch, report, waiting
 
-ROOT = "the-detectors-own-token-0123456789"
-NODE, JOB, VIEWER, OPERATOR = (
-    tokens.mint(ROOT, role, name)
-    for role, name in {"node": "n1", "job": "ada", "viewer": "vi", "operator": "kim"}.items()
-)
 OTHER_JOB = tokens.mint(ROOT, "job", "bob")
 PAUSE = {"verb": "pause", "actor": "somebody else"}
 
