@@ -1,17 +1,12 @@
-"""Real Slurm and Kubernetes control planes, each in a network namespace of its own."""
+"""Real servers in a network namespace of their own, and Slurm as one of them."""
 
 import contextlib
 import ctypes
-import json
 import os
-import secrets
 import socket
-import ssl
 import subprocess
 import tempfile
 from pathlib import Path
-
-import httpx
 
 from tests.rigs import Process, need, unavailable, wait_for
 
@@ -117,67 +112,3 @@ class Slurm(Servers):
         if self.running["slurmctld"].popen.poll() is None:
             self.call("scancel", "--partition=gpu", check=False)
             wait_for(lambda: not self.call("squeue", "-h", check=False), "the jobs to end")
-
-
-class Kubernetes(Servers):
-    """No kubelet runs, so no container does."""
-
-    URL = "https://127.0.0.1:6443"
-
-    def __init__(self, stack):
-        for program in ("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"):
-            need(program)
-        super().__init__(stack)
-        folder, token = self.folder, secrets.token_hex(16)
-        subprocess.run([need("openssl"), "genrsa", "-out", folder / "key", "2048"], check=True, capture_output=True)
-        (folder / "tokens").write_text(f"{token},admin,1,system:masters\n")
-        etcd = "http://127.0.0.1:2379"
-        self.serve("etcd", "etcd", f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}")
-        flags = {
-            "etcd-servers": etcd,
-            "bind-address": "127.0.0.1",
-            "advertise-address": "127.0.0.1",
-            "endpoint-reconciler-type": "none",
-            "cert-dir": folder,
-            "token-auth-file": folder / "tokens",
-            "authorization-mode": "RBAC",
-            "service-account-key-file": folder / "key",
-            "service-account-signing-key-file": folder / "key",
-            "service-account-issuer": self.URL,
-            "service-cluster-ip-range": "10.96.0.0/24",
-            "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
-        }
-        self.serve("api", "kube-apiserver", *(f"--{name}={value}" for name, value in flags.items()))
-        wait_for((folder / "apiserver.key").exists, self.logs)
-        trust = ssl.create_default_context(cafile=folder / "apiserver.crt")
-        headers = {"Authorization": f"Bearer {token}"}
-        self._http = httpx.Client(base_url=self.URL, verify=trust, headers=headers, trust_env=False, timeout=60)
-        stack.callback(self._http.close)
-        wait_for(self._is_ready, self.logs)
-        shared = (f"--kubeconfig={self.config('admin', token)}", "--secure-port=0", "--leader-elect=false")
-        self.serve("controllers", "kube-controller-manager", *shared, "--controllers=job,disruption")
-        self.serve("scheduler", "kube-scheduler", *shared)
-
-    def config(self, name, token):
-        cluster = {"server": self.URL, "certificate-authority": str(self.folder / "apiserver.crt")}
-        document = {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": name,
-            "clusters": [{"name": name, "cluster": cluster}],
-            "users": [{"name": name, "user": {"token": token}}],
-            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
-        }
-        (self.folder / name).write_text(json.dumps(document))
-        return str(self.folder / name)
-
-    def call(self, method, path, body=None):
-        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
-        answer = self._http.request(method, path, json=body, headers=headers)
-        assert answer.is_success, answer.text
-        return answer.json()
-
-    def _is_ready(self):
-        with contextlib.suppress(httpx.HTTPError):
-            return self._http.get("/readyz").is_success
-        return False

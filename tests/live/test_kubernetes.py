@@ -1,22 +1,20 @@
-"""The Kubernetes back end, with only the rights of deploy/kubernetes/rbac.yaml, against a real control plane."""
+"""The Kubernetes back end, with only the rights that the chart gives, against a real control plane."""
 
 import contextlib
 
 import pytest
-import yaml
 from msgspec.structs import replace
 
 from stallwatch.detector.remediation.backends import BackendError, make_backend
 from stallwatch.messages import Seat
 from stallwatch.settings import Settings
-from tests.rigs import ROOT, SHORT_LIMITS, wait_for
+from tests.control_plane import Kubernetes
+from tests.rigs import SHORT_LIMITS, wait_for
 from tests.saving import SavingJob, logged
-from tests.schedulers import Kubernetes
 from tests.unit.actions import intervention
 
 PODS, JOBS = "/api/v1/namespaces/team/pods", "/apis/batch/v1/namespaces/team/jobs"
 BUDGETS = "/apis/policy/v1/namespaces/team/poddisruptionbudgets"
-ACCOUNTS, RBAC = "/api/v1/namespaces/stallwatch/serviceaccounts", "/apis/rbac.authorization.k8s.io/v1"
 THEIRS = {"key": "example.com/maintenance", "effect": "PreferNoSchedule"}
 
 
@@ -24,17 +22,12 @@ THEIRS = {"key": "example.com/maintenance", "effect": "PreferNoSchedule"}
 def cluster(monkeypatch):
     with contextlib.ExitStack() as stack:
         cluster = Kubernetes(stack)
-        for name in ("stallwatch", "team"):
-            cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
-        for item in yaml.safe_load_all((ROOT / "deploy/kubernetes/rbac.yaml").read_text()):
-            path = ACCOUNTS if item["kind"] == "ServiceAccount" else f"{RBAC}/{item['kind'].lower()}s"
-            cluster.call("POST", path, item)
-        token = cluster.call("POST", f"{ACCOUNTS}/stallwatch/token", {"spec": {}})["status"]["token"]
+        cluster.install("mode=auto")
+        cluster.add_namespace("team", "baseline")
+        token = cluster.token("stallwatch", "stallwatch-detector")
         monkeypatch.setenv("KUBECONFIG", cluster.config("stallwatch", token))
         for name in ("n1", "n2", "n3"):
-            room = {"cpu": "8", "pods": "10", "nvidia.com/gpu": "8"}
-            node = {"spec": {"taints": [THEIRS]}, "status": {"capacity": room, "allocatable": room}}
-            cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": name}, **node})
+            cluster.add_node(name, [THEIRS])
         yield cluster
 
 
@@ -90,7 +83,8 @@ def test_every_pod_of_a_job_on_a_hot_gpu_is_restarted_and_no_other(cluster, benc
     assert not successors.keys() & pods.keys()
     assert node.name not in [spec["nodeName"] for spec in successors.values()]
     assert live_pods(cluster, "other") == bystanders
-    assert bench.stallwatch("release", node.name, "--detector", detector.url).wait() == 0
+    operator = {"STALLWATCH_TOKEN_FILE": str(bench.state / "operator.token")}
+    assert bench.stallwatch("release", node.name, "--detector", detector.url, env=operator).wait() == 0
     assert spec_of(cluster, node.name) == (False, [THEIRS["key"]])
 
 
@@ -123,9 +117,7 @@ def test_budgets_and_other_peoples_cordons_are_respected_and_nothing_happens_twi
     work = replace(work, targets=backend.locate(work))
     with pytest.raises(BackendError, match="refused to suspend Job train"):
         backend.halt(work)
-    role = cluster.call("GET", f"{RBAC}/clusterroles/stallwatch")
-    more = {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["patch"]}
-    cluster.call("PATCH", f"{RBAC}/clusterroles/stallwatch", {"rules": [*role["rules"], more]})
+    cluster.install("mode=auto", "suspendJobs=true")
 
     def halt():
         with contextlib.suppress(BackendError):
