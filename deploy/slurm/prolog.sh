@@ -1,0 +1,15 @@
+#!/bin/sh
+# Slurm's Prolog: checks the node before each job, and reports to the system log and to a file.
+# It always exits 0, since a prolog that fails drains its node past every guard.
+PATH=/usr/sbin:/usr/bin:/sbin:/bin
+report=/var/log/stallwatch-doctor.txt
+
+# Into a file: a call that hangs in the driver would keep a pipe open.
+timeout --kill-after=2 60 /opt/stallwatch/bin/stallwatch doctor </dev/null >"$report.$$" 2>&1
+status=$?
+if [ "$status" -ne 0 ]; then
+    echo "FAULT    doctor ended with status $status before job $SLURM_JOB_ID" >>"$report.$$"
+    grep '^FAULT' "$report.$$" | logger --tag stallwatch --priority daemon.warning
+fi
+mv -f "$report.$$" "$report"
+exit 0

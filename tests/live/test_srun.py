@@ -1,0 +1,120 @@
+"""`srun stallwatch run -- python ...` on real Slurm, as an ordinary user with no service."""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from stallwatch.launcher.meeting import Address, Meeting
+from stallwatch.launcher.task import Task
+from tests import mounts
+from tests.rigs import JOBS, SHORT_LIMITS, STALLWATCH, Bench, gist, need, wait_for
+from tests.schedulers import Slurm
+
+AS_RANK = "RANK=$SLURM_PROCID WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
+
+
+class User(Bench):
+    def srun(self, script, *flags, before=""):
+        """Two tasks on each of two nodes."""
+        become = [need("setpriv"), "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+        watch = [STALLWATCH, "run", "--report", self.folder / "report.json", *flags, "--", "sh", "-c", script]
+        task = ["sh", "-c", f'{before}\nexec "$@"', "sh", *watch]
+        variables = SHORT_LIMITS | self.slurm.variables
+        return self.start(*become, "srun", "--nodes=2", "--ntasks-per-node=2", "--label", *task, env=variables)
+
+    def ranks(self, script, scenario, flags="", place=AS_RANK):
+        return f"{place} exec {sys.executable} {JOBS / script} {scenario} {self.folder} {flags}"
+
+    def incidents(self):
+        return json.loads((self.folder / "report.json").read_text())["incidents"]
+
+
+@pytest.fixture
+def user():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mounts.own_mounts())
+        mounts.let_anyone_run_this_python()
+        user = User(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        for path in (user.folder, user.rings):
+            shutil.chown(path, "nobody")
+        user.slurm = Slurm(stack)
+        stack.callback(user.close)
+        yield user
+
+
+def test_hang_has_one_verdict_and_every_task_stops(user):
+    job = user.srun(user.ranks("hangs.py", "stopped", "--culprit=3"), "--on-hang=stop")
+    assert job.wait() == 124, job.err
+    (incident,) = user.incidents()
+    assert (*gist(incident), incident["status"]) == ("hang", "process_stopped", "page", [3], "resolved")
+    assert (incident["culprits"][0]["node"], incident["labels"]["user"]) == ("n2", "nobody")
+    told = [line for line in job.err.splitlines() if "stallwatch:" in line or "HANG" in line]
+    assert {line[:2] for line in told} == {"0:"}, told
+    assert (job.err.count("in full: stallwatch incidents"), "warning" in "".join(told)) == (1, False)
+    assert [*user.rings.iterdir(), *user.folder.glob("home/stallwatch/runs/*")] == []
+
+
+@pytest.mark.thorough
+def test_crash_on_the_other_node_is_named_although_the_first_task_fails_too(user):
+    job = user.srun(user.ranks("crashes.py", "killed", "--culprit=2"))
+    assert job.wait() != 0
+    assert [gist(item) for item in user.incidents()] == [("crash", "process_died", "ticket", [2])], job.err
+
+
+@pytest.mark.thorough
+def test_of_tasks_with_jobs_of_their_own_only_the_hung_one_is_stopped_after_the_first_has_ended(user):
+    scripts = [user.ranks("healthy.py", "steady", f"--ranks=2 --seconds={seconds}", "") for seconds in (1, 25)]
+    hung = user.ranks("hangs.py", "stopped", "--ranks=2 --fault-step=150 --steps=200", "")
+    choice = f"case $SLURM_PROCID in 0) {scripts[0]};; 2) {hung};; 3) {scripts[1]};; esac"
+    own_folders = choice.replace(str(user.folder), "$(mktemp -d -p $PWD)")
+    job = user.srun(f"export STALLWATCH_JOB=task-$SLURM_PROCID; {own_folders}", "--on-hang=stop")
+    assert job.wait() == 124, job.err
+    assert [(item["job"], item["kind"]) for item in user.incidents() if item["severity"] != "info"] == [
+        ("task-2", "hang")
+    ]
+    assert [line for line in job.err.splitlines() if "Exited" in line] == [
+        "srun: error: n2: task 2: Exited with exit code 124"
+    ]
+
+
+@pytest.mark.thorough
+def test_node_that_does_not_share_the_state_directory_is_a_blind_spot_and_trains_on(user):
+    script = user.ranks("healthy.py", "steady", "--seconds=600")
+    job = user.srun(script, before="export XDG_STATE_HOME=$PWD/$SLURMD_NODENAME")
+    wait_for(lambda: "n2 is not watched" in job.err and "only 2 of the 4 ranks" in job.err, lambda: job.err)
+    assert (job.err.count("n2 is not watched"), job.popen.poll(), user.incidents()) == (1, None, [])
+
+
+def test_tasks_of_one_step_agree_and_no_other_step_does():
+    def task(**changes):
+        given = {
+            "JOB_ID": 7,
+            "STEP_ID": 0,
+            "PROCID": 0,
+            "NODEID": 0,
+            "STEP_NUM_TASKS": 4,
+            "STEP_NUM_NODES": 2,
+        } | changes
+        return Task.of({f"SLURM_{name}": str(value) for name, value in given.items()})
+
+    first, beside, away = task(), task(PROCID=1), task(PROCID=2, NODEID=1)
+    assert first.run_id == away.run_id
+    assert first.exporter == beside.exporter != away.exporter
+    assert [item.is_first for item in (first, beside, away)] == [True, False, False]
+    assert len({item.run_id for item in (first, task(JOB_ID=8), task(STEP_ID=1), task(RESTART_COUNT=1))}) == 4
+    assert task(GPUS_PER_TASK=1).exporter != task(GPUS_PER_TASK=1, PROCID=1).exporter
+    assert [item.is_alone for item in (first, task(STEP_NUM_TASKS=1), task(STEP_NUM_TASKS=""))] == [False, True, True]
+
+
+def test_only_its_user_can_read_where_the_detector_is_and_a_damaged_note_is_none(tmp_path):
+    meeting = Meeting(tmp_path, "run-1")
+    assert meeting.find() is None
+    meeting.publish(address := Address("http://10.0.0.1:1", "sesame"))
+    assert (meeting.find(), meeting.path.stat().st_mode & 0o077) == (address, 0)
+    meeting.path.write_text('{"url"')
+    assert meeting.find() is None
