@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from stallwatch.errors import StallwatchError
 
@@ -16,9 +16,9 @@ from .store.lease import TAKEOVER_SECONDS, Lease
 
 _LOOK_SECONDS = 1.0
 _ANSWER_SECONDS = 3.5
+_STUCK_SECONDS = 15.0
 _SURE_SECONDS = TAKEOVER_SECONDS - 2
 
-Result = TypeVar("Result")
 MakeService = Callable[[Database, Callable[[], bool]], Service]
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,10 @@ class Duty:
         """Takes the lease if it is free. Raises StallwatchError."""
         self._lease = lease
         self._make_service = make_service
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="lease")  # never behind the store's other work
-        self._call: Future[object] | None = None
+        self._renewer = ThreadPoolExecutor(1, thread_name_prefix="lease")
+        self._renewal: Future[bool] | None = None
+        self._ending = threading.Event()
+        self._turned_at = _now()
         self._problem: str | None = None
         self._sure_until = float("-inf")
         self._service: Service | None = self._take()
@@ -52,11 +54,12 @@ class Duty:
     async def running(self) -> AsyncIterator[None]:
         if self._service:
             self._service.start()
-        keeping = asyncio.create_task(self._keep_forever())
+        # On a thread: when a whole fleet reconnects, one turn of the event loop takes seconds.
+        threading.Thread(target=self._keep, args=(asyncio.get_running_loop(),), name="duty", daemon=True).start()
         yield
         if service := self.service:
             await service.stop()
-        keeping.cancel()
+        self._ending.set()
         if service:
             with contextlib.suppress(StallwatchError):
                 await asyncio.to_thread(self._lease.release)
@@ -76,27 +79,32 @@ class Duty:
         self._sure_until = asked_at + _SURE_SECONDS
         return service
 
-    async def _keep_forever(self) -> None:
-        while self._service is None or self._lease.can_lapse:
-            await asyncio.sleep(_LOOK_SECONDS)
+    def _keep(self, loop: asyncio.AbstractEventLoop) -> None:
+        while (self._service is None or self._lease.can_lapse) and not self._ending.wait(_LOOK_SECONDS):
             try:
-                await (self._renew(self._service) if self._service else self._stand_by())
+                loop.call_soon_threadsafe(self._note_turn)
+                if _now() - self._turned_at > _STUCK_SECONDS:
+                    continue  # a detector that answers nobody must lose its lease
+                self._renew(self._service, loop) if self._service else self._stand_by(loop)
                 self._problem = None
-            except Exception as error:  # were this task to end, the lease would never be taken or renewed again
-                if self._problem is None:
+            except Exception as error:  # were this thread to end, the lease would never be taken or renewed again
+                if self._problem is None and not self._ending.is_set():
                     log.error("the lease cannot be checked: %s", error)
                 self._problem = str(error)
 
-    async def _stand_by(self) -> None:
-        if service := await self._ask(self._take, None):
+    def _note_turn(self) -> None:
+        self._turned_at = _now()
+
+    def _stand_by(self, loop: asyncio.AbstractEventLoop) -> None:
+        if service := self._take():
             log.warning("this detector has taken over, and is now the active one")
             self._service = service
-            service.start()
+            loop.call_soon_threadsafe(service.start)
 
-    async def _renew(self, service: Service) -> None:
+    def _renew(self, service: Service, loop: asyncio.AbstractEventLoop) -> None:
         asked_at = _now()
         try:
-            is_held = await self._ask(self._lease.renew, _ANSWER_SECONDS)
+            is_held = self._renewed_in_time()
         except StallwatchError:
             if self._is_sure():
                 self._sure_until = asked_at + _SURE_SECONDS
@@ -106,13 +114,11 @@ class Duty:
         else:
             log.warning("another detector has taken over, so this one stands by")
             self._service = None
-            service.abandon()
+            loop.call_soon_threadsafe(service.abandon)
 
-    async def _ask(self, call: Callable[[], Result], seconds: float | None) -> Result:
-        if seconds is None or self._call is None or self._call.done():
-            self._call = started = self._thread.submit(call)  # type: ignore[assignment]
-            done, _ = await asyncio.wait([waited := asyncio.wrap_future(started)], timeout=seconds)
-            if done:
-                return waited.result()
-            waited.cancel()
+    def _renewed_in_time(self) -> bool:
+        if self._renewal is None or self._renewal.done():
+            self._renewal = self._renewer.submit(self._lease.renew)
+            if wait([self._renewal], _ANSWER_SECONDS).done:
+                return self._renewal.result()
         raise StallwatchError("the database does not answer")

@@ -64,6 +64,7 @@ class Engine:
         self._settings = settings
         self._restarts = RestartLog(settings.remediation.same_step_failures)
         self._memos: dict[Attempt, _Memo] = {}
+        self._departed: set[str] = set()  # exporters whose last word on their devices is yet to be judged
         self._device_failure: str | None = None
         self._requests: dict[Attempt, dict[str, StackRequest]] = {}
 
@@ -73,15 +74,29 @@ class Engine:
         self.fleet.take(batch, now - delay_seconds, now)
         if batch.devices and (node := self.fleet.hardware.of_exporter(batch.exporter)):
             self.curator.trace(node)
+        self._departed.discard(batch.exporter)
         if batch.last:
-            self.judge(now)  # `run` asks for the verdict as soon as this batch is answered
-            self.fleet.hardware.lose(batch.exporter)
+            self._departed.add(batch.exporter)
+            # `run` asks for the verdict as soon as this batch is answered.
+            if ended := [a for a in self.fleet.attempts if a.job.is_closed and batch.exporter in a.exporters]:
+                self._judge_jobs(ended, self._scene(now))
         rings = [report.ring for report in batch.ranks]
         return Reply([waiting.pop(ring) for waiting in self._requests.values() for ring in rings if ring in waiting])
 
     def judge(self, now: float) -> None:
         scene = self._scene(now)
-        for attempt in list(self.fleet.attempts):
+        self._judge_jobs(list(self.fleet.attempts), scene)
+        self._judge_devices(scene)
+        self._keep(None, scene)
+        self.curator.forget(self.casebook.cases, scene)
+        self.casebook.expire(self.fleet.attempts, now)
+        self.fleet.forget_old_exporters(now)
+        while self._departed:
+            self.fleet.hardware.lose(self._departed.pop())
+
+    def _judge_jobs(self, attempts: list[Attempt], scene: Scene) -> None:
+        now = scene.now
+        for attempt in attempts:
             job = attempt.job
             memo = self._memos.get(attempt) or self._memos.setdefault(attempt, _Memo(Investigation(job)))
             views = job.ranks.values()
@@ -104,11 +119,6 @@ class Engine:
                 self.fleet.retire(attempt)
                 del self._memos[attempt]
                 self._requests.pop(attempt, None)
-        self._judge_devices(scene)
-        self._keep(None, scene)
-        self.curator.forget(self.casebook.cases, scene)
-        self.casebook.expire(self.fleet.attempts, now)
-        self.fleet.forget_old_exporters(now)
 
     def judge_once(
         self,

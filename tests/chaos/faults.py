@@ -1,0 +1,133 @@
+"""Each fault stands inside its `with` block, and is mended at the end."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.chaos import crowds
+from tests.chaos.site import PORTS
+from tests.rigs import need, wait_for
+
+
+def detector_killed(site, dice):
+    index = site.active()
+    site.detectors[index].kill()
+    yield
+    site.detectors[index] = site.start_detector(index)
+
+
+def detector_frozen(site, dice):
+    """With PostgreSQL, for so long that the standby takes over."""
+    index = site.active()
+    site.detectors[index].popen.send_signal(signal.SIGSTOP)
+    yield
+    if site.postgres:
+        wait_for(lambda: "active" in site.roles(), site.logs)
+    site.detectors[index].popen.send_signal(signal.SIGCONT)
+
+
+def exporter_killed(site, dice):
+    index = dice.randrange(2)
+    site.exporters[index].kill()
+    yield
+    site.exporters[index] = site.start_exporter(index)
+
+
+def database_killed(site, dice):
+    site.postgres.kill()
+    yield
+    site.postgres.start()
+
+
+def disk_full(site, dice):
+    yield from _filled(site.bench.state)
+
+
+def shared_memory_full(site, dice):
+    yield from _filled(site.bench.rings)
+
+
+def partition(site, dice):
+    ports = ", ".join(str(relay.port) for relay in site.relays)
+    chain = f"type filter hook input priority 0; tcp dport {{ {ports} }} drop;"
+    subprocess.run([need("nft"), f"add table inet cut {{ chain c {{ {chain} }}; }}"], check=True)
+    yield
+    subprocess.run([need("nft"), "delete table inet cut"], check=True)
+
+
+def clock_stepped(site, dice):
+    """It stays off by an hour, until the next such fault."""
+    site.set_clock(seconds := dice.choice((-3600, 3600)))
+    yield
+    site.set_clock(-seconds)
+
+
+def batches_mangled(site, dice):
+    before = sum(relay.mangled for relay in site.relays)
+    for relay in site.relays:
+        relay.is_unruly = True
+    yield
+    wait_for(lambda: sum(relay.mangled for relay in site.relays) >= before + 10, "batches to mangle")
+    for relay in site.relays:
+        relay.is_unruly = False
+
+
+def job_suspended(site, dice):
+    """A scheduler reaches the nodes one after the other."""
+    for number in (signal.SIGSTOP, signal.SIGCONT):
+        for rank in dice.sample(site.ranks, 2):
+            rank.popen.send_signal(number)
+            time.sleep(dice.uniform(0, 0.3))
+        if number == signal.SIGSTOP:
+            yield
+
+
+def thousand_short_jobs(site, dice):
+    yield from _beside(crowds.short_jobs(site, PORTS[site.active()], f"short-{dice.getrandbits(24)}", 1000))
+
+
+def exporters_reconnecting(site, dice):
+    crowd = crowds.reconnect(site, PORTS[site.active()], f"crowd-{dice.getrandbits(24)}", 2048)
+    site.catch_up_seconds.append((yield from _beside(crowd)))
+
+
+def _beside(work):
+    with ThreadPoolExecutor(1) as apart:
+        done = apart.submit(asyncio.run, work)
+        yield
+        return done.result()
+
+
+def _filled(folder):
+    with contextlib.suppress(OSError), (folder / "filler").open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(1 << 20))
+    yield
+    (folder / "filler").unlink()
+
+
+_WEIGHTS = {
+    detector_killed: 6,
+    detector_frozen: 2,
+    exporter_killed: 4,
+    database_killed: 5,
+    disk_full: 4,
+    shared_memory_full: 2,
+    partition: 4,
+    clock_stepped: 2,
+    batches_mangled: 3,
+    job_suspended: 3,
+    thousand_short_jobs: 1,
+    exporters_reconnecting: 1,
+}
+FAULTS = {fault.__name__: contextlib.contextmanager(fault) for fault in _WEIGHTS}
+
+
+def drawn(store, count, dice):
+    """Names. Each comes once before any comes again."""
+    weights = {f.__name__: n for f, n in _WEIGHTS.items() if store == "postgres" or f is not database_killed}
+    more = dice.choices(list(weights), list(weights.values()), k=count)
+    return [*dice.sample(list(weights), len(weights)), *more][:count]

@@ -1,0 +1,140 @@
+"""Two detectors, a database, two nodes' exporters and one real job, in namespaces of their own."""
+
+import contextlib
+import json
+import struct
+import subprocess
+import sys
+from collections import Counter
+
+import httpx
+
+from stallwatch import tokens
+from stallwatch.client import DetectorClient
+from stallwatch.launcher.hooks import boot_folder
+from stallwatch.settings import Settings
+from tests import mounts
+from tests.chaos.network import Relay
+from tests.postgres import Postgres
+from tests.receivers import SECRET, Receiver
+from tests.rigs import JOBS, ROOT, STALLWATCH, Bench, need, wait_for
+from tests.schedulers import own_network
+
+ROOT_TOKEN = "the token of this site's detectors"
+PORTS = (8701, 8702)
+JOB = "bystander"
+
+
+class Site:
+    def __init__(self, stack, folder, store, seed=0):
+        stack.enter_context(own_network())
+        stack.enter_context(mounts.own_mounts())
+        self.bench, self.folder = Bench(folder), folder
+        self.refusals, self.catch_up_seconds = [], []
+        mounts.empty(self.bench.state, "64m")
+        mounts.empty(self.bench.rings, "32m")
+        self.postgres = Postgres(stack) if store == "postgres" else None
+        self.database = self.postgres.new_database() if self.postgres else ""
+        stack.callback(self.bench.close)
+        self.receiver = stack.enter_context(contextlib.closing(Receiver()))
+        urls = [f"http://127.0.0.1:{port}" for port in PORTS]
+        self.relays = [stack.enter_context(contextlib.closing(Relay(url, seed))) for url in urls]
+        self.relayed = ",".join(relay.url for relay in self.relays)
+        self.viewer = DetectorClient(",".join(urls), self.client_settings("viewer", "test"), 30)
+        self._clock = self._build_clock()
+        self.detectors = [self.start_detector(index) for index in range(2)]
+        self.exporters = [self.start_exporter(index) for index in range(2)]
+        self.ranks = []
+
+    @staticmethod
+    def client_settings(role, name):
+        return Settings(token=tokens.mint(ROOT_TOKEN, role, name))
+
+    def start_detector(self, index):
+        note = f'echo "$1 $STALLWATCH_ACTION_NODE" >> {self.folder}/actions'
+        rules = {"command": ["sh", "-c", note, "sh"], "capacity_floor": 0, "budget_seconds": 0.1, "retry_seconds": 3}
+        variables = {
+            "STALLWATCH_TOKEN": ROOT_TOKEN,
+            "STALLWATCH_DATABASE": self.database,
+            "STALLWATCH_WEBHOOK": self.receiver.url,
+            "STALLWATCH_WEBHOOK_SECRET": SECRET,
+            "STALLWATCH_REMEDIATION": json.dumps(rules),
+        }
+        flags = [f"--listen=127.0.0.1:{PORTS[index]}", f"--state-dir={self.bench.state}", "--backend=command"]
+        return self.bench.start(STALLWATCH, "detector", *flags, "--mode=auto", env=variables)
+
+    def start_exporter(self, index):
+        name = f"node-{index}"
+        own = {"STALLWATCH_TOKEN": tokens.mint(ROOT_TOKEN, "node", name), "STALLWATCH_NODE": name}
+        flags = [f"--listen=127.0.0.1:{8711 + index}", f"--detector={self.relayed}"]
+        return self.bench.start(STALLWATCH, "exporter", *flags, env=own | self.on_node(index))
+
+    def on_node(self, index):
+        (rings := self.bench.rings / str(index)).mkdir(exist_ok=True)
+        return {"STALLWATCH_RING_DIR": str(rings), **(self._clock if index else {})}
+
+    def hooked(self, index):
+        return self.on_node(index) | {"PYTHONPATH": str(boot_folder())}
+
+    def start_job(self):
+        self.ranks = self._train(lambda rank: self.hooked(rank) | {"STALLWATCH_JOB": JOB})
+        self.wait_until_whole()
+
+    def finish_job(self):
+        """Whether both ranks end well, with the weights that the same steps give with no Stallwatch."""
+        (self.folder / "finish").touch()
+        if any(rank.wait() for rank in self.ranks):
+            return False
+        steps = self.ranks[0].out.split()[0]
+        alone = self._train(lambda rank: {}, f"--steps={steps}")
+        return not any(rank.wait(600) for rank in alone) and len({rank.out for rank in (*alone, *self.ranks)}) == 1
+
+    def set_clock(self, seconds):
+        """Of node-1."""
+        with (self.folder / "offset").open("r+b") as file:
+            file.write(struct.pack("l", seconds))
+
+    def roles(self):
+        found = []
+        for port in PORTS:
+            try:
+                found.append(httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).json()["role"])
+            except httpx.HTTPError:
+                found.append("away")
+        return found
+
+    def active(self):
+        return wait_for(lambda: "active" in (roles := self.roles()) and roles, self.logs).index("active")
+
+    def wait_until_whole(self):
+        """One detector is active, the other stands by, and the job is seen."""
+        wait_for(lambda: sorted(self.roles()) == ["active", "standby"], self.logs)
+        if self.ranks:
+            wait_for(lambda: any(j.job == JOB and j.watched_ranks == 2 for j in self.viewer.status().jobs), self.logs)
+
+    def messages(self, name=None):
+        """With their ids, by which a receiver knows one that it has had."""
+        found = [(item.headers["webhook-id"], item.json) for item in self.receiver.accepted]
+        return [(key, body) for key, body in found if name in (None, subject_of(body["data"]))]
+
+    def actions(self):
+        path = self.folder / "actions"
+        return Counter(path.read_text().splitlines() if path.exists() else ())
+
+    def logs(self):
+        return "\n".join(process.err[-1500:] for process in (*self.detectors, *self.exporters, *self.ranks))
+
+    def _train(self, variables_of, *flags):
+        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(29500 + len(flags))}
+        command = [sys.executable, JOBS / "endless.py", "one_job", self.folder, *flags]
+        return [self.bench.start(*command, env=shared | {"RANK": str(rank)} | variables_of(rank)) for rank in range(2)]
+
+    def _build_clock(self):
+        (self.folder / "offset").write_bytes(struct.pack("l", 0))
+        library = self.folder / "clock.so"
+        subprocess.run([need("cc"), "-shared", "-fPIC", "-o", library, ROOT / "tests/chaos/clock.c"], check=True)
+        return {"LD_PRELOAD": str(library), "CLOCK_OFFSET_FILE": str(self.folder / "offset")}
+
+
+def subject_of(incident):
+    return incident["job"] or incident["culprits"][0]["node"]
