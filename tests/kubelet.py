@@ -51,7 +51,8 @@ class Kubelet:
         self.problems = []
         self.cgroup = None  # pods get theirs in it
         self._pods, self._started, self._ready, self._listeners, self._names = {}, set(), {}, {}, set()
-        self._numbers, self._stop, self._held = itertools.count(1), threading.Event(), []
+        self._numbers, self._spawned = itertools.count(1), []
+        self._stop, self._starting = threading.Event(), threading.Lock()
         (self.folder / "forwards").mkdir(parents=True)
         (self.folder / "pushed").touch()
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n")
@@ -94,17 +95,24 @@ class Kubelet:
         threading.Thread(target=run, daemon=True).start()
 
     def _close(self):
-        self._stop.set()
-        for process in (*self.processes.values(), *self._held):
-            process.kill()
+        with self._starting:
+            self._stop.set()
+        for process in reversed(self._spawned):
+            with contextlib.suppress(psutil.Error):  # its pod's thread has just reaped it
+                process.kill()
         for listener in list(self._listeners.values()):
             listener.shutdown(socket.SHUT_RDWR)
             listener.close()
 
+    def _spawn(self, *command):
+        with self._starting:
+            assert not self._stop.is_set()
+            self._spawned.append(Process(command, self.folder, f"process-{next(self._numbers)}", os.environ))
+            return self._spawned[-1]
+
     def _hold(self, *namespaces):
         """Returns the pid of an idle process in new namespaces."""
-        command = [*unshare(*namespaces, "--fork", "--kill-child"), "sleep", "infinity"]
-        self._held.append(process := Process(command, self.folder, f"holder-{next(self._numbers)}", os.environ))
+        process = self._spawn(*unshare(*namespaces, "--fork", "--kill-child"), "sleep", "infinity")
         return wait_for(process.descendants, "the namespaces")[0].pid
 
     def _add_node(self, node):
@@ -219,7 +227,7 @@ class Kubelet:
             enter,
         ).write_launcher(self._launcher(pod))
         command = [re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], word) for word in container["command"]]
-        process = Process([self._launcher(pod), *command], self.folder, f"log-{next(self._numbers)}", os.environ)
+        process = self._spawn(self._launcher(pod), *command)
         self.processes[pod["metadata"]["name"], container["name"]] = process
         return process
 

@@ -19,6 +19,7 @@ from tests.containers import Page, blocks
 from tests.control_plane import Kubernetes
 from tests.kubelet import CONTROLLERS, OUTSIDE, Kubelet
 from tests.postgres import Postgres
+from tests.receivers import SECRET
 from tests.rigs import ROOT, SHORT_LIMITS, child_cgroup, gist, need, wait_for
 from tests.unit.model import batch, report
 
@@ -144,6 +145,7 @@ def check_production(site, make_receiver):
         port = httpx.URL(url).port
         kubelet.forward((OUTSIDE, port), lambda port=port: [("127.0.0.1", port)])
         page.file(f"{name}.url").write_text(url.replace("127.0.0.1", OUTSIDE) + "\n")
+    page.file("webhook.key").write_text(f"{SECRET}\n")
     page.file("site.yaml").write_text(*blocks("kubernetes.md", "yaml"))
     page.shell(
         f"{need('openssl')} req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt -subj /CN=stallwatch "

@@ -90,7 +90,9 @@ def page(bench):
         yield page
 
 
-def test_page_starts_the_services_and_each_holds_only_its_own_secret(bench, page):
+@pytest.mark.parametrize("waits", ["start", "scrape"])
+@pytest.mark.thorough(but=("start",))
+def test_page_starts_the_services_and_each_holds_only_its_own_secret(bench, page, waits):
     page.run("stack up")
     engine = Engine(bench, bench.folder / "engine")
     services = engine.services
@@ -124,10 +126,9 @@ def test_page_starts_the_services_and_each_holds_only_its_own_secret(bench, page
     assert httpx.URL(source["url"]).host == "prometheus"
     api = f"http://127.0.0.1:{httpx.URL(source['url']).port}/api/v1"
     assert len(engine.get(f"{api}/rules").json()["data"]["groups"]) == 2
-    wait_for(
-        lambda: engine.get(f"{api}/query?query=stallwatch_watched_gpu_seconds_total").json()["data"]["result"],
-        engine.logs,
-    )
+    if waits == "scrape":  # the first comes after up to 20 s
+        query = f"{api}/query?query=stallwatch_watched_gpu_seconds_total"
+        wait_for(lambda: engine.get(query).json()["data"]["result"], engine.logs)
     (provider,) = yaml.safe_load(engine.inside("grafana", "sh", "-c", "cat /etc/grafana/provisioning/dashboards/*"))[
         "providers"
     ]
