@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import signal
 
+import httpx
 import psutil
 import pytest
 from msgspec.structs import replace
@@ -33,6 +34,14 @@ def explorer(bench, *flags, **options):
     process = bench.start(STALLWATCH, "explorer", "--listen", "127.0.0.1:0", *flags, **options)
     process.url = process.find(r"explorer of .* at (http\S+)")
     return process
+
+
+def handshake(url, **headers):
+    """The status of a request for the socket that carries all of a page's content."""
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+    upgrade |= {"Sec-WebSocket-Key": "A" * 22 + "==", "Sec-WebSocket-Protocol": "streamlit"}
+    with httpx.stream("GET", f"{url}/_stcore/stream", headers=upgrade | headers, trust_env=False, timeout=60) as answer:
+        return answer.status_code
 
 
 def act(tab, button, token, reason="a test"):
@@ -103,6 +112,9 @@ def test_it_is_never_green_while_blind_and_users_text_stays_text(bench, tab, mak
     listen = f"127.0.0.1:{free_port()}"
     server = explorer(bench, "--detector", f"http://{listen}")
     assert "The detector is away" in tab.open(server.url).text
+    foreign = {"Origin": "http://elsewhere.invalid"}
+    pages = ({"Origin": server.url}, foreign, foreign | {"Host": "elsewhere.invalid"})
+    assert [handshake(server.url, **headers) for headers in pages] == [101, 403, 403]
     detector = bench.detector(listen)
     assert tab.shows("No incidents yet")
     assert "No exporter reports to this detector" in tab.text

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from stallwatch.detector.access.admission import Admission, for_sender
+from stallwatch.detector.fleet import Fleet
 from stallwatch.devices.status import Fault, Grade, Symptom
 from stallwatch.messages import Ending, Network, Raised, Seat
 from stallwatch.settings import Settings
@@ -126,6 +127,16 @@ def test_runs_last_batch_ends_no_other_users_run_of_that_name(cluster):
     cluster.send(as_run([claiming(report(0, 1), job="other")]), Holder("job", "bob"))
     cluster.send(as_run([], last=True), MALLORY)
     assert sum(name.startswith("run-") for name in cluster.engine.fleet.exporters) == 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "labels"), [("slurm", {"user": "mallory"}), ("kubernetes", {"namespace": "mallory"})]
+)
+def test_jobs_token_decides_whose_job_a_scheduler_is_told_that_it_is(backend, labels):
+    claim = {"user": "ada", "namespace": "vision"}
+    sent = as_run([claiming(report(0, 1), labels=claim, seat=Seat(**claim))])
+    (admitted,) = Admission(Settings(backend=backend), Fleet()).admit(sent, MALLORY, 0.0).ranks
+    assert (admitted.identity.labels, admitted.identity.seat) == (labels, Seat(**labels))
 
 
 def test_requests_for_stacks_name_the_rings_as_their_exporter_does(cluster):
