@@ -194,7 +194,7 @@ def test_page_leads_from_an_install_to_evictions(site, make_receiver, end):
     assert site.logged("dry_run", "n1")  # the volume and the viewer's token have outlasted the upgrade
     assert not site.is_cordoned("n2")
     page.run("approve", ID=proposal)
-    assert site.is_cordoned("n2")
+    wait_for(lambda: site.is_cordoned("n2"), site.kubelet.logs)
     page.run("release", NODE="n2")
     assert not site.is_cordoned("n2")
 
