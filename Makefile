@@ -3,8 +3,9 @@ VENV ?= .venv
 # The version that the tests and figures use. The product supports 2.4 and later.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+LAUNCHERS := .launchers
 
-.PHONY: demo explore grafana test test-all test-gpu lint
+.PHONY: demo explore grafana test test-all test-gpu test-launchers lint
 
 demo: $(VENV)/.product
 	$(BIN)/stallwatch demo
@@ -22,6 +23,9 @@ test test-all: $(VENV)/.tools
 
 test-gpu: $(VENV)/.tools
 	$(BIN)/pytest -q -m gpu
+
+test-launchers: $(LAUNCHERS)/.tools
+	TEST_LAUNCHERS_PYTHON=$(LAUNCHERS)/bin/python $(BIN)/pytest -q tests/live/test_launchers.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -41,4 +45,12 @@ $(VENV)/.explorer: $(VENV)/.product
 
 $(VENV)/.tools: $(VENV)/.product
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+# Apart from $(VENV), whose packages it borrows: transformers behaves differently where these two are installed.
+$(LAUNCHERS)/.tools: $(VENV)/.tools
+	$(BIN)/python -m venv $(LAUNCHERS)
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+		> "$$($(LAUNCHERS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(LAUNCHERS)/bin/pip install --quiet "$(TORCH)" deepspeed "ray[train]"
 	touch $@

@@ -3,9 +3,10 @@
 import atexit
 import contextlib
 import functools
+import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ class _Pending:
 
     code = 0
     error: dict[str, Any] | None = None
+    settled: object = None  # the ring that has its final word
 
 
 def install_early() -> None:
@@ -30,17 +32,24 @@ def install_early() -> None:
 
     @functools.wraps(original)
     def run(self: BaseProcess) -> None:
-        try:
+        with as_whole_process():
             original(self)
-        except SystemExit as stop:
-            _note_exit(_status(stop.code), _Pending.error if stop.code else None)
-            raise
-        except BaseException as error:
-            _note_exit(1, _describe(error))
-            raise
-        _note_exit(0, None)
 
     BaseProcess.run = run  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def as_whole_process(is_final: bool = False) -> Iterator[None]:
+    """The rank ends as this block does. `is_final`: the status of the process will say nothing about it."""
+    try:
+        yield
+    except SystemExit as stop:
+        _note_exit(_status(stop.code), _Pending.error if stop.code else None, is_final)
+        raise
+    except BaseException as error:
+        _note_exit(1, _describe(error), is_final)
+        raise
+    _note_exit(0, None, is_final)
 
 
 def install(before_exit: Callable[[], None]) -> None:
@@ -73,6 +82,11 @@ def note_exception_in_flight() -> None:
         _note_exit(None, raised | {"uncaught": False})
 
 
+def note_asked_to_stop() -> None:
+    """For a launcher that asks in its own way. Readers know the status that SIGTERM gives."""
+    _note_exit(128 + signal.SIGTERM, None, is_final=True)
+
+
 def is_failing() -> bool:
     return _Pending.code != 0
 
@@ -101,7 +115,8 @@ def _describe_one(error: BaseException, locator: Locator) -> dict[str, Any]:
     return raised
 
 
-def _note_exit(code: int | None, raised: dict[str, Any] | None) -> None:
-    if state.ring:
+def _note_exit(code: int | None, raised: dict[str, Any] | None, is_final: bool = False) -> None:
+    if state.ring and state.ring is not _Pending.settled:
+        _Pending.settled = state.ring if is_final else None
         with contextlib.suppress(Exception):
-            state.ring.note(exit={"time": time.monotonic(), "code": code, "raised": raised})
+            state.ring.note(exit={"time": time.monotonic(), "code": code, "raised": raised, "final": is_final})

@@ -35,8 +35,10 @@ def library_roots() -> list[str]:
 
 
 def user_roots() -> list[str]:
-    """The script is the user's, wherever it is installed."""
+    """The script is the user's, wherever it is installed, unless it is Ray's worker."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if script and (ray := getattr(sys.modules.get("ray"), "__file__", None)) and script.startswith(_folder(ray)):
+        script = None
     return ["<string>", "<stdin>", *([script] if script else [])]
 
 

@@ -11,6 +11,8 @@ import torch
 
 from stallwatch import ring
 
+from . import ray_train
+
 _LABELS = {"cluster": "SLURM_CLUSTER_NAME", "account": "SLURM_JOB_ACCOUNT"}
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", ring.RESTARTS_VARIABLE, "TORCHELASTIC_RESTART_COUNT")
 _MAX_NAME = 120
@@ -21,6 +23,7 @@ def identify(rank: int, world_size: int, init_method: str | None) -> dict[str, A
     host, port = _meeting_point(init_method)
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     given = _variable("STALLWATCH_JOB") or _variable("SLURM_JOB_ID") or (run_id if run_id != "none" else None)
+    given = given or ray_train.run_name()
     address = f"{host}:{port}" if port else host
     seat = _seat()
     labels = {label: _variable(name) for label, name in _LABELS.items()} | {"namespace": seat["namespace"]}

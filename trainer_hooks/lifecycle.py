@@ -10,7 +10,6 @@ import re
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -21,7 +20,7 @@ import torch.distributed as dist
 from stallwatch import ring
 from stallwatch.ring import Lane
 
-from . import cuda, dispatcher, exits, frames, guard, imports, nccl, patching, pauses, self_test, waits
+from . import cuda, dispatcher, exits, frames, guard, imports, nccl, patching, pauses, ray_train, self_test, waits
 from .flight_recorder import FlightRecorder
 from .groups import Group, title_of
 from .guard import state, tell
@@ -41,6 +40,7 @@ _OPTIONAL_HOOKS: dict[str, Callable[[], None]] = {
     "loader waits": pauses.install_loader,
     "garbage collection": pauses.install_gc,
     "CUDA graphs and streams": cuda.install,
+    "Ray Train's thread and barriers": lambda: ray_train.install(on_start=_identify_again, on_stop=_stop_heartbeat),
 }
 
 
@@ -192,16 +192,6 @@ def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str
         return None  # a wrong call, which torch is about to refuse
 
 
-@contextmanager
-def _counted(operations: list[Operation] | None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        tell(Recorder.failed, operations or [])
-        raise
-    tell(Recorder.waited, operations or [])
-
-
 def _issue(recorder: Recorder, group: Group | None, lane: str, name: str) -> list[Operation]:
     operation = group and recorder.issue(group.channel(lane), recorder.ring.text(name))
     return [operation] if operation else []
@@ -231,7 +221,7 @@ def _rendezvous(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
         meetings = original(url, rank, world_size, **kwargs)
-        with _counted(_safely(lambda: announce(url, rank, world_size, kwargs.get("timeout")))):
+        with waits.counted(_safely(lambda: announce(url, rank, world_size, kwargs.get("timeout")))):
             first = next(meetings)
         yield first
         yield from meetings
@@ -255,7 +245,7 @@ def _make_group(original: Callable[..., Any]) -> Callable[..., Any]:
         return _issue(recorder, group, Lane.MAKE, ring.MAKE_GROUP if members else ring.MAKE_WORLD)
 
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
-        with _counted(_safely(lambda: announce(_arguments(original, args, kwargs)))):
+        with waits.counted(_safely(lambda: announce(_arguments(original, args, kwargs)))):
             result = original(*args, **kwargs)
         if state.recorder is None and not dist.is_initialized():  # MPI tells the rank only now
             _safely(lambda: _begin(result[0].rank(), result[0].size(), None))
@@ -282,7 +272,7 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
         return operations
 
     def destroy_process_group(group: Any = None) -> Any:
-        with _counted(tell(announce, group)):
+        with waits.counted(tell(announce, group)):
             return original(group)
 
     return destroy_process_group

@@ -183,7 +183,7 @@ class Recorder:
     # Scopes: calls, such as `backward`, that wait in C++ for what was issued inside them
 
     def begin_scope(self, is_backward: bool) -> bool:
-        if get_ident() != self.training_thread and (self._scope_depth or not self._adopt_thread()):
+        if get_ident() != self.training_thread and (self._scope_depth or not self.adopt_thread()):
             return False
         if is_backward and not self._scope_depth:
             if self.steps.at_backward():
@@ -222,11 +222,11 @@ class Recorder:
     # Steps and spans
 
     def optimizer_stepped(self, optimizer: int) -> None:
-        on_training_thread = get_ident() == self.training_thread or self._scope_depth or self._adopt_thread()
+        on_training_thread = get_ident() == self.training_thread or self._scope_depth or self.adopt_thread()
         if on_training_thread and self.steps.at_optimizer_step(optimizer):
             self._boundary()
 
-    def _adopt_thread(self) -> bool:
+    def adopt_thread(self) -> bool:
         """Some frameworks make the groups on one thread and train on another."""
         if self.steps.source > StepSource.REPEAT and self.steps.started:
             return False

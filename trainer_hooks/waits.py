@@ -1,6 +1,7 @@
 """The places where a rank waits for operations that it issued earlier."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .guard import tell
+from .operations import Operation
 from .patching import is_being_traced, wrap
 from .pauses import count_input
 from .recorder import Recorder
@@ -35,6 +37,17 @@ def install_ddp() -> None:
     wrap(dist, "_broadcast_coalesced", _scope)
     wrap(dist, "_verify_params_across_processes", _scope)
     wrap(DistributedDataParallel, "_pre_forward", partial(_scope, takes_input=True))
+
+
+@contextmanager
+def counted(operations: list[Operation] | None) -> Iterator[None]:
+    """For a call that blocks until these operations, just issued, are done."""
+    try:
+        yield
+    except BaseException:
+        tell(Recorder.failed, operations or [])
+        raise
+    tell(Recorder.waited, operations or [])
 
 
 def _is_native(method: Any) -> bool:
