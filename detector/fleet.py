@@ -66,6 +66,8 @@ class Fleet:
                 attempt.exporters.add(batch.exporter)
                 attempt.job.update(report, taken_at)
                 attempt.job.ranks[report.identity.rank].exporter = batch.exporter
+                if batch.was_suspended:
+                    attempt.job.resumed_at = max(attempt.job.resumed_at, taken_at)
         if batch.last:
             del self.exporters[batch.exporter]
             for attempt in self.attempts:

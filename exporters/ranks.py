@@ -126,7 +126,7 @@ class Ranks:
             spots.append(f"{count} ring(s) are not read: the limits are {MAX_RINGS}, and {_RINGS_PER_USER} for a user")
         if self._oversized:
             spots.append(f"{self._oversized} rank(s) are not reported: they do not fit into a batch")
-        return [*spots, *filter(None, (self._folder.problem, self._containers and self._containers.problem))]
+        return spots + [part.problem for part in (self._folder, self._containers) if part and part.problem]
 
     def request_stacks(self, request: StackRequest) -> None:
         if rank := self.watched.get(request.ring):

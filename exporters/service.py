@@ -20,6 +20,7 @@ _EMPTY_BATCH_SECONDS = 2.0
 _DISCOVERY_SECONDS = 0.125  # short, so that a rank that dies at once is still seen dying
 _AFTER_DEATH_SECONDS = 0.1  # the deaths that follow one are timed before any work is done on it
 _FLUSH_SECONDS = 15.0
+_SUSPENDED_SECONDS = 5.0
 
 
 class Exporter:
@@ -33,6 +34,7 @@ class Exporter:
         self._sender = sender
         self._life = secrets.token_hex(4)
         self._numbers = itertools.count(1)
+        self._reported_at: float | None = None
 
     def run(self) -> None:
         reported_at, due = 0.0, 0.0
@@ -61,7 +63,8 @@ class Exporter:
             number, blind_spots = next(self._numbers), self._ranks.blind_spots()
             reports, devices = [self._with_transport(report) for report in reports], self._node.devices(taken_at)
             head = (BATCH_VERSION, self._name, self._node_name, self._life, number)
-            batch = Batch(*head, reports, blind_spots, last, devices)
+            was_suspended = not devices.is_site and taken_at - (self._reported_at or taken_at) > _SUSPENDED_SECONDS
+            batch, self._reported_at = Batch(*head, reports, blind_spots, last, devices, was_suspended), taken_at
             self._sender.send(msgspec.msgpack.encode(batch), taken_at, _gist(reports, devices))
 
     def _with_transport(self, report: RankReport) -> RankReport:

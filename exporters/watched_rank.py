@@ -240,7 +240,8 @@ class WatchedRank:
         )
 
     def _ending(self, now: float, cancelled_at: float | None) -> Ending | None:
-        notes, status = self.reader.notes, self._status
+        notes = self.reader.notes
+        status = None if notes.exit_is_final else self._status
         times = [moment for moment in (notes.exit_time, self.gone_at) if moment is not None]
         if not times:
             return None
@@ -254,7 +255,7 @@ class WatchedRank:
             exit_code=exit_code,
             signal=os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
             raised=notes.raised if notes.raised and (notes.raised.uncaught or exit_code != 0) else None,
-            oom_killed=self._oom_killed,
+            oom_killed=self._oom_killed and not notes.exit_is_final,
             cancelled=self._was_cancelled or was_moved,
         )
 

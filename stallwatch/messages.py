@@ -274,6 +274,7 @@ class Batch(Struct, frozen=True):
     blind_spots: list[Text] = []
     last: bool = False  # its `run` has ended, so its silence will mean nothing
     devices: Devices | None = None
+    was_suspended: bool = False  # a `run`'s exporter has just stood still, as it does when its job is suspended
 
 
 def run_of(exporter: str) -> str:

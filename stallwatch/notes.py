@@ -17,6 +17,7 @@ class _Exit(msgspec.Struct):
     time: Seconds
     code: Count | None = None
     raised: Raised | None = None
+    final: bool = False  # the process's own status will say nothing about the rank
 
 
 class NcclNote(msgspec.Struct, frozen=True):
@@ -66,6 +67,7 @@ class Notes:
         self.channel_keys: dict[int, str] = {}
         self.exit_time: float | None = None
         self.exit_code: int | None = None
+        self.exit_is_final = False
         self.raised: Raised | None = None
         self.blind_spots: list[str] = []
         self.recording = True
@@ -108,7 +110,7 @@ class Notes:
         if note.raised and not (self.raised and self.raised.uncaught):
             self.raised = note.raised
         if note.code is not None:
-            self.exit_code = note.code & 0xFF
+            self.exit_code, self.exit_is_final = note.code & 0xFF, note.final
             if self.exit_time is None:
                 self.exit_time = note.time
 

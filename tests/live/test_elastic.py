@@ -83,6 +83,8 @@ def test_slow_node_is_replaced_by_the_spare_and_no_step_is_lost(elastic, bench):
     logged(bench, "The job runs again, on node-0, node-1, node-3.", elastic.log)
     assert [run.popen.poll() for run in elastic.runs] == [None, None, 75, None]
     assert (elastic.job.has_lost_no_step(), len(elastic.job.starts())) == (True, 2)
+    put(elastic.job.folder / "finish-at", str(len(elastic.job.steps()) + 60))
+    assert [run.wait() for run in elastic.runs] == [0, 0, 75, 0], elastic.log()
 
 
 @pytest.mark.thorough

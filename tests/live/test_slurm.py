@@ -54,7 +54,8 @@ def test_job_on_a_hot_gpu_is_saved_and_requeued_onto_the_spare(slurm, bench, mak
     assert gist(incident) == ("straggler", "thermal", "page", [1])
     assert slurm.node("n2") == (True, f"stallwatch: thermal, incident {incident['id']}")
     assert (job.has_lost_no_step(), len(job.starts())) == (True, 2)
-    assert bench.stallwatch("release", "n2", "--detector", detector.url).wait() == 0
+    operator = {"STALLWATCH_TOKEN_FILE": str(bench.state / "operator.token")}
+    assert bench.stallwatch("release", "n2", "--detector", detector.url, env=operator).wait() == 0
     assert not slurm.node("n2")[0]
 
 

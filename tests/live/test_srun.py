@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from stallwatch.launcher.meeting import Address, Meeting
 from stallwatch.launcher.task import Task
 from tests import mounts
-from tests.rigs import JOBS, SHORT_LIMITS, STALLWATCH, Bench, gist, need, wait_for
+from tests.rigs import JOBS, SHORT_LIMITS, STALLWATCH, Bench, alarms, gist, need, wait_for
 from tests.schedulers import Slurm
 
 AS_RANK = "RANK=$SLURM_PROCID WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
@@ -88,6 +89,17 @@ def test_node_that_does_not_share_the_state_directory_is_a_blind_spot_and_trains
     job = user.srun(script, before="export XDG_STATE_HOME=$PWD/$SLURMD_NODENAME")
     wait_for(lambda: "n2 is not watched" in job.err and "only 2 of the 4 ranks" in job.err, lambda: job.err)
     assert (job.err.count("n2 is not watched"), job.popen.poll(), user.incidents()) == (1, None, [])
+
+
+@pytest.mark.thorough
+def test_job_that_slurm_suspends_with_its_exporters_and_detector_goes_on(user):
+    job = user.srun(user.ranks("healthy.py", "steady", "--steps=300"), "--on-hang=stop")
+    job.find("(watching 4 ranks)")
+    user.slurm.call("scontrol", "suspend", "1")
+    resume_at = time.monotonic() + 15  # the fault itself: longer than every limit
+    wait_for(lambda: time.monotonic() > resume_at and user.slurm.job("1", "State") == ["SUSPENDED"], "the pause")
+    user.slurm.call("scontrol", "resume", "1")
+    assert (job.wait(), alarms(user.incidents())) == (0, []), job.err
 
 
 def test_tasks_of_one_step_agree_and_no_other_step_does():

@@ -5,9 +5,11 @@ import signal
 import pytest
 
 from stallwatch.detector.analysis import find_stop
+from stallwatch.detector.engine import Engine
 from stallwatch.messages import Ending, Phase, Raised
+from stallwatch.settings import Settings
 from stallwatch.thresholds import Thresholds
-from tests.unit.model import job_of, report, waiting
+from tests.unit.model import batch, job_of, report, waiting
 
 
 def judge(reports, now=0.0):
@@ -164,3 +166,14 @@ def test_rank_that_exited_cleanly_is_a_culprit_only_if_somebody_waits_on_it():
     done = report(1, 3, idle=30, ending=Ending(30, 30, 0))
     assert judge([report(0, 3, idle=100), done, report(2, 3, idle=100)]) is None
     assert judge([waiting(0, 3, 30), done, waiting(2, 3, 30)]).cause == "exited_early"
+
+
+@pytest.mark.parametrize("was_suspended", [True, False])
+def test_node_that_its_scheduler_resumes_first_has_not_waited_for_the_others_all_that_time(was_suspended):
+    """A `run`'s exporter is suspended with its ranks, so nobody sees them stopped."""
+    engine = Engine(Settings())
+    for rank in range(2):
+        engine.take(batch([report(rank, 2)], f"run-1-n{rank}"), 0.0, 1000.0)
+    engine.take(batch([waiting(0, 2, 600)], "run-1-n0", was_suspended=was_suspended), 0.0, 1600.0)
+    engine.judge(1600.2)
+    assert [item.severity for item in engine.incidents()] == ([] if was_suspended else ["page"])

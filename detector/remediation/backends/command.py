@@ -1,10 +1,12 @@
 """A site's own program. It gets the step as its last argument and the incident as JSON on standard input."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import msgspec
@@ -16,6 +18,7 @@ from stallwatch.settings import Settings, without_secrets
 from ..records import Intervention
 from .base import BackendError, Cordon, Stop
 
+_RECEIPT_SECONDS = 30 * 86400.0  # far longer than any step is tried again
 _ONCE = str(Path(__file__).with_name("once.py"))
 
 
@@ -58,6 +61,7 @@ class SiteCommand:
         key = f"{work.id}-{int(work.began_at or 0)}-{step}-{work.nodes.index(node) if node else 0}"
         try:
             self._receipts.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._remove_old_receipts()
             with tempfile.TemporaryFile(dir=self._receipts) as incident:  # a pipe would be cut if we were killed
                 incident.write(msgspec.json.encode(work.incident) + b"\n")
                 incident.seek(0)
@@ -74,3 +78,9 @@ class SiteCommand:
             raise BackendError(f"{self._command[0]} cannot be run: {error}") from error
         if done.returncode:
             raise BackendError(f"`{self._command[0]} {step}` {' '.join(done.stdout.split())}")
+
+    def _remove_old_receipts(self) -> None:
+        for receipt in self._receipts.iterdir():
+            with contextlib.suppress(OSError):
+                if time.time() - receipt.stat().st_mtime > _RECEIPT_SECONDS:
+                    receipt.unlink()
