@@ -1,0 +1,1 @@
+"""How often the detector is right about simulated jobs, beside three plain methods."""

@@ -1,0 +1,117 @@
+"""One run: a simulated job before the real detector and the baselines. The truth is used only to end it."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benchmarks.simulator.job import Job
+from benchmarks.simulator.layout import layouts
+from benchmarks.simulator.truth import Kind, Truth
+from stallwatch.detector.engine import Engine
+from stallwatch.incident import EVICTIONS, Incident
+from stallwatch.settings import Settings
+
+from .baselines import Baselines
+
+STALLWATCH = "Stallwatch"
+_AFTER_ALARM_SECONDS = 70.0  # for a verdict to change, and for the baselines' time-out
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Kind
+    world: int
+    seed: int
+    noise: float | None = None
+    seconds: float | None = None  # to watch, in place of what the kind asks
+
+
+@dataclass(frozen=True)
+class Verdict:
+    time: float
+    step: int
+    ranks: frozenset[int]
+    nodes: frozenset[int]
+    cause: str = ""
+    pages: bool = False
+    evicts: bool = False
+    summary: str = ""
+
+
+@dataclass
+class Outcome:
+    name: str
+    world: int
+    per_node: int
+    seed: int
+    truth: Truth
+    onset: float
+    onset_step: int = 0
+    seconds: float = 0.0
+    # By method, then by incident: each of its verdicts that was a ticket or a page.
+    alarms: dict[str, dict[str, list[Verdict]]] = field(default_factory=dict)
+
+
+def stage(plan: Plan, is_recorded: bool | None = None) -> tuple[Job, Truth, float]:
+    """The job, what is to happen to it, and when."""
+    kind = plan.kind
+    random = np.random.default_rng([plan.seed, plan.world, zlib.crc32(kind.name.encode())])
+    fitting = [layout for layout in layouts(plan.world) if not kind.needs or getattr(layout, kind.needs) > 1]
+    layout, step_seconds = fitting[random.integers(len(fitting))], kind.step_seconds or random.uniform(0.8, 2.5)
+    job = Job(layout, int(random.integers(2**63)), step_seconds, plan.noise, is_recorded)
+    onset = random.uniform(60, 90) * step_seconds
+    truth = kind.arrange(job, onset, int(random.integers(plan.world)))
+    return job, truth, 0.0 if truth.from_start else onset
+
+
+def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
+    job, truth, onset = stage(plan, is_recorded)
+    outcome = Outcome(plan.kind.name, plan.world, job.layout.per_node, plan.seed, truth, onset)
+    engine, baselines = Engine(Settings.model_construct()), Baselines()  # the defaults, in any shell
+    told = outcome.alarms[STALLWATCH] = {}
+    while not _is_over(plan, job, outcome):
+        for delay, batch in job.tick():
+            engine.take(batch, delay, job.now)
+            baselines.take(batch)
+        engine.judge(job.now)
+        baselines.judge(job.now)
+        outcome.onset_step = job.steps_done if job.now <= onset else outcome.onset_step
+        for incident in engine.incidents():
+            if incident.severity != "info":
+                verdict, earlier = _verdict(incident, job), told.setdefault(incident.id, [])
+                earlier += [verdict] if not earlier or _gist(earlier[-1]) != _gist(verdict) else []
+    if engine.errors:
+        raise RuntimeError(f"the detector failed on {plan}: {dict(engine.errors)}")
+    for method, (time, ranks) in baselines.alarms.items():
+        nodes = frozenset(rank // outcome.per_node for rank in ranks)
+        outcome.alarms[method] = {method: [Verdict(time, 0, frozenset(ranks), nodes, pages=True)]}
+    outcome.seconds = job.now
+    return outcome
+
+
+def _is_over(plan: Plan, job: Job, outcome: Outcome) -> bool:
+    truth, elapsed = outcome.truth, job.now - outcome.onset
+    if plan.seconds:
+        return job.now >= plan.seconds
+    firsts = [verdicts[0].time for verdicts in outcome.alarms[STALLWATCH].values() if verdicts[0].time > outcome.onset]
+    if truth.is_fault and firsts and elapsed >= _AFTER_ALARM_SECONDS and job.now >= min(firsts) + 20:
+        return True
+    return elapsed >= truth.seconds and job.steps_done - outcome.onset_step >= truth.steps
+
+
+def _verdict(incident: Incident, job: Job) -> Verdict:
+    return Verdict(
+        job.now,
+        job.steps_done,
+        frozenset(culprit.rank for culprit in incident.culprits if culprit.rank is not None),
+        frozenset(int(name.removeprefix("node-")) for name in incident.nodes),
+        incident.cause,
+        incident.severity == "page",
+        incident.action in EVICTIONS,
+        incident.summary,
+    )
+
+
+def _gist(verdict: Verdict) -> tuple[object, ...]:
+    return verdict.ranks, verdict.nodes, verdict.cause, verdict.pages, verdict.evicts

@@ -1,0 +1,33 @@
+"""What both ways of making a rank's report share."""
+
+from typing import Final
+
+from stallwatch.messages import Activity, Frontier, StepSummary
+
+from .layout import Call
+from .timing import Load, Step
+
+DTYPE: Final = "bfloat16"
+LOCATION: Final = "train.py:1"
+PHASE: Final = "evaluation"
+PHASE_SECONDS: Final = 3600.0
+INPUT_ELEMENTS: Final = 32768
+
+Sight = tuple[Frontier, Activity, list[StepSummary]]
+
+
+def size_of(call: Call, load: Load, rank: int) -> int:
+    return int(call.size * load.routed[rank]) if call.axis == "expert" else call.size
+
+
+def host_state(step: Step, rank: int, now: float) -> tuple[str | None, float, float]:
+    """What keeps the host from queueing work, when its side thread last ran, and when its stack last moved."""
+    load, begin, launch = step.load, float(step.begin[rank]), float(step.launch[rank])
+    if now >= launch:
+        return None, now, launch
+    loads_at = begin + float(load.pause[rank])
+    if now >= loads_at:
+        collects_at = loads_at + float(load.loader[rank])
+        return ("loader", now, loads_at) if now < collects_at else ("gc", collects_at, collects_at)
+    kind = load.pause_kind
+    return kind, begin if kind == "gil" else now, begin if kind in ("lock", "gil") else now
