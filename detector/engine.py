@@ -9,9 +9,10 @@ from msgspec.structs import replace as replace_fields
 
 from stallwatch import wording
 from stallwatch.incident import Incident, JobStatus, Status
-from stallwatch.messages import Batch, Reply, RunNews, StackRequest, run_of
+from stallwatch.messages import BATCH_SECONDS, Batch, Reply, RunNews, StackRequest, run_of
 from stallwatch.settings import Settings
 
+from . import pace
 from .analysis import (
     Finding,
     Hardware,
@@ -19,6 +20,7 @@ from .analysis import (
     JobState,
     Scene,
     find_device_faults,
+    is_cancelled,
     is_settling,
     policy,
     stacks_wanted,
@@ -47,6 +49,7 @@ class _Memo:
     asked_at: float = float("-inf")
     failure: str | None = None
     judged_at: float | None = None
+    searched_at: float = float("-inf")
 
 
 class Engine:
@@ -58,12 +61,15 @@ class Engine:
         self.errors: Counter[str] = Counter()
         self.watched_gpu_seconds = 0.0
         self.limits = settings.thresholds
+        self.batch_seconds = BATCH_SECONDS
         self.survey = Survey(self.fleet, self.limits)
         self.stopping: set[str] = set()  # the rings of jobs that remediation is ending
         self.signalled: set[str] = set()
         self._settings = settings
         self._restarts = RestartLog(settings.remediation.same_step_failures)
         self._memos: dict[Attempt, _Memo] = {}
+        self._searches = pace.SearchBudget()
+        self._slowest_pace = (BATCH_SECONDS, float("-inf"))  # that an exporter may still keep, and until when
         self._departed: set[str] = set()  # exporters whose last word on their devices is yet to be judged
         self._device_failure: str | None = None
         self._requests: dict[Attempt, dict[str, StackRequest]] = {}
@@ -81,9 +87,12 @@ class Engine:
             if ended := [a for a in self.fleet.attempts if a.job.is_closed and batch.exporter in a.exporters]:
                 self._judge_jobs(ended, self._scene(now))
         rings = [report.ring for report in batch.ranks]
-        return Reply([waiting.pop(ring) for waiting in self._requests.values() for ring in rings if ring in waiting])
+        requests = [waiting.pop(ring) for waiting in self._requests.values() for ring in rings if ring in waiting]
+        return Reply(requests, batch_seconds=self.batch_seconds)
 
     def judge(self, now: float) -> None:
+        self._set_pace(now)
+        self._grant_searches(now)
         scene = self._scene(now)
         self._judge_jobs(list(self.fleet.attempts), scene)
         self._judge_devices(scene)
@@ -94,14 +103,29 @@ class Engine:
         while self._departed:
             self.fleet.hardware.lose(self._departed.pop())
 
+    def _set_pace(self, now: float) -> None:
+        self.batch_seconds, (slowest, until) = pace.batch_seconds(len(self.fleet.exporters)), self._slowest_pace
+        if self.batch_seconds >= slowest or now > until:
+            self._slowest_pace = (self.batch_seconds, now + self.limits.silent_seconds)
+            if self.batch_seconds != slowest:
+                self.limits = self.survey.limits = pace.with_patience(self._settings.thresholds, self.batch_seconds)
+
+    def _grant_searches(self, now: float) -> None:
+        for attempt in sorted(self.fleet.attempts, key=lambda attempt: self._memo(attempt).searched_at):
+            if self._searches.allows(attempt.job, now):
+                self._memo(attempt).searched_at = now
+
+    def _memo(self, attempt: Attempt) -> _Memo:
+        return self._memos.get(attempt) or self._memos.setdefault(attempt, _Memo(Investigation(attempt.job)))
+
     def _judge_jobs(self, attempts: list[Attempt], scene: Scene) -> None:
         now = scene.now
         for attempt in attempts:
-            job = attempt.job
-            memo = self._memos.get(attempt) or self._memos.setdefault(attempt, _Memo(Investigation(job)))
+            job, memo = attempt.job, self._memo(attempt)
             views = job.ranks.values()
-            last_end = max((view.gone_at or now for view in views), default=float("-inf"))
-            job.is_closed |= attempt.is_over and now - last_end > 2 * self.limits.settle_seconds
+            if attempt.is_over:
+                last_end = max((view.gone_at or now for view in views), default=float("-inf"))
+                job.is_closed |= now - last_end > 2 * self.limits.settle_seconds
             if views:
                 try:
                     self._judge(attempt, memo, scene)
@@ -112,7 +136,7 @@ class Engine:
                         log.exception("the analysis of %r failed", job.name)
                     memo.failure = f"its analysis failed: {type(error).__name__}: {error}"
                 self._keep(attempt, scene)
-            if job.is_closed or now - max(view.seen_at for view in views) > _GIVE_UP_SECONDS:
+            if job.is_closed or all(now - view.seen_at > _GIVE_UP_SECONDS for view in views):
                 self.survey.remember(attempt, list(self.casebook.cases.values()), now)
                 self._restarts.forget(attempt)
                 self.casebook.close(attempt, now)
@@ -135,7 +159,7 @@ class Engine:
         scene = self._scene(now)
         if subject:
             attempt = self.fleet.attempts[0]
-            self._memos[attempt] = _Memo(subject)
+            self._memos[attempt] = _Memo(subject, searched_at=now)
             self._restarts.recall(attempt, failures, now)
             self._judge(attempt, self._memos[attempt], scene)
             self._keep(attempt, scene)
@@ -190,10 +214,10 @@ class Engine:
     def _judge(self, attempt: Attempt, memo: _Memo, scene: Scene) -> None:
         job, limits, now = attempt.job, self.limits, scene.now
         stop = self._stop(attempt, memo, scene)
-        is_silent = any(job.is_silent(view, now, limits.silent_seconds) for view in job.ranks.values())
+        is_silent = bool(job.silent_views(now, limits.silent_seconds))
         # A job that is ending has not recovered: its incidents are resolved when it is over.
-        is_ending = is_settling(job, now, limits) or any(v.ending and v.ending.cancelled for v in job.ranks.values())
-        others = [] if is_silent else memo.investigation.others(scene)
+        is_ending = is_settling(job, now, limits) or is_cancelled(job)
+        others = [] if is_silent else memo.investigation.others(scene, memo.searched_at == now or job.is_closed)
         findings = [*([stop] if stop else []), *(policy.apply(found, job, self._settings) for found in others)]
         if stop and (stop.while_ending or (stop.severity != "info" and stop.action != "none")):
             attempt.trouble = "failed" if stop.kind == "crash" else "hung"

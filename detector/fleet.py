@@ -64,8 +64,7 @@ class Fleet:
             if report.ring not in self._retired:
                 attempt = self._attempt_of(report, taken_at)
                 attempt.exporters.add(batch.exporter)
-                attempt.job.update(report, taken_at)
-                attempt.job.ranks[report.identity.rank].exporter = batch.exporter
+                attempt.job.update(report, taken_at).exporter = batch.exporter
                 if batch.was_suspended:
                     attempt.job.resumed_at = max(attempt.job.resumed_at, taken_at)
         if batch.last:

@@ -10,7 +10,7 @@ from stallwatch.overview import JobPhase, JobRow, LateRank, NodeRow, NodeState
 from stallwatch.thresholds import Thresholds
 
 from .analysis import JobState
-from .analysis.roles import Roles
+from .analysis.roles import roles_of
 from .fleet import Attempt, Fleet
 
 _LATEST = 3
@@ -39,7 +39,7 @@ def job_row(attempt: Attempt, now: float, limits: Thresholds) -> JobRow:
 
 def _latest(job: JobState, step_seconds: float) -> list[LateRank]:
     late = []
-    for role in Roles(job).members:
+    for role in roles_of(job).members:
         own = {rank: seconds for rank in role if (seconds := job.ranks[rank].own_seconds) is not None}
         usual = statistics.median_low(own.values()) if own else 0.0
         late += [

@@ -15,6 +15,7 @@ from stallwatch.messages import Batch, Reply, RunNews, run_of
 from stallwatch.overview import JobRow, Overview
 from stallwatch.settings import Settings
 
+from . import pace
 from .access.admission import Admission
 from .engine import Engine
 from .keeper import Keeper
@@ -27,7 +28,6 @@ from .remediation.remediator import Remediator
 from .remediation.situation import Situation
 from .store import FROM_FILES, Database, EvidenceStore, ExhibitStore, IncidentStore, LedgerStore, bulletins, retention
 
-_JUDGE_SECONDS = 0.2
 _LAST_STEPS = 10
 _BULLETIN_SECONDS = 2.0
 _PRUNE_SECONDS = 600.0
@@ -97,7 +97,10 @@ class Service:
                 self._problems.pop("analysis", None)
             except Exception as error:  # were this task to end, the API would go on answering "no incidents"
                 self._note_problem("analysis", f"the detector cannot judge: {type(error).__name__}: {error}")
-            await asyncio.sleep(_JUDGE_SECONDS)
+            await asyncio.sleep(self._look_seconds())
+
+    def _look_seconds(self) -> float:
+        return pace.look_seconds(attempt.job for attempt in self.engine.fleet.attempts)
 
     def _judge(self) -> None:
         self.engine.judge(time.monotonic())
@@ -117,7 +120,9 @@ class Service:
     async def act_forever(self) -> None:
         while True:
             has_changed = await asyncio.shield(self.act())  # a step that has begun is finished and recorded
-            await asyncio.sleep(0.01 if has_changed else _JUDGE_SECONDS * (10 if "actions" in self._problems else 1))
+            await asyncio.sleep(
+                0.01 if has_changed else self._look_seconds() * (10 if "actions" in self._problems else 1)
+            )
 
     async def act(self) -> bool:
         async with self._acting:
@@ -141,7 +146,7 @@ class Service:
     async def save_forever(self) -> None:
         while True:
             await self.save()
-            await asyncio.sleep(_JUDGE_SECONDS * (10 if "store" in self._problems else 1))
+            await asyncio.sleep(pace.LOOK_SECONDS * (10 if "store" in self._problems else 1))
 
     def _save_now(self) -> None:
         """A delivery that a killed detector had not recorded is made again, so the gap is kept short."""

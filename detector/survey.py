@@ -22,7 +22,7 @@ _WARM_MULTIPLE = 3.0  # of `silent_seconds`
 class Survey:
     def __init__(self, fleet: Fleet, limits: Thresholds) -> None:
         self._fleet = fleet
-        self._limits = limits
+        self.limits = limits
         self._began_at: float | None = None
         self._past: deque[tuple[float, float, JobFacts]] = deque(maxlen=_PAST_JOBS)
 
@@ -49,7 +49,7 @@ class Survey:
             if attempt.job.ranks and (wants_all or attempt.job.name in names or attempt.exporters & runs):
                 jobs.append((attempt.began_at, self._facts(attempt, still_open, now)))
         nodes = {*hardware.nodes, *(node for _, job in jobs for node in job.nodes)}
-        is_warm = now - self._began_at >= _WARM_MULTIPLE * self._limits.silent_seconds
+        is_warm = now - self._began_at >= _WARM_MULTIPLE * self.limits.silent_seconds
         return Situation(verdicts, [job for _, job in sorted(jobs, key=lambda pair: pair[0])], nodes, homes, is_warm)
 
     def _verdict(self, case: Case, now: float) -> Verdict:
@@ -65,7 +65,7 @@ class Survey:
             for uuid in [bare_uuid(culprit.gpu_uuid)]
             for node in nodes.values()
             if uuid in node.gpus and node.name not in blamed
-            if node.has_site_exporter and now - node.seen_at <= self._limits.silent_seconds
+            if node.has_site_exporter and now - node.seen_at <= self.limits.silent_seconds
         )
         return Verdict(incident, sorted(case.exporters), case.is_current(now, _CURRENT_SECONDS), is_hearsay, disputed)
 
@@ -102,7 +102,7 @@ class Survey:
         if job.is_closed:
             return "ended"
         is_ending = any(view.ending for view in job.ranks.values())
-        return "blind" if is_ending or job.unseen_ranks(now, self._limits.silent_seconds) else "moving"
+        return "blind" if is_ending or job.unseen_ranks(now, self.limits.silent_seconds) else "moving"
 
 
 def _node_of(view: RankView, hardware: Hardware) -> str:

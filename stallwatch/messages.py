@@ -1,12 +1,15 @@
 """What exporters and the detector say to each other, as MessagePack.
 
 Clocks differ between nodes, so no message holds a time: `age` is seconds before the batch was taken.
+Messages form no cycles, and a detector holds millions, so the garbage collector is told to pass over the common ones.
 """
 
 import signal
-from typing import Annotated, Final, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import astuple, replace
 
 from stallwatch.devices.nccl_log import NcclFacts
 from stallwatch.devices.status import Devices
@@ -16,6 +19,10 @@ from stallwatch.ring import Lane
 
 BATCH_VERSION: Final = 1
 BATCH_LIMIT_BYTES: Final = 8 << 20
+BATCH_SECONDS: Final = 0.5
+SLOWEST_BATCH_SECONDS: Final = 3.0
+"""The longest that a detector may ask for. Orders come in replies, and ranks wait 5 s for each other to hear one."""
+
 DELAY_HEADER: Final = "Stallwatch-Delay"
 """Seconds that a batch lay in the exporter's buffer."""
 
@@ -32,7 +39,7 @@ Names = Annotated[list[Name], Meta(max_length=MAX_PEERS)]
 NcclSettings = Annotated[dict[Name, Text], Meta(max_length=16)]
 
 
-class Seat(Struct, frozen=True, omit_defaults=True):
+class Seat(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a scheduler calls a rank's job. The rank says so itself, so a back end checks it before it acts."""
 
     slurm_job: Text = ""
@@ -43,7 +50,7 @@ class Seat(Struct, frozen=True, omit_defaults=True):
     user: Text = ""  # never the rank's word: its ring's owner, or the name in its token
 
 
-class Identity(Struct, frozen=True, omit_defaults=True):
+class Identity(Struct, frozen=True, omit_defaults=True, gc=False):
     job: Name
     rank: Rank
     world_size: Size
@@ -63,7 +70,7 @@ class Identity(Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"rank {self.rank} is outside a world of {self.world_size}")
 
 
-class Group(Struct, frozen=True):
+class Group(Struct, frozen=True, gc=False):
     key: Name  # the same on every member
     title: Text
     ranges: Annotated[list[tuple[Rank, Size, Size]], Meta(min_length=1)]
@@ -82,7 +89,7 @@ class Group(Struct, frozen=True):
         return [rank for part in self.ranges for rank in range(*part)]
 
 
-class Operation(Struct, frozen=True, omit_defaults=True):
+class Operation(Struct, frozen=True, omit_defaults=True, gc=False):
     group: Name
     lane: Annotated[str, Meta(pattern=r"^(all|make|destroy|any|(to|from)[0-9]{1,6})\Z")]
     seq: Count
@@ -110,12 +117,12 @@ def channel_key(group: str, lane: str) -> str:
     return f"{group}/{lane}"
 
 
-class Wait(Struct, frozen=True):
+class Wait(Struct, frozen=True, gc=False):
     operations: Annotated[list[Operation], Meta(min_length=1)]  # several for a coalesced batch
     age: Seconds
 
 
-class Frontier(Struct, frozen=True, omit_defaults=True):
+class Frontier(Struct, frozen=True, omit_defaults=True, gc=False):
     """How far a rank has come. All but `reached` is sent only once it has paused or ended."""
 
     reached: dict[Name, Count] = {}  # by channel; on CUDA, as far as the GPU has come
@@ -147,7 +154,7 @@ class Raised(Struct, frozen=True):
     origin: "Raised | None" = None  # the first exception in its chain
 
 
-class Activity(Struct, frozen=True, omit_defaults=True):
+class Activity(Struct, frozen=True, omit_defaults=True, gc=False):
     step: Count = 0
     starting_up: bool = False
     start_up_gap: Seconds = 0.0  # the longest pause before its first step: a guess at a normal one
@@ -175,7 +182,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     cancelled: bool = False  # the user had asked the job to end
 
 
-class Transfer(Struct, frozen=True, array_like=True):
+class Transfer(Struct, frozen=True, array_like=True, gc=False):
     """One step's operations of one channel, name and size."""
 
     channel: Name
@@ -187,7 +194,7 @@ class Transfer(Struct, frozen=True, array_like=True):
     shortest_seconds: Seconds | None  # longer ones include waiting for a late member
 
 
-class StepSummary(Struct, frozen=True, array_like=True):
+class StepSummary(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     number: Count
     source: Count
     seconds: Seconds
@@ -202,6 +209,24 @@ class StepSummary(Struct, frozen=True, array_like=True):
     backward_passes: Count = 0
     device_timed: bool = False
     transfers: list[Transfer] = []
+    # In place of `transfers`, if those are the previous step's in all but their `last_seq` and `shortest_seconds`.
+    repeats: tuple[list[Count], list[Seconds | None]] | None = None
+
+
+def columns_of(transfers: list[Transfer]) -> tuple[object, Sequence[int], Sequence[float | None]]:
+    """What stays the same from step to step, the last sequence numbers, and the shortest durations."""
+    columns: list[Any] = list(zip(*map(astuple, transfers), strict=False))
+    return (columns[:-2], columns[-2], columns[-1]) if columns else ([], (), ())
+
+
+def abridged(steps: list[StepSummary]) -> list[StepSummary]:
+    """One report's steps, in a form that is cheaper to decode. Only a detector that asks for a slower pace knows it."""
+    short, previous = [], None
+    for step in steps:
+        shapes, last_seqs, shortest = columns_of(step.transfers)
+        is_repeat, previous = shapes == previous, shapes
+        short.append(replace(step, transfers=[], repeats=(list(last_seqs), list(shortest))) if is_repeat else step)
+    return short
 
 
 class Frame(Struct, frozen=True, array_like=True):
@@ -228,7 +253,7 @@ class Network(Struct, frozen=True, omit_defaults=True):
     interfaces: Names = []  # only if NCCL_SOCKET_IFNAME is set
 
 
-class Saver(Struct, frozen=True, omit_defaults=True):
+class Saver(Struct, frozen=True, omit_defaults=True, gc=False):
     """The checkpoints of a rank that can be asked for one."""
 
     by_signal: bool = False  # `run --checkpoint-signal`; then nothing more is known
@@ -243,7 +268,7 @@ class Saver(Struct, frozen=True, omit_defaults=True):
     counts_from_start: bool = False  # `step` is that of the whole training, and not of this attempt
 
 
-class RankReport(Struct, frozen=True, omit_defaults=True):
+class RankReport(Struct, frozen=True, omit_defaults=True, gc=False):
     ring: Name  # one process's life as a rank
     identity: Identity
     age: Seconds
@@ -297,6 +322,9 @@ class RankOrder(Struct, frozen=True):
 class Reply(Struct, frozen=True):
     stack_requests: list[StackRequest] = []
     orders: list[RankOrder] = []
+    batch_seconds: Seconds = (
+        BATCH_SECONDS  # between batches that hold no news; a detector with many nodes asks for more
+    )
 
 
 class Directive(Struct, frozen=True):

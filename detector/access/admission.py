@@ -46,9 +46,10 @@ def for_sender(reply: Reply) -> Reply:
     """With the names by which the exporter knows its rings."""
     if not (reply.stack_requests or reply.orders):
         return reply
-    return Reply(
-        [replace(item, ring=item.ring.partition("@")[0]) for item in reply.stack_requests],
-        [replace(item, ring=item.ring.partition("@")[0]) for item in reply.orders],
+    return replace(
+        reply,
+        stack_requests=[replace(item, ring=item.ring.partition("@")[0]) for item in reply.stack_requests],
+        orders=[replace(item, ring=item.ring.partition("@")[0]) for item in reply.orders],
     )
 
 
@@ -111,7 +112,7 @@ class Admission:
             choices = (job, f"{job[:200]} ({owner})", f"{job[:200]} ({owner} {tag})")
             free = (name for name in choices if name not in self._names or self._names[name].tenant == tenant)
             shown = self._shown[tenant, job] = next(free, f"{job[:160]} ({owner} {tag} {now})")
-        self._names.setdefault(shown, _Name(tenant, now)).used_at = now
+        (self._names.get(shown) or self._names.setdefault(shown, _Name(tenant, now))).used_at = now
         identity = report.identity if shown == job else replace(report.identity, job=shown)
         return replace(report, ring=f"{report.ring[:200]}@{_tag(*tenant)}", identity=identity)
 

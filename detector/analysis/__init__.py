@@ -8,7 +8,7 @@ from .investigation import Investigation
 from .job import Hindsight, JobState, RankView
 from .saves import lost_work, step_of
 from .slowness import find_slowness
-from .stops import find_stop, is_settling, stacks_wanted
+from .stops import find_stop, is_cancelled, is_settling, stacks_wanted
 
 __all__ = [
     "Finding",
@@ -23,6 +23,7 @@ __all__ = [
     "find_device_faults",
     "find_slowness",
     "find_stop",
+    "is_cancelled",
     "is_settling",
     "lost_work",
     "stacks_wanted",

@@ -23,7 +23,7 @@ _TEARDOWN_MULTIPLE = 1.75  # of `stuck_seconds`: Python takes a while to exit af
 def abnormal_endings(job: JobState) -> list[RankView]:
     return [
         view
-        for view in job.ranks.values()
+        for view in job.ended_views()
         if view.ending and not view.ending.cancelled and not endings.is_clean(view.ending)
     ]
 

@@ -1,14 +1,17 @@
 """The recent steps of every rank, side by side, and the early ones as a baseline."""
 
+import struct
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwatch.messages import StepSummary
-from stallwatch.ring import Lane
+from stallwatch.messages import StepSummary, columns_of
+
+from .patterns import Call, Pattern
 
 WINDOW_STEPS: Final = 256
 BASELINE_STEPS: Final = 64
@@ -20,7 +23,7 @@ FIELDS: Final = (
     *("seconds", "blocked", "loader", "gc", "cpu_queue", "cpu_queue_own", "background"),
     *("input_size", "backward_passes", "elements", "routed"),
 )
-_ALL_MEMBERS_WORK = ("all_reduce", "all_gather", "reduce_scatter")  # in others a member can leave early
+_CELL = struct.Struct(f"{len(FIELDS)}f")
 _WORKLOAD_STEPS = 16
 _WORKLOAD_CHANGE = 0.1
 _MAX_PATTERN = 256
@@ -29,41 +32,86 @@ _MAX_PATTERN = 256
 @dataclass
 class _Row:
     positions: list[tuple[str, int]] = field(default_factory=list)
-    # By channel, op and size: the shortest duration, how many such operations, and the members yet to report.
-    transfers: dict[tuple[str, str, int], tuple[float, int, int]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # by channel, of the transfers that all have reported
+    # By a pattern's key: the shortest duration so far, the members yet to report, and the first one's transfer.
+    awaited: dict[str, list[Any]] = field(default_factory=dict)
+
+    def add(self, pattern: Pattern, shortest: Sequence[float | None]) -> None:
+        awaited = self.awaited
+        for place, key in pattern.timed:
+            if (seconds := shortest[place]) is None:
+                continue
+            if (entry := awaited.get(key)) is None:
+                item = pattern.transfers[place]
+                awaited[key] = [seconds, item.group_size - 1, item]
+                self.seconds.setdefault(item.channel, 0.0)
+                continue
+            if seconds < entry[0]:
+                entry[0] = seconds
+            entry[1] -= 1
+            if not entry[1]:
+                self.seconds[entry[2].channel] += entry[0] * entry[2].count
+                del awaited[key]
+
+    def transfer_seconds(self) -> dict[str, float]:
+        """A missing member may be the last to come, so without it nothing is known."""
+        unknown = {entry[2].channel: np.nan for entry in self.awaited.values()}
+        return self.seconds | unknown if unknown else self.seconds
 
 
-@dataclass(frozen=True)
 class Steps:
-    """Each matrix has a row per step and a column per rank, with NaN where nothing is known."""
+    """Each matrix has a row per step and a column per rank, with NaN where nothing is known.
 
-    rows: NDArray[np.int64]
-    values: NDArray[np.float32]
-    transfers: list[dict[str, float]]  # per step: seconds of pure transfer, by channel
+    It is a view of the history, good until the next step is added: a large job's steps are too many to copy.
+    """
+
+    def __init__(
+        self,
+        rows: NDArray[np.int64],
+        values: NDArray[np.float32],
+        transfers: list[dict[str, float]],
+        slots: NDArray[np.int64] | None = None,
+    ) -> None:
+        """`values` is by slot, rank and field. `transfers` has each step's seconds of pure transfer, by channel."""
+        self.rows, self.transfers = rows, transfers
+        self._values, self._slots = values, np.arange(len(rows)) if slots is None else slots
+        self._matrices: dict[str, Matrix] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, name: str) -> Matrix:
-        return self.values[:, :, FIELDS.index(name)].astype(np.float64)
+        return self._kept(name, lambda: self.stored(name).astype(np.float64))
+
+    def stored(self, name: str) -> NDArray[np.float32]:
+        return self._values[self._slots, :, FIELDS.index(name)]
 
     @property
     def own(self) -> Matrix:
         """Step time that was not spent waiting for peers."""
-        return np.maximum(self["seconds"] - self["blocked"], 1e-5)
+        return self._kept("own", lambda: _rest(self["seconds"], self.stored("blocked")))
 
     @property
     def own_running(self) -> Matrix:
         """The same without the time that the rank waited for a CPU."""
-        return np.maximum(self.own - self["cpu_queue_own"], 1e-5)
+        return self._kept("own_running", lambda: _rest(self.own, self.stored("cpu_queue_own")))
+
+    def _kept(self, name: str, make: Callable[[], Matrix]) -> Matrix:
+        if name not in self._matrices:
+            self._matrices[name] = make()
+            self._matrices[name].flags.writeable = False  # all who ask share it
+        return self._matrices[name]
 
     def select(self, keep: NDArray[np.bool_] | slice) -> "Steps":
         indices = np.arange(len(self))[keep]
-        return Steps(self.rows[indices], self.values[indices], [self.transfers[index] for index in indices])
+        part = Steps(self.rows[indices], self._values, [self.transfers[i] for i in indices], self._slots[indices])
+        if len(indices) and (np.diff(indices) == 1).all():
+            part._matrices = {name: matrix[indices[0] : indices[-1] + 1] for name, matrix in self._matrices.items()}
+        return part
 
     def complete(self) -> "Steps":
         """Only the steps that most ranks have reported."""
-        present = np.isfinite(self["seconds"]).sum(axis=1)
+        present = np.count_nonzero(np.isfinite(self["seconds"]), axis=1)
         return self.select(present >= max(1, np.median(present))) if len(self) else self
 
     def same_workload(self, other: "Steps") -> bool:
@@ -77,22 +125,33 @@ class Steps:
         return True
 
 
+def _rest(whole: Matrix, part: NDArray[np.float32]) -> Matrix:
+    rest: Matrix = whole - part
+    return np.maximum(rest, 1e-5, out=rest)
+
+
 class _Table:
     def __init__(self, length: int, world_size: int) -> None:
-        self.values = np.full((length, world_size, len(FIELDS)), np.nan, np.float32)
-        self.numbers = np.full(length, -1, np.int64)
+        self.values = np.empty((length, world_size, len(FIELDS)), np.float32)  # a slot is filled when it is taken
+        self.cells = self.values.data.cast("B")  # numpy needs several times as long to write one
+        self.numbers = [-1] * length
         self.details = [_Row() for _ in range(length)]
 
     def steps(self, oldest: int = 0) -> Steps:
-        slots = [int(slot) for slot in np.argsort(self.numbers) if self.numbers[slot] >= max(oldest, 0)]
-        return Steps(self.numbers[slots], self.values[slots], [_transfer_seconds(self.details[s]) for s in slots])
+        numbers = np.array(self.numbers, np.int64)
+        slots = np.argsort(numbers)
+        slots = slots[numbers[slots] >= max(oldest, 0)]
+        return Steps(numbers[slots], self.values, [self.details[slot].transfer_seconds() for slot in slots], slots)
 
 
-def _transfer_seconds(row: _Row) -> dict[str, float]:
-    seconds: defaultdict[str, float] = defaultdict(float)
-    for (channel, _, _), (shortest, count, missing) in row.transfers.items():
-        seconds[channel] += shortest * count if missing <= 0 else np.nan  # the missing member may be the last to come
-    return seconds
+@dataclass(slots=True)
+class _Track:
+    """One rank's latest step."""
+
+    pattern: Pattern
+    number: int = 0  # by its own count
+    row: int = 0
+    uncounted: int = 0  # the steps of that pattern which are not yet in `calls`
 
 
 class StepHistory:
@@ -106,31 +165,61 @@ class StepHistory:
         self._source = source
         self._recent: _Table | None = None
         self._early: _Table | None = None
+        self._early_slots: dict[int, int] = {}  # by row
         self._baseline_from: int | None = None
         self._newest = -1
-        self._latest: dict[int, tuple[int, int]] = {}  # by rank: its own step number, and the row of that
+        self._tracks: dict[int, _Track] = {}
         self._row_at: dict[tuple[str, int], int] = {}
         self._channel_head: dict[str, tuple[int, int]] = {}
         self._gaps: deque[float] = deque(maxlen=1024)
+        self._calls: defaultdict[int, Counter[Call]] = defaultdict(Counter)
+        self._counted_version = self.version
         self.device_timed = False
         self.step_counts: Counter[int] = Counter()
-        self.calls: defaultdict[int, Counter[tuple[str, str, int]]] = defaultdict(Counter)  # channel, op, group size
 
-    def add(self, rank: int, step: StepSummary, seen_at: float) -> None:
+    def add(self, rank: int, step: StepSummary, seen_at: float) -> Pattern | None:
+        """Returns its calls, or None if it claims to repeat a step that is not known."""
         if step.source > self._source:
             self._start_over(step.source)
-        if step.source < self._source or step.number <= self._latest.get(rank, (-1, 0))[0]:
-            return
-        self._gaps.append(step.longest_gap)
-        if step.number <= WARM_UP_STEPS:
-            return
-        self.version += 1
-        self.updated_at = seen_at
-        self.device_timed = step.device_timed
-        self.step_counts[rank] += 1
-        if len(self.calls[rank]) < _MAX_PATTERN:
-            self.calls[rank].update({(item.channel, item.name, item.group_size) for item in step.transfers})
-        self._store(rank, step)
+        track = self._tracks.get(rank)
+        last_seqs: Sequence[int]
+        shortest: Sequence[float | None]
+        if step.repeats:
+            last_seqs, shortest = step.repeats
+            if track is None or not len(last_seqs) == len(shortest) == len(track.pattern.transfers):
+                return None
+        else:
+            shapes, last_seqs, shortest = columns_of(step.transfers)
+            if track is None:
+                track = self._tracks[rank] = _Track(Pattern(step.transfers, shapes))
+            elif shapes != track.pattern.shapes:
+                self._count_calls(rank, track)
+                track.pattern = Pattern(step.transfers, shapes)
+        if step.source == self._source and (step.number > track.number or not track.number):
+            self._gaps.append(step.longest_gap)
+            if step.number > WARM_UP_STEPS:
+                self.version += 1
+                self.updated_at = seen_at
+                self.device_timed = step.device_timed
+                self.step_counts[rank] += 1
+                track.uncounted += 1
+                self._store(rank, step, track, track.pattern.positions(last_seqs), shortest)
+        return track.pattern
+
+    @property
+    def calls(self) -> defaultdict[int, Counter[Call]]:
+        """By rank, in how many of its steps it made each call."""
+        if self._counted_version != self.version:
+            self._counted_version = self.version
+            for rank, track in self._tracks.items():
+                self._count_calls(rank, track)
+        return self._calls
+
+    def _count_calls(self, rank: int, track: _Track) -> None:
+        if track.uncounted and len(calls := self._calls[rank]) < _MAX_PATTERN:
+            for call in track.pattern.calls:
+                calls[call] += track.uncounted
+        track.uncounted = 0
 
     def normal_gap(self) -> float:
         """The longest pause of an ordinary step."""
@@ -143,68 +232,66 @@ class StepHistory:
         """The first steps since the workload last changed."""
         return self._early.steps() if self._early else None
 
-    def _store(self, rank: int, step: StepSummary) -> None:
-        positions: dict[str, int] = {}
-        for item in step.transfers:
-            if item.channel.endswith(f"/{Lane.COLLECTIVES}"):
-                positions[item.channel] = max(item.last_seq, positions.get(item.channel, 0))
-        row = self._row_of(rank, step.number, positions)
-        self._latest[rank] = (step.number, row)
+    def _store(
+        self, rank: int, step: StepSummary, track: _Track, positions: dict[str, int], shortest: Sequence[float | None]
+    ) -> None:
+        pattern, row = track.pattern, self._row_of(track, step.number, positions)
+        track.number, track.row = step.number, row
         if row <= self._newest - WINDOW_STEPS:
             return
         table = self._recent = self._recent or _Table(WINDOW_STEPS, self.world_size)
-        slot = row % WINDOW_STEPS
+        slot, row_at = row % WINDOW_STEPS, self._row_at
         if table.numbers[slot] != row:
             for position in table.details[slot].positions:
-                self._row_at.pop(position, None)
+                row_at.pop(position, None)
             table.numbers[slot], table.values[slot], table.details[slot] = row, np.nan, _Row()
-        self._fill(table, slot, rank, step)
-        for channel, seq in positions.items():
-            if (channel, seq) not in self._row_at:
-                self._row_at[channel, seq] = row
-                table.details[slot].positions.append((channel, seq))
-            self._channel_head[channel] = max(self._channel_head.get(channel, (0, 0)), (seq, row))
-        self._keep_if_early(table, slot, row, rank)
+        table.details[slot].add(pattern, shortest)
+        _CELL.pack_into(
+            table.cells,
+            (slot * self.world_size + rank) * _CELL.size,
+            step.seconds,
+            step.blocked,
+            step.loader,
+            step.gc,
+            step.cpu_queue,
+            step.cpu_queue_own,
+            step.background,
+            step.input_size,
+            step.backward_passes,
+            pattern.elements,
+            pattern.routed,
+        )
+        for position in positions.items():
+            if (known := row_at.get(position)) != row:
+                channel, seq = position
+                if known is None:
+                    row_at[position] = row
+                    table.details[slot].positions.append(position)
+                self._channel_head[channel] = max(self._channel_head.get(channel, (0, 0)), (seq, row))
+        if len(self._early_slots) < BASELINE_STEPS or row in self._early_slots:
+            self._keep_early(table, slot, row, rank)
         if row > self._newest:
             self._newest = row
             if row % (_WORKLOAD_STEPS // 2) == 0:
                 self._follow_workload()
 
-    def _row_of(self, rank: int, number: int, positions: dict[str, int]) -> int:
+    def _row_of(self, track: _Track, number: int, positions: dict[str, int]) -> int:
         """Step numbers drift apart when a rank skips a step or joins early. Sequence numbers do not."""
-        last_number, last_row = self._latest.get(rank, (0, 0))
         for position in positions.items():
-            if self._row_at.get(position, 0) > last_row:
-                return self._row_at[position]
+            if (row := self._row_at.get(position, 0)) > track.row:
+                return row
         heads = [(seq, self._channel_head.get(channel, (0, 0))) for channel, seq in positions.items()]
-        return max([last_row + number - last_number, *(row + 1 for seq, (head, row) in heads if head < seq)])
+        return max([track.row + number - track.number, *(row + 1 for seq, (head, row) in heads if head < seq)])
 
-    def _fill(self, table: _Table, slot: int, rank: int, step: StepSummary) -> None:
-        elements = routed = 0
-        transfers = table.details[slot].transfers
-        for item in step.transfers:
-            elements += item.size * item.count
-            if item.name.startswith("all_to_all"):
-                routed += item.size * item.count
-            elif item.name.startswith(_ALL_MEMBERS_WORK) and item.shortest_seconds is not None and item.group_size > 1:
-                key = (item.channel, item.name, item.size)
-                shortest, _, missing = transfers.get(key, (np.inf, 0, item.group_size))
-                transfers[key] = (min(shortest, item.shortest_seconds), item.count, missing - 1)
-        table.values[slot, rank] = (
-            *(step.seconds, step.blocked, step.loader, step.gc, step.cpu_queue, step.cpu_queue_own, step.background),
-            *(step.input_size, step.backward_passes, min(elements, 1e30), min(routed, 1e30)),
-        )
-
-    def _keep_if_early(self, table: _Table, slot: int, row: int, rank: int) -> None:
+    def _keep_early(self, table: _Table, slot: int, row: int, rank: int) -> None:
         if self._baseline_from is None:
             self._baseline_from, self._early = row, _Table(BASELINE_STEPS, self.world_size)
         assert self._early
         early = self._early
-        known = np.flatnonzero(early.numbers == row)
-        if len(known):
-            early.values[known[0], rank] = table.values[slot, rank]
-        elif early.numbers[-1] < 0 and row >= self._baseline_from:
-            free = int(np.argmax(early.numbers < 0))
+        if row in self._early_slots:
+            early.values[self._early_slots[row], rank] = table.values[slot, rank]
+        elif row >= self._baseline_from:
+            free = self._early_slots[row] = len(self._early_slots)
             early.numbers[free], early.values[free], early.details[free] = row, table.values[slot], table.details[slot]
 
     def _follow_workload(self) -> None:
@@ -214,6 +301,7 @@ class StepHistory:
         first = self._early.steps().complete().select(slice(_WORKLOAD_STEPS))
         if min(len(latest), len(first)) == _WORKLOAD_STEPS and not first.same_workload(latest):
             self._baseline_from = self._early = None
+            self._early_slots = {}
 
 
 class KeptHistory(StepHistory):

@@ -41,14 +41,14 @@ class Investigation:
             return explained if explained and explained.owner in ("node", "infrastructure") else None
         return finding and telling.with_addresses(explain_stop(finding, job, scene), job, scene)
 
-    def others(self, scene: Scene) -> list[Finding]:
-        """Slowness, misconfigurations and failed saves."""
+    def others(self, scene: Scene, may_search: bool = True) -> list[Finding]:
+        """Slowness, misconfigurations and failed saves. Unless it `may_search`, the first two are as last found."""
         job = self.job
-        if job.history.version != self._version:  # only new steps can change it
+        if may_search and job.history.version != self._version:  # only new steps can change it
             self._version, self._slowness = job.history.version, find_slowness(job, scene.limits)
             self._explained = {}
             self._note_onsets()
-        if scene.now - self._transport_at >= _TRANSPORT_SECONDS or job.is_closed:
+        if may_search and (scene.now - self._transport_at >= _TRANSPORT_SECONDS or job.is_closed):
             self._transport_at, self._misconfigurations = scene.now, self.transport.judge(scene)
         slow = [self._explain(place, found, scene) for place, found in enumerate(self._slowness)]
         return [

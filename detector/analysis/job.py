@@ -4,18 +4,26 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import msgspec
+from msgspec.structs import replace
+
 from stallwatch import wording
 from stallwatch.incident import Culprit
-from stallwatch.messages import Activity, Ending, Frontier, RankReport, Stack, StepSummary
+from stallwatch.messages import Activity, RankReport, Stack, StepSummary
 
 from .history import StepHistory
 
 _SAMPLE_REPORTS = 240
+_SAMPLE_SECONDS = 120.0  # what that many reports span at the quickest pace
+_LEAST_SAMPLE_REPORTS = 40
 _NOTABLE_PAUSE_SECONDS = 2.0
 _MAX_SURVIVED = 1024
 _MAX_CHANNELS = 1024
 _MAX_LISTED = 4
 _TIMED_STEPS = 15
+_NEVER = float("-inf")
+
+_pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(dict[str, int]).decode
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Hindsight:
 class RankView:
     def __init__(self, report: RankReport, seen_at: float, hindsight: Hindsight | None = None) -> None:
         self.report = report
+        # Copies of what every look reads, since in a large job each step to another object misses the cache.
+        self.rank, self.frontier, self.ending = report.identity.rank, report.frontier, report.ending
         self.from_files = hindsight is not None
         self.is_numbered = hindsight is None or hindsight.unnumbered != report.identity.rank
         self.seen_at = seen_at
@@ -40,15 +50,11 @@ class RankView:
         self.exporter = ""
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
-        self.samples: deque[tuple[float, dict[str, int]]] = deque(maxlen=_SAMPLE_REPORTS)
-        self.last_step: StepSummary | None = None
+        self._samples: deque[tuple[float, bytes]] = deque(maxlen=_SAMPLE_REPORTS)  # packed, to a fifth of their size
+        self.last_step: StepSummary | None = None  # its transfers may be those of an earlier step with the same calls
         self.own_seconds: float | None = None  # per step, smoothed; for display only
         self.group_titles: dict[str, str] = {}
         self.elements: Counter[str] = Counter()  # by channel; kept only for the rank that reports its node's network
-
-    @property
-    def rank(self) -> int:
-        return self.report.identity.rank
 
     @property
     def title(self) -> str:
@@ -59,14 +65,6 @@ class RankView:
         return self.report.identity.node or "an unknown node"
 
     @property
-    def frontier(self) -> Frontier:
-        return self.report.frontier
-
-    @property
-    def ending(self) -> Ending | None:
-        return self.report.ending
-
-    @property
     def ended_at(self) -> float | None:
         return self.seen_at - self.ending.age if self.ending else None
 
@@ -74,11 +72,21 @@ class RankView:
     def gone_at(self) -> float | None:
         return self.seen_at - self.ending.gone_age if self.ending and self.ending.gone_age is not None else None
 
+    @property
+    def samples(self) -> list[tuple[float, dict[str, int]]]:
+        return [(seen_at, _unpack(packed)) for seen_at, packed in self._samples]
+
+    def add_samples(self, samples: dict[str, int], seen_at: float) -> None:
+        kept = self._samples
+        kept.append((seen_at, _pack(samples)))
+        while len(kept) > _LEAST_SAMPLE_REPORTS and seen_at - kept[0][0] > _SAMPLE_SECONDS:
+            kept.popleft()
+
     def samples_since(self, time: float) -> Counter[str]:
         total: Counter[str] = Counter()
-        for seen_at, samples in self.samples:
+        for seen_at, packed in self._samples:
             if seen_at > time:
-                total.update(samples)
+                total.update(_unpack(packed))
         return total
 
     def culprit(self, location: str | None) -> Culprit:
@@ -100,18 +108,22 @@ class JobState:
         self.start_up_seconds = 0.0
         self.is_closed = False  # no more reports will come
 
-    def update(self, report: RankReport, seen_at: float) -> None:
-        view = self.ranks.setdefault(report.identity.rank, RankView(report, seen_at, self.hindsight))
+    def update(self, report: RankReport, seen_at: float) -> RankView:
+        rank = report.identity.rank
+        view = self.ranks.get(rank) or self.ranks.setdefault(rank, RankView(report, seen_at, self.hindsight))
         before, activity = view.activity, report.activity
         if report.ending is None:
-            self._note_recovery(before, activity)
+            if before.quiet_seconds > _NOTABLE_PAUSE_SECONDS:
+                self._note_recovery(before, activity)
             view.activity = activity
         if (earlier := view.frontier.reached) != report.frontier.reached:
             view.advanced_at = {
-                channel: view.advanced_at.get(channel, float("-inf")) if earlier.get(channel) == count else seen_at
+                channel: view.advanced_at.get(channel, _NEVER) if earlier.get(channel) == count else seen_at
                 for channel, count in report.frontier.reached.items()
             }
-        view.report, view.seen_at = report, seen_at
+        # Freeing its bulk now, while that is in the processor's cache, costs a fraction of what it would later.
+        view.report, view.seen_at = replace(report, steps=[], samples={}), seen_at
+        view.frontier, view.ending = report.frontier, report.ending
         if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
             view.in_phase_at = seen_at
         if report.stacks:
@@ -119,23 +131,31 @@ class JobState:
         elif view.stacks and report.ending is None and seen_at - activity.idle_seconds > view.stacks_at:
             view.stacks = []
         if report.samples:
-            view.samples.append((seen_at, report.samples))
+            view.add_samples(report.samples, seen_at)
         if activity.starting_up:
             self.start_up_seconds = max(self.start_up_seconds, report.age)
-        if view.rank == next(iter(self.ranks)):
-            self.step_seconds.extend(step.seconds for step in report.steps)
-        for step in report.steps:
-            self.history.add(view.rank, step, seen_at)
-            view.last_step, own = step, step.seconds - step.blocked
-            view.own_seconds = own if view.own_seconds is None else 0.9 * view.own_seconds + 0.1 * own
-            for item in step.transfers if report.network and len(view.elements) < _MAX_CHANNELS else ():
-                view.elements[item.channel] += item.size * item.count
+        if report.steps:
+            self._add_steps(view, report.steps, seen_at)
         view.group_titles = report.group_titles or view.group_titles
         if activity.stopped_seconds is None and before.stopped_seconds is not None and self._was_suspended(view):
             self.resumed_at = seen_at
+        return view
+
+    def _add_steps(self, view: RankView, steps: list[StepSummary], seen_at: float) -> None:
+        if view.rank == next(iter(self.ranks)):
+            self.step_seconds.extend(step.seconds for step in steps)
+        counts_elements = view.report.network and len(view.elements) < _MAX_CHANNELS
+        for step in steps:
+            pattern, own = self.history.add(view.rank, step, seen_at), step.seconds - step.blocked
+            view.own_seconds = own if view.own_seconds is None else 0.9 * view.own_seconds + 0.1 * own
+            if counts_elements and pattern:
+                for item in pattern.transfers:
+                    view.elements[item.channel] += item.size * item.count
+        if pattern:
+            view.last_step = replace(step, transfers=pattern.transfers, repeats=None)
 
     def _note_recovery(self, before: Activity, after: Activity) -> None:
-        was_paused = before.quiet_seconds > _NOTABLE_PAUSE_SECONDS and before.stopped_seconds is None
+        was_paused = before.stopped_seconds is None
         has_room = len(self.survived) < _MAX_SURVIVED
         if was_paused and has_room and not before.starting_up and after.quiet_seconds < before.quiet_seconds:
             self.survived[before.location] = max(self.survived.get(before.location, 0.0), before.quiet_seconds)
@@ -155,29 +175,37 @@ class JobState:
         return any(item.gpu_uuid or item.gpu_model or item.pci_bus_id for item in identities)
 
     def normal_gap(self) -> float:
-        guess = max((view.activity.start_up_gap for view in self.ranks.values()), default=0.0)
-        return self.history.normal_gap() or guess
+        guesses = (view.activity.start_up_gap for view in self.ranks.values())
+        return self.history.normal_gap() or max(guesses, default=0.0)
 
     def is_silent(self, view: RankView, now: float, silent_seconds: float) -> bool:
-        return view.gone_at is None and now - view.seen_at > silent_seconds
+        return now - view.seen_at > silent_seconds and view.gone_at is None
+
+    def silent_views(self, now: float, silent_seconds: float) -> list[RankView]:
+        return [view for view in self.ranks.values() if now - view.seen_at > silent_seconds and view.gone_at is None]
+
+    def ended_views(self) -> list[RankView]:
+        return [view for view in self.ranks.values() if view.ending]
+
+    def longest_idle(self) -> float:
+        return max([view.activity.idle_seconds for view in self.ranks.values()], default=0.0)
+
+    def missing_ranks(self) -> set[int]:
+        return set() if len(self.ranks) == self.world_size else set(range(self.world_size)) - self.ranks.keys()
 
     def unseen_ranks(self, now: float, silent_seconds: float) -> set[int]:
         """Ranks whose present state is not known."""
-        seen = {
-            rank
-            for rank, view in self.ranks.items()
-            if (view.report.recording or view.ending) and not self.is_silent(view, now, silent_seconds)
-        }
-        return set(range(self.world_size)) - seen
+        unhooked = (view for view in self.ranks.values() if not view.report.recording and not view.ending)
+        return self.missing_ranks() | {view.rank for view in (*unhooked, *self.silent_views(now, silent_seconds))}
 
     def blind_spots(self, now: float, silent_seconds: float) -> list[str]:
         if self.hindsight:
             return self.hindsight.blind_spots
         silent: defaultdict[str, list[RankView]] = defaultdict(list)
         noted: defaultdict[str, list[int]] = defaultdict(list)
+        for view in self.silent_views(now, silent_seconds):
+            silent[view.node].append(view)
         for view in self.ranks.values():
-            if self.is_silent(view, now, silent_seconds):
-                silent[view.node].append(view)
             for spot in view.report.blind_spots:
                 noted[spot].append(view.rank)
         spots = shortened(
@@ -185,7 +213,7 @@ class JobState:
             f"{wording.ranks_do([view.rank for view in views], 'is', 'are')} not seen"
             for node, views in sorted(silent.items())
         )
-        if missing := set(range(self.world_size)) - self.ranks.keys():
+        if missing := self.missing_ranks():
             spots.append(f"no exporter has reported {wording.ranks(missing)}")
         return spots + shortened(f"{wording.ranks(ranks)}: {spot}" for spot, ranks in noted.items())
 

@@ -64,8 +64,11 @@ def find_mismatch(graph: WaitGraph) -> Mismatch | None:
     """Looks only at positions that some member did not get through, in channels where somebody waits."""
     groups = {meeting.group.key: meeting.group for meeting in graph.meetings}
     positions: defaultdict[tuple[int, str, tuple[int, int] | None], _Calls] = defaultdict(dict)
-    for rank, standing in graph.standings.items():
-        for call in (*standing.view.frontier.recent, *(standing.wait.operations if standing.wait else ())):
+    known = {r: (*s.view.frontier.recent, *(s.wait.operations if s.wait else ())) for r, s in graph.standings.items()}
+    unfinished = {(c.seq, c.group) for rank in graph.meetings_of for c in known[rank] if c.state != "finished"}
+    seqs = {seq for seq, _ in unfinished}
+    for rank, own in known.items():
+        for call in [call for call in own if call.seq in seqs and (call.seq, call.group) in unfinished]:
             if call.group in groups and (call.lane == Lane.COLLECTIVES or call.peer is not None):
                 positions[call.seq, call.group, _pair(rank, call)][rank] = call
     for (_, group, pair), calls in sorted(positions.items(), key=lambda item: item[0][0]):

@@ -1,15 +1,18 @@
 """Which ranks do the same work, inferred from their calls. Only those are compared."""
 
+import weakref
 from collections import defaultdict
 
 import numpy as np
 
 from stallwatch.ring import Lane
 
-from .history import Matrix
+from .history import Matrix, StepHistory
 from .job import JobState
+from .statistics import median_by_step
 
 _LEAVE_ONE_OUT_UP_TO = 16
+_RANKS_PER_STEP_KEPT = 256
 
 
 class Roles:
@@ -31,14 +34,29 @@ class Roles:
 
     def peers_level(self, values: Matrix) -> Matrix:
         """For each rank and step, the median of its peers. NaN for a rank that has none."""
-        level = np.full_like(values, np.nan)
+        medians, shared = [np.full(len(values), np.nan)], np.zeros(values.shape[1], np.intp)
         for role in self.members:
             if len(role) > _LEAVE_ONE_OUT_UP_TO:
-                level[:, role] = np.nanmedian(values[:, role], axis=1, keepdims=True)
+                medians.append(median_by_step(values.take(role, axis=1)))
+                shared[role] = len(medians) - 1
             elif len(role) > 1:
                 for rank in role:
-                    level[:, rank] = np.nanmedian(values[:, [peer for peer in role if peer != rank]], axis=1)
-        return level
+                    medians.append(median_by_step(values.take([peer for peer in role if peer != rank], axis=1)))
+                    shared[rank] = len(medians) - 1
+        return np.stack(medians, axis=1).take(shared, axis=1)
+
+
+_inferred: weakref.WeakKeyDictionary[StepHistory, tuple[Roles, object, int]] = weakref.WeakKeyDictionary()
+
+
+def roles_of(job: JobState) -> Roles:
+    """Roles follow from most of a rank's steps, so a few more hardly change them. Those of a large job are kept."""
+    history, ranks = job.history, len(job.ranks)
+    known, who = _inferred.get(history), (ranks, len(history.step_counts))
+    if known is None or known[1] != who or history.version > known[2]:
+        steps = min(ranks // _RANKS_PER_STEP_KEPT, min(history.step_counts.values(), default=0) // 4)
+        known = _inferred[history] = (Roles(job), who, history.version + steps * ranks)
+    return known[0]
 
 
 def _pipeline_stages(calls: dict[int, list[tuple[str, str, int]]]) -> dict[int, int]:

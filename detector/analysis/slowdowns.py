@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -75,10 +76,9 @@ def _most_ranks(values: Matrix) -> Matrix:
 
 
 def find_slowdown(steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
+    series, past = _most_ranks(steps.own_running), _most_ranks(baseline.own_running)
     for block in (1, _BLOCK_STEPS):
-        change = _changes(
-            steps, _most_ranks(steps.own_running), baseline, _most_ranks(baseline.own_running), limits, block
-        ).get(0)
+        change = _changes(steps, series, baseline, past, limits, block).get(0)
         if change is None or change.at_least < limits.slowdown_ratio:
             continue
         extra = change.now - change.was
@@ -114,11 +114,11 @@ def _slowdown(change: _Change, cause: str, loader: float, gc: float) -> Finding:
 
 
 def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
-    channels = list(dict.fromkeys(channel for row in steps.transfers for channel in row))
+    channels = list(dict.fromkeys(chain.from_iterable(steps.transfers)))
     if not channels:
         return None
     table, past = (
-        np.array([[row.get(name, np.nan) for name in channels] for row in part.transfers]).reshape(-1, len(channels))
+        np.array([list(map(row.get, channels, repeat(np.nan))) for row in part.transfers]).reshape(-1, len(channels))
         for part in (steps, baseline)
     )
     found = _changes(steps, table, baseline, past, limits)

@@ -9,7 +9,7 @@ from stallwatch.thresholds import Thresholds
 from .finding import Finding
 from .imbalance import find_heavy_stage, find_moving_straggler, together
 from .job import JobState
-from .roles import Roles
+from .roles import roles_of
 from .slowdowns import find_slow_network, find_slowdown
 from .stragglers import StragglerJudge
 
@@ -21,7 +21,7 @@ def find_slowness(job: JobState, limits: Thresholds) -> list[Finding]:
         return []
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # NaN is how missing data is meant to spread
-        roles, steps = Roles(job), recent.complete()
+        roles, steps = roles_of(job), recent.complete()
         faults = [StragglerJudge(job, steps, roles, limits).judge()] if job.world_size > 1 else []
         if baseline and not any(fault and fault.urgency for fault in faults):
             baseline = baseline.complete()

@@ -33,11 +33,22 @@ class Run:
         return slice(-self.length, None)
 
 
+def median_by_step(values: Matrix) -> Matrix:
+    """`np.nanmedian` along each row, which numpy works out row by row in Python."""
+    ordered, known = np.sort(values, axis=1), values.shape[1] - np.count_nonzero(np.isnan(values), axis=1)
+    rows = np.arange(len(values))
+    median: Matrix = (ordered[rows, (known - 1) // 2] + ordered[rows, known // 2]) / 2
+    return median
+
+
 def noise(log_ratios: Matrix) -> float:
     """From step-to-step differences, so that the shift being looked for does not count as noise."""
-    differences = np.abs(np.diff(log_ratios, axis=0))
-    differences = differences[np.isfinite(differences)]
-    return max(float(np.median(differences)) * 1.4826 / np.sqrt(2), 1e-4) if differences.size else 1.0
+    differences = np.diff(log_ratios, axis=0).ravel()
+    if not (known := np.count_nonzero(np.isfinite(differences))):
+        return 1.0
+    np.abs(differences, out=differences).partition(known // 2)  # the unknown go to the end
+    median = (differences[known // 2] + differences[: (known + 1) // 2].max()) / 2
+    return max(float(median) * 1.4826 / np.sqrt(2), 1e-4)
 
 
 def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], limits: Thresholds, min_steps: int) -> list[Run]:
@@ -52,9 +63,11 @@ def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], limits: Thresholds
         by_chance = max(MIN_HIT_CHANCE, float(special.stdtr(_TAIL_DEGREES, -margin / scale)))
         for_hit = np.log(HIT_CHANCE_IF_SLOW / by_chance)
         for_miss = np.log((1 - HIT_CHANCE_IF_SLOW) / (1 - by_chance))
-        sums = np.cumsum(np.where(hits, for_hit, np.where(known, for_miss, 0.0))[::-1], axis=0)
-        for column in map(int, np.flatnonzero(sums.max(axis=0) >= threshold)):
-            length = int(sums[:, column].argmax()) + 1
+        # Most columns have too few hits to reach the threshold in any order, and are not summed.
+        columns = np.flatnonzero(hits.sum(axis=0, dtype=np.int32) * for_hit >= threshold - 1e-6)
+        sums = np.cumsum(np.where(hits[::-1, columns], for_hit, np.where(known[::-1, columns], for_miss, 0.0)), axis=0)
+        for place in np.flatnonzero(sums.max(axis=0) >= threshold):
+            column, length = int(columns[place]), int(sums[:, place].argmax()) + 1
             values = log_ratios[-length:, column][known[-length:, column]]
             is_current = known[-4 * _STILL_ON_STEPS :, column].any()
             is_still_on = np.median(values[-_STILL_ON_STEPS:]) > max(margin, np.median(values) / 2)

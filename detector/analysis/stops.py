@@ -27,6 +27,8 @@ def find_stop(job: JobState, now: float, limits: Thresholds) -> Finding | None:
         return _in_hindsight(job, job.hindsight, limits)
     if job.is_closed or is_cancelled(job):
         return None
+    if job.longest_idle() < SETTLED_SECONDS:
+        return None
     views = _seen(job, now, limits)
     if all(view.activity.idle_seconds < SETTLED_SECONDS for view in views):
         return None
@@ -49,11 +51,13 @@ def is_settling(job: JobState, now: float, limits: Thresholds) -> bool:
 
 
 def is_cancelled(job: JobState) -> bool:
-    return any(view.ending and view.ending.cancelled for view in job.ranks.values())
+    return any(view.ending and view.ending.cancelled for view in job.ended_views())
 
 
 def stacks_wanted(job: JobState, now: float, limits: Thresholds, finding: Finding | None) -> list[StackRequest]:
     """Asked for ahead of a verdict, so that its first wording already has the line of code."""
+    if finding is None and job.longest_idle() < SETTLED_SECONDS / 2:
+        return []
     views = [view for view in _seen(job, now, limits) if not view.ending]
     is_awaited = any(view.frontier.wait and view.activity.idle_seconds >= SETTLED_SECONDS / 2 for view in views)
     blamed = finding.ranks if finding else frozenset()

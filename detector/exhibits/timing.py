@@ -9,7 +9,7 @@ from stallwatch.exhibit import Band, Comparison, Heatmap
 
 from ..analysis import JobState
 from ..analysis.history import Matrix
-from ..analysis.roles import Roles
+from ..analysis.roles import roles_of
 from .series import rounded, series
 
 _COLUMNS = 128
@@ -21,7 +21,7 @@ def draw_timing(job: JobState, culprits: list[int], opened_at: float) -> tuple[H
     recent = job.history.recent()
     if recent is None or len(steps := recent.complete()) < 2:
         return None, None
-    roles, own, seconds = Roles(job), steps.own, np.nanmedian(steps["seconds"], axis=1)
+    roles, own, seconds = roles_of(job), steps.own, np.nanmedian(steps["seconds"], axis=1)
     ends = job.history.updated_at - (seconds.sum() - seconds.cumsum()) - opened_at
     lead = next((rank for rank in culprits if rank in roles.of), None)
     peers = list(range(job.world_size)) if lead is None else [rank for rank in roles.of[lead] if rank != lead]

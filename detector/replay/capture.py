@@ -10,7 +10,7 @@ from stallwatch.settings import Settings
 
 from ..analysis import Investigation, JobState, NodeView, RankView, Scene
 from ..analysis.history import FIELDS, Steps
-from ..analysis.roles import Roles
+from ..analysis.roles import roles_of
 from ..case import Case
 from .snapshot import FaultRecord, HindsightRecord, JobRecord, Memory, NodeRecord, RankRecord, Snapshot, StepsRecord
 
@@ -38,7 +38,7 @@ def capture(case: Case, scene: Scene, memory: Memory, settings: Settings) -> Sna
         [_job(job, None) for job in others],
         [_node(node) for node in nodes],
         memory,
-        settings.model_dump(mode="json", include=_VERDICT_SETTINGS),
+        settings.model_copy(update={"thresholds": scene.limits}).model_dump(mode="json", include=_VERDICT_SETTINGS),
     )
 
 
@@ -69,7 +69,7 @@ def _job(job: JobState, slowness: Case | None) -> JobRecord:
 
 
 def _sampled_ranks(job: JobState, culprits: frozenset[int]) -> set[int]:
-    roles = Roles(job).of if culprits else {}
+    roles = roles_of(job).of if culprits else {}
     return {*culprits, *(peer for rank in culprits for peer in roles.get(rank, [])[:_SAMPLED_PEERS])}
 
 
@@ -82,7 +82,7 @@ def _rank(view: RankView, job: JobState, with_steps: bool, with_samples: bool) -
         _finite(view.in_phase_at),
         {channel: at for channel, at in view.advanced_at.items() if math.isfinite(at)},
         view.stacks,
-        list(view.samples) if with_samples else [],
+        view.samples if with_samples else [],
         view.last_step,
         view.group_titles,
         dict(view.elements),
@@ -94,7 +94,7 @@ def _rank(view: RankView, job: JobState, with_steps: bool, with_samples: bool) -
 def _steps(steps: Steps | None) -> StepsRecord | None:
     if steps is None:
         return None
-    values = {name: steps.values[:, :, place].astype("<f4").tobytes() for place, name in enumerate(FIELDS)}
+    values = {name: steps.stored(name).astype("<f4").tobytes() for name in FIELDS}
     transfers = [{channel: _finite(seconds) for channel, seconds in row.items()} for row in steps.transfers]
     return StepsRecord(steps.rows.tolist(), values, transfers)
 

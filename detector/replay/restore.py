@@ -52,7 +52,8 @@ def _view(record: RankRecord, hindsight: Hindsight | None) -> RankView:
     view.activity = record.activity or view.activity
     view.in_phase_at = _NEVER if record.in_phase_at is None else record.in_phase_at
     view.advanced_at, view.stacks, view.stacks_at = record.advanced_at, record.stacks, record.seen_at
-    view.samples.extend(record.samples)
+    for seen_at, samples in record.samples:
+        view.add_samples(samples, seen_at)
     view.last_step, view.group_titles, view.elements = record.last_step, record.group_titles, Counter(record.elements)
     return view
 

@@ -104,6 +104,9 @@ def unwatched_gpus(scene: Scene) -> dict[NodeView, list[GpuStatus]]:
 def _resting(scene: Scene) -> list[NodeFinding]:
     limit = scene.limits.unwatched_idle_seconds
     resting = []
+    rests = [gpu.resting_seconds or 0.0 for node in scene.hardware.nodes.values() for gpu in node.devices.gpus]
+    if max(rests, default=0.0) < limit:
+        return []
     for node, gpus in unwatched_gpus(scene).items():
         worked = [gpu for gpu in gpus if gpu.resting_seconds is not None]
         quiet = [*(gpu.resting_seconds for gpu in worked), *(port.quiet_seconds for port in node.ports)]

@@ -45,11 +45,16 @@ class _Report:
     began_at: float
     seen_at: float
     evidence: list[Evidence]
+    gpus: dict[str, GpuStatus]
 
 
 def bare_uuid(uuid: str) -> str:
     """Torch does not say whether a UUID is a GPU's or a MIG device's."""
     return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
+
+
+def _by_uuid(gpus: list[GpuStatus]) -> dict[str, GpuStatus]:
+    return {bare_uuid(uuid): gpu for gpu in gpus for uuid in (gpu.uuid, *gpu.slices) if uuid}
 
 
 class NodeView:
@@ -69,10 +74,14 @@ class NodeView:
         return self.devices.ports
 
     @property
+    def rates(self) -> tuple[tuple[str, str, str, float], ...]:
+        return tuple([(p.name, p.model, p.link_layer, p.rate) for p in self.devices.ports if p.is_active and p.rate])
+
+    @property
     def has_site_exporter(self) -> bool:
         return any(report.devices.is_site for report in self.reports.values())
 
-    def take(self, exporter: str, life: str, devices: Devices, seen_at: float) -> None:
+    def take(self, exporter: str, life: str, devices: Devices, gpus: dict[str, GpuStatus], seen_at: float) -> None:
         for name, other in list(self.reports.items()):
             if other.life != life if name == exporter else seen_at - other.seen_at > _SUPERSEDED_SECONDS:
                 self.lose(name)
@@ -86,7 +95,7 @@ class NodeView:
                 item = replace(item, began_at=first.began_at, known_at=old.known_at, from_start=old.from_start)
             evidence.append(item)
         began_at = self.reports[exporter].began_at if exporter in self.reports else seen_at
-        report = self.reports[exporter] = _Report(life, devices, began_at, seen_at, evidence)
+        report = self.reports[exporter] = _Report(life, devices, began_at, seen_at, evidence, gpus)
         self.seen_at = max(self.seen_at, seen_at)
         if self._inherited:
             self._inherited = {key: item for key, item in self._inherited.items() if not self._is_over(item, report)}
@@ -134,9 +143,8 @@ class NodeView:
         if reports:
             # One exporter's view of the ports, always the same, since each counts traffic from its own start.
             self.devices = max(reversed(reports), key=lambda r: (bool(r.devices.ports), bool(r.devices.gpus))).devices
-        for gpu in (gpu for report in reports for gpu in report.devices.gpus):
-            for uuid in filter(None, (gpu.uuid, *gpu.slices)):
-                self.gpus[bare_uuid(uuid)] = gpu
+        for report in reports:
+            self.gpus |= report.gpus
 
 
 class Hardware:
@@ -146,7 +154,7 @@ class Hardware:
         self._node_of_gpu: dict[str, NodeView] = {}
 
     def take(self, exporter: str, life: str, name: str, devices: Devices, seen_at: float) -> None:
-        uuids = [bare_uuid(uuid) for gpu in devices.gpus for uuid in (gpu.uuid, *gpu.slices) if uuid]
+        uuids = _by_uuid(devices.gpus)
         node = self.nodes.get(name)
         if not devices.is_site and not (node and node.has_site_exporter):
             # A `run` inside a pod knows only the pod's name. Its GPUs tell which node that is.
@@ -158,7 +166,7 @@ class Hardware:
             earlier.reports[exporter].evidence = []
             earlier.lose(exporter)
         self._node_of_exporter[exporter] = node
-        node.take(exporter, life, devices, seen_at)
+        node.take(exporter, life, devices, uuids, seen_at)
         for uuid in uuids:
             if devices.is_site or not (uuid in self._node_of_gpu and self._node_of_gpu[uuid].has_site_exporter):
                 self._node_of_gpu[uuid] = node

@@ -30,7 +30,8 @@ class Scene:
     def evidence(self) -> list[Evidence]:
         own = [item for node in self.hardware.nodes.values() for item in node.evidence]
         known = {(item.node, item.symptom.port) for item in own if item.cause == "link_degraded"}
-        slower = {(e.node, e.symptom.port): e for job in self.jobs for e in self._slower_ports(job)}
+        compared = self.jobs if self.jobs and self._rates_differ() else ()
+        slower = {(e.node, e.symptom.port): e for job in compared for e in self._slower_ports(job)}
         return [*own, *(item for place, item in slower.items() if place not in known)]
 
     @cached_property
@@ -110,9 +111,13 @@ class Scene:
             start = end
         return clusters
 
+    def _rates_differ(self) -> bool:
+        rates = {port for ports in {node.rates for node in self.hardware.nodes.values()} for port in ports}
+        return len(rates) > len({port[:-1] for port in rates})
+
     def _slower_ports(self, job: JobState) -> list[Evidence]:
         """A link that came up slow has no better past. Its yardstick is the same port on the job's other nodes."""
-        if sum(bool(node.ports) for node in self.hardware.nodes.values()) < 2:
+        if len({node.rates for node in self.nodes_of(job)}) < 2:
             return []
         alike: defaultdict[object, list[tuple[NodeView, PortStatus, float]]] = defaultdict(list)
         for node, views in self.nodes_of(job).items():

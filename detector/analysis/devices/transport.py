@@ -60,11 +60,16 @@ class TransportJudge:
     def _socket_fallback(self, scene: Scene, members: dict[str, list[RankView]]) -> Finding | None:
         if not self._spans_nodes():
             return None
-        crossing = {channel for channel, views in members.items() if len({view.node for view in views}) > 1}
+        nodes = {view: view.node for view in self._job.ranks.values()}
+        crossing = {channel for channel, views in members.items() if len(set(map(nodes.get, views))) > 1}
         told: dict[str, Conflict] = {}
         has_ports, stand_in, from_files = False, False, self._job.hindsight is not None
+        previous = None
         for view in self._job.ranks.values():
             node, log, settings = scene.hardware.place(view)[0], view.report.nccl_log, view.report.nccl_settings
+            is_like_previous, previous = previous == (node, view.node, log, settings), (node, view.node, log, settings)
+            if is_like_previous and view.report.network is None:
+                continue
             ports = [port for port in node.ports if port.is_active] if node else []
             conflict = nccl_settings.rdma_conflict(settings, ports)
             turned_off = nccl_settings.turns_rdma_off(settings)
@@ -106,7 +111,7 @@ class TransportJudge:
         network, active = view.report.network, [port for port in node.ports if port.is_active]
         if network is None or not crossing or any(port.moved is None for port in active):
             return None
-        payload: float = _BYTES_PER_ELEMENT * sum(view.elements[channel] for channel in crossing)
+        payload: float = _BYTES_PER_ELEMENT * sum(n for channel, n in view.elements.items() if channel in crossing)
         rdma = sum(port.moved or 0.0 for port in node.ports)
         now = Totals(min(view.seen_at, node.seen_at), payload, network.ip_bytes, network.ipoib_bytes, rdma)
         first = self.first.setdefault(view.rank, now)
@@ -149,16 +154,17 @@ class TransportJudge:
             if node and gpu and gpu.nvlink_domain:
                 domains[view.rank] = (node.name if gpu.nvlink_domain.startswith("@") else "", gpu.nvlink_domain)
                 gpus[domains[view.rank]].add(gpu.uuid or gpu.pci_bus_id)
+        previous = None
         for rank, domain in domains.items():
-            if len(gpus[domain]) > 1 and (
-                conflict := nccl_settings.nvlink_conflict(job.ranks[rank].report.nccl_settings)
-            ):
+            if len(gpus[domain]) < 2 or (settings := job.ranks[rank].report.nccl_settings) == previous:
+                continue
+            if conflict := nccl_settings.nvlink_conflict(previous := settings):
                 evidence = [f"On {job.ranks[rank].node}, {conflict.text}."]
                 return self._finding(conflict.cause, "ticket", "the job does not use NVLink", evidence, [conflict.fix])
         spread = {
             channel: len({domains[view.rank] for view in views})
             for channel, views in members.items()
-            if all(view.rank in domains for view in views) and channel.endswith("/all")
+            if channel.endswith("/all") and all(view.rank in domains for view in views)
         }
         room = max(map(len, gpus.values()), default=0)
         leaving = [
