@@ -88,8 +88,11 @@ class Ranks:
             new = [name for name in folder.rings if name not in self._homes]
             self._left_out[folder] = sum(not self._open(name, folder, now) for name in new)
 
-    def reports(self, now: float) -> list[RankReport]:
-        """`now` is from before the rings are read, so that a delay of our own never looks like a rank's."""
+    def reports(self, now: float, is_glance: bool = False) -> list[RankReport]:
+        """`now` is from before the rings are read, so that a delay of our own never looks like a rank's.
+
+        A glance leaves the steps, samples and stacks for the next report.
+        """
         cancellations = {home: home.cancellation() for home in {self._homes[name] for name in self.watched}}
         failures = {}
         for name, rank in self.watched.items():
@@ -102,7 +105,7 @@ class Ranks:
             rank, (cancelled_at, restarted_at) = self.watched[name], cancellations[self._homes[name]]
             ended_at = cancelled_at if rank.reader.created_at < restarted_at else None
             try:
-                encoded = msgspec.msgpack.encode(rank.report(now, ended_at))
+                encoded = msgspec.msgpack.encode(rank.report(now, ended_at, is_glance))
                 reports[name], sizes[name] = _check(encoded), len(encoded)  # one bad value would spoil the batch
             except Exception:
                 failures[name] = "torn"
@@ -114,6 +117,10 @@ class Ranks:
             self._skip(name, reason)
         self._let_go(now)
         return [reports[name] for name in self._fitting(sizes)]
+
+    @property
+    def has_stacks(self) -> bool:
+        return any(rank.has_stacks for rank in self.watched.values())
 
     def local(self) -> list[LocalRank]:
         """As last reported. Any thread may call it."""

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from stallwatch.client import DetectorClient, DetectorError
-from stallwatch.messages import RankOrder, StackRequest
+from stallwatch.messages import BATCH_SECONDS, SLOWEST_BATCH_SECONDS, RankOrder, StackRequest
 
 BUFFER_BYTES = 16 << 20
 _BAD_BATCH = (400, 413, 422)  # sending it again cannot help
@@ -28,6 +28,7 @@ class Sender:
         self.orders: deque[RankOrder] = deque(maxlen=1024)
         self.dropped = 0
         self.detector_is_up = False
+        self.batch_seconds = BATCH_SECONDS  # as the detector last asked
         self._client = client
         self._on_refusal = on_refusal
         self._on_outage = on_outage
@@ -93,5 +94,6 @@ class Sender:
             return is_refused
         self.stack_requests.extend(reply.stack_requests)
         self.orders.extend(reply.orders)
+        self.batch_seconds = min(reply.batch_seconds, SLOWEST_BATCH_SECONDS)
         self.detector_is_up, self._failing_since, self._has_told = True, None, False
         return True

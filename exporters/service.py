@@ -8,14 +8,13 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.devices.status import Devices
-from stallwatch.messages import BATCH_VERSION, Batch, RankReport
+from stallwatch.messages import BATCH_SECONDS, BATCH_VERSION, Batch, RankReport, abridged
 
+from .cadence import Cadence, gist
 from .node import Node
 from .ranks import Ranks
 from .sender import Sender
 
-_BATCH_SECONDS = 0.5
 _EMPTY_BATCH_SECONDS = 2.0
 _DISCOVERY_SECONDS = 0.125  # short, so that a rank that dies at once is still seen dying
 _AFTER_DEATH_SECONDS = 0.1  # the deaths that follow one are timed before any work is done on it
@@ -34,7 +33,8 @@ class Exporter:
         self._sender = sender
         self._life = secrets.token_hex(4)
         self._numbers = itertools.count(1)
-        self._reported_at: float | None = None
+        self._read_at: float | None = None
+        self._cadence = Cadence()
 
     def run(self) -> None:
         reported_at, due = 0.0, 0.0
@@ -47,15 +47,28 @@ class Exporter:
                 while self._sender and self._sender.orders:
                     self._ranks.relay(self._sender.orders.popleft())
             if self._ranks.watched:
-                due = min(due, reported_at + _BATCH_SECONDS)
+                due = min(due, reported_at + BATCH_SECONDS)
             if now >= due or self._node.has_news:
-                self.report()
-                reported_at, due = now, now + (_BATCH_SECONDS if self._ranks.watched else _EMPTY_BATCH_SECONDS)
+                self._node.has_news = False
+                if not self._may_wait():
+                    self.report()
+                reported_at, due = now, now + (BATCH_SECONDS if self._ranks.watched else _EMPTY_BATCH_SECONDS)
             if self._ranks.wait(min(due - time.monotonic(), _DISCOVERY_SECONDS)):
-                due = min(time.monotonic() + _AFTER_DEATH_SECONDS, reported_at + 2 * _BATCH_SECONDS)
+                due = min(time.monotonic() + _AFTER_DEATH_SECONDS, reported_at + 2 * BATCH_SECONDS)
+
+    def _may_wait(self) -> bool:
+        """Only for a detector that has asked. One that has not yet answered the last batch gets no more to do."""
+        sender, now = self._sender, time.monotonic()
+        if sender is None or sender.batch_seconds <= BATCH_SECONDS or now - (self._read_at or now) > _SUSPENDED_SECONDS:
+            return False
+        if self._cadence.is_time(now, sender.batch_seconds) and not (sender.buffered and sender.detector_is_up):
+            return False
+        with self.lock:
+            self._read_at = time.monotonic()
+            reports = self._ranks.reports(self._read_at, is_glance=True)
+        return not (self._ranks.has_stacks or self._cadence.is_news(reports, self._node.devices(self._read_at)))
 
     def report(self, last: bool = False) -> None:
-        self._node.has_news = False
         with self.lock:
             taken_at = time.monotonic()
             reports = self._ranks.reports(taken_at)
@@ -63,9 +76,12 @@ class Exporter:
             number, blind_spots = next(self._numbers), self._ranks.blind_spots()
             reports, devices = [self._with_transport(report) for report in reports], self._node.devices(taken_at)
             head = (BATCH_VERSION, self._name, self._node_name, self._life, number)
-            was_suspended = not devices.is_site and taken_at - (self._reported_at or taken_at) > _SUSPENDED_SECONDS
-            batch, self._reported_at = Batch(*head, reports, blind_spots, last, devices, was_suspended), taken_at
-            self._sender.send(msgspec.msgpack.encode(batch), taken_at, _gist(reports, devices))
+            was_suspended = not devices.is_site and taken_at - (self._read_at or taken_at) > _SUSPENDED_SECONDS
+            if self._sender.batch_seconds > BATCH_SECONDS:
+                reports = [replace(report, steps=abridged(report.steps)) for report in reports]
+            batch, self._read_at = Batch(*head, reports, blind_spots, last, devices, was_suspended), taken_at
+            self._sender.send(msgspec.msgpack.encode(batch), taken_at, gist(reports, devices))
+            self._cadence.note_sent(reports, devices, taken_at)
 
     def _with_transport(self, report: RankReport) -> RankReport:
         log, network = self._node.nccl_logs.facts.get(report.ring), self._node.networks.networks.get(report.ring)
@@ -79,11 +95,3 @@ class Exporter:
         if self._sender and (self._ranks.watched or self._sender.detector_is_up):
             self._sender.flush(_FLUSH_SECONDS)
         self._ranks.remove_ended()
-
-
-def _gist(reports: list[RankReport], devices: Devices) -> object:
-    """Which ranks there are, which have ended, and which faults stand."""
-    ranks = {
-        (report.ring, report.ending is None, report.ending and report.ending.gone_age is None) for report in reports
-    }
-    return ranks, {(fault.symptom.cause, fault.symptom.grade, fault.symptom.device) for fault in devices.faults}

@@ -138,10 +138,10 @@ class WatchedRank:
         if self.process and not self._is_read_out:
             self.process.oom.refresh(now)
 
-    def report(self, now: float, cancelled_at: float | None) -> RankReport:
+    def report(self, now: float, cancelled_at: float | None, is_glance: bool = False) -> RankReport:
         notes = self.reader.notes
         ending = self._ending(now, cancelled_at)
-        steps = self._reduction.take_steps()
+        steps = [] if is_glance else self._reduction.take_steps()
         self._count_time(steps)
         frontier = self._reduction.frontier(now, ended=ending is not None)
         blind_spots = list(notes.blind_spots)
@@ -158,8 +158,8 @@ class WatchedRank:
             activity=self._activity(now, self._pulse, is_waiting=frontier.wait is not None or ending is not None),
             ending=ending,
             steps=steps,
-            samples=self._reduction.take_samples(),
-            stacks=self._take_stacks(),
+            samples={} if is_glance else self._reduction.take_samples(),
+            stacks=[] if is_glance else self._take_stacks(),
             blind_spots=blind_spots,
             asked_to_stop=cancelled_at is not None,
             recording=notes.recording,
@@ -203,6 +203,10 @@ class WatchedRank:
             for child in process.children()[-_MAX_CHILD_STACKS:]:
                 found += stacks.from_py_spy(child.pid, notes, is_child=True)
         return found
+
+    @property
+    def has_stacks(self) -> bool:
+        return self._dump is not None and self._dump.done()
 
     def _take_stacks(self) -> list[Stack]:
         if self._dump is None or not self._dump.done():

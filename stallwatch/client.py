@@ -20,7 +20,7 @@ from stallwatch.sockets import needs_no_proxy
 
 Message = TypeVar("Message")
 
-_COMPRESS_BYTES = 4096
+COMPRESS_BYTES = 4096
 _FAILOVER_SECONDS = 8.0  # a frozen detector accepts connections, and a standby has taken over by the next try
 _STANDBY_TRIES = 12  # behind one address, each new connection may come to another detector
 _TOKEN_SECONDS = 30.0
@@ -54,7 +54,7 @@ class DetectorClient:
 
     def send_batch(self, batch: bytes, delay_seconds: float) -> Reply:
         headers = {"Content-Type": "application/msgpack", DELAY_HEADER: f"{delay_seconds:.4f}"}
-        if len(batch) > _COMPRESS_BYTES:
+        if len(batch) > COMPRESS_BYTES:
             batch, headers["Content-Encoding"] = gzip.compress(batch, compresslevel=1), "gzip"
         return self._call("POST", "batches", Reply, content=batch, headers=headers)
 
