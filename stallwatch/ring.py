@@ -178,6 +178,11 @@ class Order(NamedTuple):
     seconds: float  # that the save may take
 
 
+def is_sampled(step: int) -> bool:
+    """One step in four, the same on all ranks. A fixed period could miss every lag of a loader with that period."""
+    return step * 0x9E3779B9 % 2**32 < 2**30
+
+
 def is_disabled() -> bool:
     return os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
 

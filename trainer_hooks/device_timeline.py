@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 
-from stallwatch.ring import Flag, Kind, Span
+from stallwatch.ring import Flag, Kind, Span, is_sampled
 
 from .operations import Fields, Operation
 from .ring_writer import RingWriter
@@ -16,7 +16,6 @@ from .ring_writer import RingWriter
 _HARVEST_EVERY = 64
 _MAX_MARKS = 8192
 _TIME_EVERY_STEP_UP_TO = 100  # operations in a step
-_SAMPLE_PERIOD = 4
 _BLOCK: Fields = (0, 0, Span.BLOCKED, 0, 0, 0)
 
 
@@ -94,8 +93,7 @@ class DeviceTimeline:
         if self.is_capturing():
             return
         self._compute_stream = self._clock.stream()
-        # By step number, so that all ranks time the same steps.
-        time_next = operations <= _TIME_EVERY_STEP_UP_TO or number % _SAMPLE_PERIOD == 0
+        time_next = operations <= _TIME_EVERY_STEP_UP_TO or is_sampled(number)
         self._add(Kind.STEP, step, True, self._timing or time_next)
         self._timing = time_next
         self.harvest()

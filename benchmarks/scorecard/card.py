@@ -123,7 +123,7 @@ def lines(card: dict[str, Any]) -> Iterator[str]:
     if (job := card["healthy_job"])["hours"]:
         yield (
             f"\n{job['false_pages']} false pages and {job['false_alarms'] - job['false_pages']} false tickets in "
-            f"{job['hours']:.0f} h of a healthy 512-rank job: under {job['pages_a_day_at_most']:.1f} pages a day, at 95%"
+            f"{job['hours']:.0f} h of a 512-rank job: under {job['pages_a_day_at_most']:.1f} pages a day, at 95%"
         )
     yield f"{card['wrong_evictions']} evictions were recommended for a healthy node"
     yield from (["\nWhat Stallwatch got wrong", *card["mistakes"]] if card["mistakes"] else [])

@@ -39,7 +39,7 @@ class Direct:
         sights: dict[int, Sight] = {}
         for step in steps:
             is_new = (step.end > self._told_until) & (step.end <= until)
-            if is_new.any() and step.load.number > 1 and (step.load.number - 1) % self._layout.timed_every == 0:
+            if is_new.any() and step.load.number > 1 and self._layout.is_timed(step.load.number):
                 self._summarise(step, is_new, summaries)
         self._told_until = until
         for step in steps:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stallwatch.messages import Group
-from stallwatch.ring import WORLD_TITLE, Lane, to_ranges
+from stallwatch.ring import WORLD_TITLE, Lane, is_sampled, to_ranges
 
 Indices = NDArray[np.int64]
 
@@ -69,10 +69,9 @@ class Layout:
     def per_stage(self) -> int:
         return self.world // self.stages
 
-    @property
-    def timed_every(self) -> int:
-        """A tensor call here stands for those of many layers, and the hooks time only every fourth such step."""
-        return 4 if self.tensor > 1 else 1
+    def is_timed(self, step: int) -> bool:
+        """A tensor call here stands for those of many layers, and the hooks time only some such steps."""
+        return self.tensor == 1 or is_sampled(step - 1)
 
     def ranks_of(self, stage: int) -> slice:
         return slice(stage * self.per_stage, (stage + 1) * self.per_stage)

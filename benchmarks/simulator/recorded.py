@@ -59,7 +59,7 @@ class RecordedRank:
         return self._clock[0] + self._clock[1] * time
 
     def _entries(self, step: Step) -> Iterator[Entry]:
-        rank, load, every = self._rank, step.load, self._layout.timed_every
+        rank, load = self._rank, step.load
         time = float(step.begin[rank])
         spans = ((_SPANS.get(load.pause_kind), load.pause), (Span.LOADER, load.loader), (Span.GC, load.gc))
         for span, lengths in spans:
@@ -69,13 +69,13 @@ class RecordedRank:
                 yield time, Kind.BEGIN, 0, PHASE_SECONDS, fields
                 yield time + seconds, Kind.END, 0, seconds, fields
             time += seconds
-        is_timed = (load.number - 1) % every == 0
+        is_timed = self._layout.is_timed(load.number)
         yield from self._calls(step, Flag.ECHO | (0 if is_timed else Flag.UNTIMED))
         counted = float(step.counted[rank])
         yield counted, Kind.USAGE, 0, float(load.background[rank]), (0, 0, 0, Usage.BACKGROUND, 0, 0)
         fields = (self._layout.microbatches, int(INPUT_ELEMENTS * load.inputs[rank]), 0, StepSource.OPTIMIZER, 0, 0)
         yield counted, Kind.STEP, Flag.STARTED | Flag.ON_DEVICE, 0.0, fields
-        untimed = 0 if is_timed or load.number % every == 0 else Flag.UNTIMED
+        untimed = 0 if is_timed or self._layout.is_timed(load.number + 1) else Flag.UNTIMED
         yield float(step.end[rank]), Kind.STEP, Flag.ECHO | untimed, 0.0, fields
 
     def _calls(self, step: Step, echo: int) -> Iterator[Entry]:

@@ -74,8 +74,12 @@ class HangJudge:
         stall = self._stall_around(ranks)
         if not self._has_passed(stall, self._limits.stuck_seconds, together):
             return None
+        headline = f"{wording.ranks(ranks)} wait on each other"
+        if (stray := graph.stray_among(ranks)) is not None:
+            standings = [graph.standings[stray]]
+            headline = f"rank {stray} waits alone in {graph.meetings_of[stray][0].describe()}, and the rest wait on it"
         return replace(
-            self._finding(stall, "deadlock", f"{wording.ranks(ranks)} wait on each other", pages=True),
+            self._finding(stall, "deadlock", headline, pages=True),
             culprits=[s.view.culprit(s.wait.operations[0].location if s.wait else None) for s in standings],
         )
 

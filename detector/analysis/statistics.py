@@ -15,8 +15,11 @@ MIN_HIT_CHANCE: Final = 0.15
 """However calm a job looks, a healthy rank is assumed to pass a margin this often: real noise comes in bursts."""
 
 _TAIL_DEGREES = 4
+_NOISE_PER_SCALE = 1.2  # what `noise` gives for such a Student t of scale 1
 _CONFIDENCE = 0.99
 _STILL_ON_STEPS = 8
+_MIN_DELAYS = 6
+_RARE_SHARE = 0.1  # of the steps
 _ENOUGH_STEPS = 200  # stands in for the shortest time, where the window holds less than that
 
 
@@ -76,6 +79,48 @@ def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], limits: Thresholds
                 if column not in best or run.at_least > best[column].at_least:
                     best[column] = run
     return sorted(best.values(), key=lambda run: -run.at_least)
+
+
+def faint_runs(log_ratios: Matrix, shift: float, limits: Thresholds, min_steps: int) -> list[Run]:
+    """A CUSUM of likelihood ratios. For a shift of about the size of the noise, it needs half the steps of a margin."""
+    if len(log_ratios) < min_steps:
+        return []
+    shift, scale = float(np.log1p(shift)), noise(log_ratios) / _NOISE_PER_SCALE
+    lately = np.nanmean(np.clip(log_ratios[-2 * _STILL_ON_STEPS :], -2 * shift, 3 * shift), axis=0)
+    columns = np.flatnonzero(lately > shift / 2)
+    values = log_ratios[::-1, columns]
+    usual, shifted = (np.log1p(((values - level) / scale) ** 2 / _TAIL_DEGREES) for level in (0.0, shift))
+    scores = np.minimum((_TAIL_DEGREES + 1) / 2 * (usual - shifted), np.log(HIT_CHANCE_IF_SLOW / MIN_HIT_CHANCE))
+    sums, runs = np.nancumsum(scores, axis=0), []
+    for place in np.flatnonzero(sums.max(axis=0) >= np.log(limits.false_alarm_steps * log_ratios.shape[1])):
+        run = values[: sums[:, place].argmax() + 1, place]
+        if len(known := run[np.isfinite(run)]) >= min_steps:
+            runs.append(Run(int(columns[place]), len(run), float(np.expm1(median_bound(known)))))
+    return runs
+
+
+def recurring_runs(delays: Matrix, limits: Thresholds) -> list[Run]:
+    """Columns that have far more than their share of all delays, and still get them. A step with no delay has 0."""
+    hits, ranks, runs = delays > 0, delays.shape[1], []
+    counts = hits.sum(axis=0)
+    for column in map(int, np.flatnonzero(hits[-2 * _STILL_ON_STEPS :].any(axis=0) & (counts >= _MIN_DELAYS))):
+        length = int(np.cumsum(hits[::-1, column] - _RARE_SHARE).argmax()) + 1
+        own = delays[-length:, column][hits[-length:, column]]
+        chance = special.bdtrc(len(own) - 1, int(counts.sum() - counts[column]) + len(own), 1 / ranks)
+        if len(own) >= _MIN_DELAYS and length >= limits.slow_steps and chance * limits.false_alarm_steps * ranks <= 1:
+            runs.append(Run(column, length, median_bound(own) * len(own) / length))
+    return runs
+
+
+def has_risen(before: Matrix, after: Matrix, by: float, tries: int) -> bool:
+    """Two samples of log ratios. `tries`: how many ranks this is asked of."""
+    samples = [values[np.isfinite(values)] for values in (before, after)]
+    if not all(map(len, samples)):
+        return False
+    scale = noise(np.concatenate(samples)[:, None])
+    was, now = (np.clip(part, np.median(part) - 2 * scale, np.median(part) + 2 * scale).mean() for part in samples)
+    by_chance = -special.ndtri((1 - _CONFIDENCE) / tries) * scale * np.sqrt(sum(1 / len(part) for part in samples))
+    return bool(now - was >= max(np.log1p(by), by_chance))
 
 
 def median_bound(values: Matrix) -> float:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from .roles import Roles
 from .statistics import Run
 
 _MARGINS = (0.02, 0.05, 0.15)
+_FAINT_SHIFT = 0.05
+_MAX_MENTIONED = 16
 _BLOCK_STEPS = 8
 _MIN_BLOCKS = 4
 _MIN_BASELINE_STEPS = 10
@@ -31,7 +34,7 @@ class _Suspect:
     own: float
     expected: float
     lost: float  # per step, what the job would save with the suspects at their peers' level
-    is_new: bool  # it used to keep up
+    is_large: bool  # enough for a ticket: far behind its peers, or it used to keep up
 
     @property
     def rank(self) -> int:
@@ -83,53 +86,93 @@ class StragglerJudge:
                 expected[:, rank] = past[rank] * np.nanmedian(np.delete(drift, rank, axis=1), axis=1)
         return expected
 
-    def _suspects(self, measure: str, block: int) -> list[_Suspect]:
+    def _runs(self, own: Matrix, expected: Matrix, block: int) -> list[Run]:
+        """GPUs are steady enough for two keener tests. They need them, since not all their steps are timed."""
         limits = self._limits
-        own, expected = getattr(self._steps, measure), self._expected(measure)
         log_ratios = np.log(statistics.block_means(own, block) / statistics.block_means(expected, block))
         runs = statistics.slow_runs(log_ratios, _MARGINS, limits, limits.slow_steps if block == 1 else _MIN_BLOCKS)
         runs = [replace(run, length=run.length * block) for run in runs]
+        if not self._job.history.device_timed:
+            return runs
+        if block == 1:
+            more = statistics.faint_runs(log_ratios, _FAINT_SHIFT, limits, limits.slow_steps)
+        else:
+            excess = own - expected
+            is_delay = (excess > _MARGINS[-1] * expected) & (self._steps["loader"] >= excess / 2)
+            more = statistics.recurring_runs(np.where(is_delay, excess / expected, 0.0), limits)
+        found = {run.column for run in runs}
+        return [*runs, *(run for run in more if run.column not in found)]
+
+    def _suspects(self, measure: str, block: int) -> list[_Suspect]:
+        """If some are slow enough for a ticket, only those."""
+        limits, on_gpus = self._limits, self._job.history.device_timed
+        own, expected = getattr(self._steps, measure), self._expected(measure)
+        runs = self._runs(own, expected, block)
         typical = np.nanmedian if block == 1 else np.nanmean
         if not runs:
             return []
         actual, step_seconds = self._steps.own, self._steps["seconds"]
         mended, slow = actual.copy(), [run.column for run in runs]
         mended[:, slow] = np.fmin(actual, self._expected("own"))[:, slow]
-        suspects = []
-        for run in runs:
-            suspect = _Suspect(
+        lost = np.nanmax(actual, axis=1) - np.nanmax(mended, axis=1)
+
+        @cache
+        def slowest(length: int) -> tuple[float, float]:
+            """As it is, and with the suspects mended. Among hundreds of GPUs some are always slowish: roles count."""
+            levels = typical(mended[-length:], axis=0)
+            levels = np.array([np.nanmedian(levels[role]) for role in self._roles.members]) if on_gpus else levels
+            return float(np.nanmax(typical(actual[-length:], axis=0))), float(np.nanmax(levels))
+
+        def holds_up(suspect: _Suspect) -> bool:
+            """A slow rank in a light pipeline stage holds nobody up."""
+            run = suspect.run
+            now, without = slowest(run.length)
+            whole = without if on_gpus else np.nanmedian(step_seconds[run.steps])
+            return bool(
+                now - without >= _MIN_LOST_SHARE * whole
+                and self._peers_waited(suspect)
+                and statistics.has_lasted(step_seconds[run.steps], limits.slow_seconds)
+            )
+
+        suspects = [
+            _Suspect(
                 run,
                 own=float(typical(own[run.steps, run.column])),
                 expected=float(typical(expected[run.steps, run.column])),
-                lost=float(np.nanmean(_trimmed(np.nanmax(actual, axis=1) - np.nanmax(mended, axis=1), run))),
-                is_new=self._used_to_keep_up(run),
+                lost=float(np.nanmean(_trimmed(lost, run))),
+                is_large=run.at_least >= limits.straggler_ratio
+                or self._used_to_keep_up(run, own[run.steps, run.column] / expected[run.steps, run.column], len(runs)),
             )
-            # A slow rank in a light pipeline stage holds nobody up.
-            lead = np.nanmax(typical(actual[run.steps], axis=0)) - np.nanmax(typical(mended[run.steps], axis=0))
-            if (
-                run.at_least >= self._least_ratio(run)
-                and suspect.excess >= limits.excess_seconds
-                and lead >= _MIN_LOST_SHARE * np.nanmedian(step_seconds[run.steps])
-                and self._peers_waited(suspect)
-                and statistics.has_lasted(step_seconds[run.steps], limits.slow_seconds)
-            ):
-                suspects.append(suspect)
-        return suspects
+            for run in runs
+        ]
+        suspects = [item for item in suspects if item.excess >= limits.excess_seconds and self._is_enough(item)]
+        large = list(filter(holds_up, (item for item in suspects if item.is_large)))
+        return large or list(filter(holds_up, suspects[:_MAX_MENTIONED]))
 
-    def _least_ratio(self, run: Run) -> float:
+    def _is_enough(self, suspect: _Suspect) -> bool:
+        run, limits = suspect.run, self._limits
         if self._job.history.device_timed:
-            return self._limits.straggler_change_ratio
+            return suspect.is_large or suspect.excess >= limits.straggler_change_ratio * suspect.expected
         queued = np.nanmean(self._steps["cpu_queue_own"][run.steps]) / np.nanmean(self._steps.own[run.steps])
-        return self._limits.straggler_ratio + _CONTENTION_WEIGHT * max(0.0, float(queued) - _ORDINARY_QUEUEING)
+        return run.at_least >= limits.straggler_ratio + _CONTENTION_WEIGHT * max(
+            0.0, float(queued) - _ORDINARY_QUEUEING
+        )
 
-    def _used_to_keep_up(self, run: Run) -> bool:
+    @cached_property
+    def _early_ratios(self) -> Matrix:
+        assert self._baseline is not None
+        return self._baseline.own_running / self._roles.peers_level(self._baseline.own_running)
+
+    def _used_to_keep_up(self, run: Run, ratios: Matrix, tries: int) -> bool:
         if self._baseline is None:
             return False
-        before = self._baseline.select(self._baseline.rows < self._steps.rows[-run.length])
-        if len(before) < _MIN_BASELINE_STEPS or len(self._roles.of[run.column]) == 1:
-            return len(before) >= _MIN_BASELINE_STEPS
-        ratio = np.nanmedian((before.own_running / self._roles.peers_level(before.own_running))[:, run.column]) - 1
-        return bool(run.at_least - ratio >= self._limits.straggler_change_ratio)
+        before = self._baseline.rows < self._steps.rows[-run.length]
+        if before.sum() < _MIN_BASELINE_STEPS:
+            return False
+        if len(self._roles.of[run.column]) == 1:
+            return run.at_least >= self._limits.straggler_change_ratio
+        early = np.log(self._early_ratios[before, run.column])
+        return statistics.has_risen(early, np.log(ratios), self._limits.straggler_change_ratio, tries)
 
     def _peers_waited(self, suspect: _Suspect) -> bool:
         blocked = np.nanmean(self._steps["blocked"][suspect.run.steps], axis=0)
@@ -160,8 +203,7 @@ class StragglerJudge:
             "compute": max(0.0, lead.excess - extra["loader"] - extra["gc"]),
         }
         split = ", ".join(f"{name} {wording.duration(seconds)}" for name, seconds in parts.items())
-        is_large = lead.run.at_least >= self._limits.straggler_ratio or lead.is_new
-        finding = self._describe(suspects, cause, because, "ticket" if is_large else "info", location)
+        finding = self._describe(suspects, cause, because, "ticket" if lead.is_large else "info", location)
         finding = replace(finding, evidence=[*finding.evidence, f"Its extra time per step: {split}."])
         if cause in ("data_loader", "gc"):
             return finding

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -13,6 +13,8 @@ from stallwatch.messages import SOME_COLLECTIVE, Group, Operation, Wait, channel
 from stallwatch.ring import MAKE_GROUP, Lane
 
 from .job import RankView
+
+_CLEAR_MAJORITY = 4  # against one
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,15 @@ class WaitGraph:
         inside = labels[sources] == labels[targets]
         closed = set(labels[sources[inside]]) - set(labels[sources[~inside]])
         return [[rank for rank in ranks if labels[index[rank]] == label] for label in sorted(closed)]
+
+    def stray_among(self, ranks: list[int]) -> int | None:
+        """The one rank of a large deadlock that is alone in a collective, if without its wait there would be none."""
+        alone = [m.waiters[0] for m in self.meetings if len(m.waiters) == 1 and len(m.absent) >= _CLEAR_MAJORITY]
+        alone = list(set(alone).intersection(ranks))
+        if len(alone) != 1:
+            return None
+        rest = WaitGraph({**self.standings, alone[0]: replace(self.standings[alone[0]], wait=None)})
+        return alone[0] if not rest.deadlocks() else None
 
     def held_up_by(self, ranks: list[int]) -> tuple[list[int], list[Meeting]]:
         """Everyone who waits on `ranks`, directly or through others, and where; the nearest first."""

@@ -177,8 +177,8 @@ def test_steps_with_many_operations_are_sampled_whole_and_events_are_reused(tmp_
             rank.gpu.run()
         rank.step()
     steps = rank.report().steps
-    assert [step.number for step in steps] == [5, 9, 13]
-    assert [step.blocked for step in steps] == pytest.approx([0.15] * 3)
+    assert [step.number for step in steps] == [3, 6, 11, 14]
+    assert [step.blocked for step in steps] == pytest.approx([0.15] * 4)
     assert rank.gpu.calls["new"] < 150 < 4000 < rank.gpu.calls["record"]
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from stallwatch.detector.analysis.history import StepHistory
 from stallwatch.detector.analysis.statistics import median_bound
+from stallwatch.ring import is_sampled
 from tests.unit.model import noisy, slowness, summary
 
 
@@ -99,3 +100,38 @@ def test_steps_are_aligned_by_sequence_number_after_a_rank_has_sat_some_out():
 def test_confidence_bound_of_the_median_holds_as_often_as_it_claims():
     draws = np.random.default_rng(0).standard_cauchy((4000, 25))
     assert 0.002 < np.mean([median_bound(values) > 0 for values in draws]) <= 0.0125
+
+
+def on_gpus(**fields):
+    return lambda step, rank: {"device_timed": True} | {name: value(step, rank) for name, value in fields.items()}
+
+
+def test_five_percent_is_found_among_many_gpus_in_the_fifty_steps_that_are_timed_of_two_hundred():
+    found = []
+    for seed in range(10):
+        own = noisy(seed, 70, 64)
+        own[20:, 7] *= 1.05
+        found += {finding.ranks for _, finding in tickets(slowness(own, 10, on_gpus()))}
+    assert (set(found), len(found) >= 9) == ({frozenset({7})}, True)
+
+
+def test_card_that_was_always_a_little_slow_is_not_named_with_a_straggler():
+    own = noisy(7, 120, 16, noise=0.005)
+    own[:, 2] *= 1.04
+    own[60:, 9] *= 1.3
+    assert {finding.ranks for _, finding in tickets(slowness(own, 20, on_gpus()))} == {frozenset({9})}
+
+
+@pytest.mark.parametrize(("lagging", "expected"), [([3], [("data_loader", {3})]), (range(8), [])])
+def test_loader_that_is_late_in_one_step_of_four_is_named_unless_all_are(lagging, expected):
+    own, late = noisy(8, 50, 8), np.zeros((50, 8))
+    for rank in lagging:
+        late[rank % 4 :: 4, rank] = 0.1
+    found = tickets(slowness(own + late, 50, on_gpus(loader=lambda step, rank: late[step, rank])))
+    assert [(finding.cause, finding.ranks) for _, finding in found] == expected
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 8, 16])
+def test_timed_steps_miss_no_phase_of_a_period(period):
+    phases = np.bincount([step % period for step in range(1, 100 * period) if is_sampled(step)], minlength=period)
+    assert 15 <= phases.min() <= phases.max() <= 35

@@ -94,6 +94,12 @@ class NodeView:
                 first = min(old, item, key=lambda candidate: candidate.began_at)
                 item = replace(item, began_at=first.began_at, known_at=old.known_at, from_start=old.from_start)
             evidence.append(item)
+        # A port's first loss of its link stands until its second has settled, or the verdict would have a gap.
+        fresh = {e.symptom.port for e in evidence if e.cause == "link_flap" and seen_at - e.known_at < _START_SECONDS}
+        keys = {item.key for item in evidence}
+        evidence += [
+            e for e in known.values() if e.cause == "link_flap" and e.symptom.port in fresh and e.key not in keys
+        ]
         began_at = self.reports[exporter].began_at if exporter in self.reports else seen_at
         report = self.reports[exporter] = _Report(life, devices, began_at, seen_at, evidence, gpus)
         self.seen_at = max(self.seen_at, seen_at)

@@ -1,0 +1,58 @@
+"""How runs are scored, and the verdicts that the scorecard once found wrong."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.scorecard.plans import KINDS
+from benchmarks.scorecard.scoring import mistakes, score
+from benchmarks.scorecard.trial import STALLWATCH, Outcome, Plan, Verdict, play
+from benchmarks.simulator.truth import Truth
+from tests.rigs import ROOT
+
+BROKEN_GPU = Truth(True, [5], causes=["ecc"], is_broken=True)
+
+
+def said(*ranks, time=20.0, **fields):
+    return Verdict(time, 0, frozenset(ranks), frozenset(rank // 4 for rank in ranks), **fields)
+
+
+@pytest.mark.parametrize(
+    ("truth", "incidents", "expected"),
+    [
+        (BROKEN_GPU, [[said(5, cause="ecc", evicts=True)]], (1, 1, 1, 0, 0)),
+        (BROKEN_GPU, [[said(), said(5)]], (1, 1, 0, 0, 0)),
+        (BROKEN_GPU, [[said()]], (None, 0, 0, 0, 0)),
+        (BROKEN_GPU, [[said(4, 5)]], (0, 0, 0, 0, 0)),
+        (BROKEN_GPU, [[said(1, evicts=True), said(5)]], (0, 0, 0, 0, 1)),
+        (BROKEN_GPU, [[said(5)], [said(6)]], (0.5, 1, 0, 0, 0)),
+        (BROKEN_GPU, [[said(5, time=9, pages=True, cause="ecc")]], (0, 0, 0, 1, 0)),
+        (Truth(True, [5]), [[said(5, evicts=True)]], (1, 1, None, 0, 1)),
+        (Truth(True), [[said()]], (1, 1, None, 0, 0)),
+        (Truth(True), [[said(5)]], (0, 0, None, 0, 0)),
+        (Truth(False), [[said(pages=True)]], (0, None, None, 1, 0)),
+    ],
+)
+def test_only_the_culprit_and_nobody_else_is_right(truth, incidents, expected):
+    outcome = Outcome("kind", 8, 4, 0, truth, onset=10.0, alarms={STALLWATCH: dict(enumerate(incidents))})
+    total = score([outcome], STALLWATCH)
+    shares = (total.precision.value, total.recall.value, total.cause_accuracy.value)
+    assert (*shares, total.false_pages, total.wrong_evictions) == expected
+
+
+@pytest.mark.parametrize(("name", "seed"), [("link flap", 1), ("stray barrier", 0), ("slow loader", 3)])
+@pytest.mark.thorough(but=("link flap", "stray barrier"))
+def test_verdict_is_right_from_first_to_last(name, seed):
+    (kind,) = [kind for kind in KINDS if kind.name == name]
+    assert mistakes(play(Plan(kind, 8, seed), is_recorded=False), STALLWATCH) == []
+
+
+@pytest.mark.thorough
+def test_command_gives_the_same_card_for_the_same_seed():
+    command = [sys.executable, "-m", "benchmarks.scorecard", "--json", "--kind=TCP fallback", "--ranks=8"]
+    first, second = (subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout for _ in range(2))
+    card = json.loads(first)
+    assert [card[name] for name in ("precision", "recall", "cause_accuracy", "wrong_evictions")] == [1, 1, 1, 0]
+    assert first == second
