@@ -21,6 +21,7 @@ COMMANDS = {
     "analyze": ("stallwatch.detector.files.command:analyze", "Give a verdict from dumps, logs and traces."),
     "export": ("stallwatch.detector.replay.command:export", "Write an incident's raw evidence to one archive."),
     "incidents": ("stallwatch.detector.incidents_command:incidents", "List incidents, or show one."),
+    "runbook": ("stallwatch.dashboards.runbook_command:runbook", "Say what a cause means, and what to do."),
     "approve": (f"{_ACTIONS}:approve", "Let a proposed action go ahead."),
     "dismiss": (f"{_ACTIONS}:dismiss", "Withdraw a wrong verdict, with its action and its strike."),
     "evict": (f"{_ACTIONS}:evict", "Take a node out and move its jobs."),

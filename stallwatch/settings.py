@@ -18,6 +18,7 @@ from pydantic_settings import PydanticBaseSettingsSource as Source
 from stallwatch import ring
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import CAUSES, Action, Severity
+from stallwatch.links import Links
 from stallwatch.routes import Route, is_web_address
 from stallwatch.thresholds import Thresholds
 
@@ -180,6 +181,8 @@ class Settings(BaseSettings):
     """The address of `stallwatch explorer`. Default: `127.0.0.1:8749`; for the demo, a free loopback port."""
     explorer_url: str = "http://127.0.0.1:8749"
     """Where people reach the explorer. Messages link to it."""
+    runbook_url: str | None = None
+    """Your own runbook, for messages to link to in place of the explorer's. `{cause}` in it becomes the cause."""
     webhook: SecretStr | None = None
     """A URL that gets every page and ticket."""
     webhook_secret: SecretStr | None = None
@@ -236,6 +239,13 @@ class Settings(BaseSettings):
             raise ValueError("give a URL such as http://127.0.0.1:8747")
         return url
 
+    @validates("runbook_url")
+    @classmethod
+    def _is_page(cls, url: str | None) -> str | None:
+        if url is not None and not is_web_address(url):
+            raise ValueError("give a URL such as https://example.org/runbook#{cause}")
+        return url
+
     @classmethod
     def settings_customise_sources(
         cls,
@@ -279,6 +289,10 @@ class Settings(BaseSettings):
     def on_state_directory(self) -> "Settings":
         """For `--state-dir`, which outranks a database in the variables or the file."""
         return self.model_copy(update={"database": None, "partition": DEFAULT_PARTITION})
+
+    @property
+    def links(self) -> Links:
+        return Links(self.explorer_url, self.runbook_url)
 
     @property
     def state_directory(self) -> Path:

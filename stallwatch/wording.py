@@ -3,10 +3,9 @@
 import re
 import signal
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Final
-from urllib.parse import quote
 
 from stallwatch.incident import EVICTIONS, Cost, Culprit, Incident
 from stallwatch.terminal import printable
@@ -127,10 +126,6 @@ def headline(incident: Incident) -> str:
     return " | ".join(filter(None, (incident.summary, f"for {whose(incident)}", to_do)))
 
 
-def explorer_link(explorer_url: str, incident_id: str) -> str:
-    return f"{quote(explorer_url.rstrip('/'), safe=':/[]%@')}/?incident={quote(incident_id, safe='')}"
-
-
 def verdict_rows(incident: Incident) -> dict[str, list[str]]:
     culprits = [culprit_line(culprit) for culprit in incident.culprits[:_MAX_CULPRITS]]
     if len(incident.culprits) > _MAX_CULPRITS:
@@ -149,8 +144,15 @@ def verdict_rows(incident: Incident) -> dict[str, list[str]]:
 
 def verdict(incident: Incident, width: int = 120, colour: bool = False) -> str:
     summary = printable(incident.summary)
-    lines = [f"\x1b[{_COLOURS[incident.severity]}m{summary}\x1b[0m" if colour else summary]
-    for label, entries in verdict_rows(incident).items():
+    first = f"\x1b[{_COLOURS[incident.severity]}m{summary}\x1b[0m" if colour else summary
+    rows = verdict_rows(incident) | {"Runbook": [f"stallwatch runbook {incident.cause}"]}
+    return "\n".join([first, *labelled(rows, width)])
+
+
+def labelled(rows: Mapping[str, Sequence[str]], width: int) -> list[str]:
+    """Wrapped for a terminal, with the labels in a margin."""
+    lines: list[str] = []
+    for label, entries in rows.items():
         for index, entry in enumerate(entries):
             head = (label if index == 0 else "").ljust(_MARGIN)
             lines += textwrap.wrap(
@@ -161,4 +163,4 @@ def verdict(incident: Incident, width: int = 120, colour: bool = False) -> str:
                 break_long_words=False,
                 break_on_hyphens=False,
             )
-    return "\n".join(lines)
+    return lines

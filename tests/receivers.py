@@ -120,7 +120,7 @@ class Receiver:
         assert 0 < len(body["text"]) <= 4000
         assert len(body["blocks"]) <= 50
         for text in (body["text"], *(item["text"] for item in leaves(body["blocks"], ("plain_text", "mrkdwn")))):
-            bare = re.sub(r"<http://[^<>|]+\|Open in the explorer>", "", text)
+            bare = re.sub(r"<http://[^<>|]+\|(Open in the explorer|Runbook)>", "", text)
             assert not re.search(r"[<>]|&(?!amp;|lt;|gt;)", bare), f"not escaped: {text}"
             assert 0 < len(text) <= 3000
         for item in leaves(body["blocks"], ("mrkdwn",)):

@@ -11,10 +11,10 @@ from typing import Annotated
 import httpx
 from cyclopts import Parameter
 
-from stallwatch import wording
 from stallwatch.errors import StallwatchError
 from stallwatch.exposure import check_certificate, check_exposure
 from stallwatch.extras import require_streamlit
+from stallwatch.links import Links
 from stallwatch.settings import load_settings
 from stallwatch.sockets import host_of, is_loopback, listen_on, url_of
 from stallwatch.supervision import OPENS_VARIABLE
@@ -109,7 +109,7 @@ def _announce(url: str, connection: Connection) -> None:
         if connection.client().standing().role == "operator":
             say("warning: the explorer only reads, so give it a viewer's token and not an operator's")
     opens = os.environ.get(OPENS_VARIABLE)
-    link = wording.explorer_link(url, opens) if opens and opens != "none" else url
+    link = Links(url).incident(opens) if opens and opens != "none" else url
     say(f"explorer of {connection.title} at {link}")
     # With no display, Python would start a browser in this terminal.
     if opens and any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")):

@@ -6,12 +6,13 @@ from stallwatch import wording
 from stallwatch.client import DetectorClient
 from stallwatch.exhibit import Exhibit, StackGroup
 from stallwatch.incident import Incident
+from stallwatch.links import RUNBOOK_PAGE
 from stallwatch.overview import Overview
 
 from ..connection import Connection
 from . import charts, desk
 from .graph import wait_graph
-from .markup import Html, badge, heading, joined, link, note, table, tag, time_of, write
+from .markup import Html, badge, definitions, heading, joined, link, note, table, tag, time_of, write
 from .postmortem import postmortem
 from .timeline import timeline
 
@@ -44,13 +45,9 @@ def _verdict(incident: Incident, exhibit: Exhibit) -> Html:
     rows["Blind"] = rows["Blind"] or ["No blind spot was noted."]
     rows["Done"] = [text for _, text in timeline(incident)[1:] if not text.startswith("The incident")][-1:]
     rows.pop("Incident")
+    rows["Runbook"] = [link(f"{incident.cause}: how to confirm it, and what to do", RUNBOOK_PAGE, cause=incident.cause)]
     if incident.nodes:
         rows["History"] = [joined(tag("span", link(node, "nodes", node=node), " ") for node in incident.nodes[:8])]
-    entries = (
-        joined([tag("dt", label), tag("dd", *(tag("div", line) for line in lines))])
-        for label, lines in rows.items()
-        if lines
-    )
     size = [wording.count(exhibit.world_size, "rank")] if exhibit.world_size else []
     about = [subject, *size, f"for {wording.whose(incident)}", f"opened {time_of(incident.opened_at)}"]
     return tag(
@@ -67,7 +64,7 @@ def _verdict(incident: Incident, exhibit: Exhibit) -> Html:
         ),
         tag("div", tag("b", rest.replace(" | ", " · "))),
         note(" · ".join(about)),
-        tag("dl", *entries),
+        definitions(rows),
         class_=f"sw-verdict sw-{incident.severity}",
     )
 

@@ -1,7 +1,7 @@
 """HTML in which every plain string is escaped. Streamlit reads Markdown almost everywhere, so users' text goes here."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from urllib.parse import urlencode
 
@@ -52,6 +52,12 @@ def note(*children: str) -> Html:
 def bullets(lines: Sequence[str], most: int | None = None) -> Html:
     shown = lines if most is None else wording.first_lines(lines, most)
     return tag("ul", *(tag("li", line) for line in shown)) if lines else Html()
+
+
+def definitions(rows: Mapping[str, Sequence[str]]) -> Html:
+    """A row with no lines is left out."""
+    filled = ((label, [tag("div", line) for line in lines]) for label, lines in rows.items() if lines)
+    return tag("dl", *(joined([tag("dt", label), tag("dd", *lines)]) for label, lines in filled))
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]], wide: str = "") -> Html:

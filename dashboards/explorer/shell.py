@@ -10,11 +10,12 @@ import streamlit as st
 from stallwatch import wording
 from stallwatch.client import DetectorClient, DetectorError
 from stallwatch.errors import StallwatchError
+from stallwatch.links import RUNBOOK_PAGE
 from stallwatch.overview import Overview
 
 from ..condition import condition
 from ..connection import Connection
-from . import fleet_pages, incident_list, incident_page, login
+from . import fleet_pages, incident_list, incident_page, login, runbook_page
 from .markup import Html, banner, bullets, tag
 
 _REFRESH_SECONDS = 5
@@ -41,6 +42,7 @@ def show() -> None:
         st.Page(_incidents, title="Incidents", default=True),
         st.Page(_jobs, title="Jobs", url_path="jobs"),
         st.Page(_nodes, title="Nodes", url_path="nodes"),
+        st.Page(_runbook, title="Runbook", url_path=RUNBOOK_PAGE),
     ]
     page = st.navigation(pages, position="top")
     if not Source.needs_login or login.is_let_in(Source.connection, Source.has_tls):
@@ -60,6 +62,10 @@ def _jobs() -> None:
 
 def _nodes() -> None:
     _live(lambda overview: fleet_pages.show_nodes(overview, _client().find(""), st.query_params.get("node")))
+
+
+def _runbook() -> None:
+    runbook_page.show(st.query_params.get("cause"))
 
 
 @st.fragment(run_every=_REFRESH_SECONDS)

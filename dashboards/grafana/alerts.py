@@ -3,15 +3,22 @@
 from typing import Final
 
 from stallwatch import metrics as m
+from stallwatch.links import RUNBOOK_PAGE
 
 _ACTIVE = f"{m.DETECTOR_ACTIVE.name} == 1"
 _KNOWN = f"max_over_time({m.DETECTOR_ACTIVE.name}[1d])"
 _STUCK = f"{m.OUTBOX_AGE.name} > 300"
 _PAGES = f'{m.INCIDENT_INFO.name}{{severity="page"}}'
+# The rules are the same at every site, so they ask the alert's own detector where its explorer is.
+_EXPLORER = f"{m.EXPLORER_INFO.name}{{job=%q,instance=%q}}"
+_RUNBOOK = (
+    '{{ with printf "' + _EXPLORER + '" $labels.job $labels.instance | query }}'
+    '{{ . | first | label "url" }}/' + RUNBOOK_PAGE + "?cause={{ $labels.cause }}{{ end }}"
+)
 
 
-def _alert(name: str, severity: str, lasting: str, expression: str, summary: str) -> dict[str, object]:
-    about = {"labels": {"severity": severity}, "annotations": {"summary": summary}}
+def _alert(name: str, severity: str, lasting: str, expression: str, summary: str, **notes: str) -> dict[str, object]:
+    about = {"labels": {"severity": severity}, "annotations": {"summary": summary, **notes}}
     return {"alert": f"Stallwatch{name}", "expr": expression, "for": lasting, **about}
 
 
@@ -80,6 +87,7 @@ RULES: Final = [
         f"({_PAGES} unless on (job, instance) max by (job, instance) ({m.OUTBOX_AGE.name}) <= 300) "
         f"or ({_PAGES} and on (job, instance, incident) {m.UNROUTED.name})",
         "{{ $labels.kind }}, cause {{ $labels.cause }}: stallwatch incidents {{ $labels.incident }}",
+        runbook_url=_RUNBOOK,
     ),
     _alert(
         "ActionsPaused", "ticket", "12h", f"{m.ACTIONS_PAUSED.name} == 1", "Actions are still paused: stallwatch resume"

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable, Iterator, Mapping
 
-from stallwatch import __version__, wording
+from stallwatch import __version__, runbook, wording
 from stallwatch.exhibit import Exhibit, Heatmap
 from stallwatch.terminal import printable
 
@@ -34,6 +34,8 @@ def as_page(outcome: Outcome, name: str) -> bytes:
         parts.append(f'<h2 class="{incident.severity}">{_text(incident.summary)}</h2>')
         parts.append(_table({**wording.verdict_rows(incident), "Ranks": _parties(exhibit)}))
         parts += _heatmap(exhibit.heatmap) if exhibit.heatmap else ()
+    for title, rows in filter(None, map(runbook.look_up, dict.fromkeys(v.incident.cause for v in outcome.verdicts))):
+        parts += [f"<h2>Runbook for {_text(title)}</h2>", _table({label: [text] for label, text in rows.items()})]
     if lines := conclusion(outcome):
         parts += [f"<h2>{_text(lines[0])}</h2>", *(f"<p>{_text(line)}</p>" for line in lines[1:])]
     parts += ["<h2>Files</h2>", _table(file_rows(outcome.files)), f"<footer>Stallwatch {__version__}</footer></html>\n"]

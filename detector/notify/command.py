@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import SEVERITIES, Incident
+from stallwatch.links import Links
 from stallwatch.routes import Route
 from stallwatch.settings import config_path, load_settings
 from stallwatch.terminal import printable
@@ -36,7 +37,7 @@ def notify_test(*, webhook: str | None = None, route: str | None = None) -> None
     chosen = {name: item for name, item in routes.items() if route in (None, name)}
 
     async def try_all() -> list[tuple[bool, str]]:
-        return await asyncio.gather(*(_try(item, settings.explorer_url) for item in chosen.values()))
+        return await asyncio.gather(*(_try(item, settings.links) for item in chosen.values()))
 
     results, width = asyncio.run(try_all()), max(map(len, chosen))
     for (name, item), (is_delivered, said) in zip(chosen.items(), results, strict=True):
@@ -44,8 +45,8 @@ def notify_test(*, webhook: str | None = None, route: str | None = None) -> None
     sys.exit(int(not all(is_delivered for is_delivered, _ in results)))
 
 
-async def _try(route: Route, explorer_url: str) -> tuple[bool, str]:
-    post, incident = Post(route, explorer_url), _sample(route)
+async def _try(route: Route, links: Links) -> tuple[bool, str]:
+    post, incident = Post(route, links), _sample(route)
     try:
         first = await post.deliver(Letter.new("opened", incident.opened_at, incident), {})
         if first.failure:

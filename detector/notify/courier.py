@@ -11,6 +11,7 @@ from datetime import datetime, timedelta, timezone
 
 from stallwatch import wording
 from stallwatch.incident import SEVERITIES
+from stallwatch.links import Links
 
 from .outbox import Outbox
 from .post import Post, Result
@@ -34,12 +35,10 @@ class _Turn:
 
 
 class Courier:
-    def __init__(
-        self, name: str, outbox: Outbox, explorer_url: str, may_send: Callable[[], bool] = lambda: True
-    ) -> None:
+    def __init__(self, name: str, outbox: Outbox, links: Links, may_send: Callable[[], bool] = lambda: True) -> None:
         self.name = name
         self.results: Counter[str] = Counter()
-        self.post = Post(outbox.routes[name], explorer_url)
+        self.post = Post(outbox.routes[name], links)
         self._outbox = outbox
         self._may_send = may_send
         self._turns: dict[Key, _Turn] = {}

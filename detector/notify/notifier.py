@@ -34,7 +34,7 @@ class Notifier:
         """Raises StallwatchError if a route is not usable."""
         routes = settings.checked_routes()
         self.outbox = Outbox(routes, owner, awaits_proposals=settings.mode != "dry-run")
-        self.couriers = [Courier(name, self.outbox, settings.explorer_url, may_send) for name in routes]
+        self.couriers = [Courier(name, self.outbox, settings.links, may_send) for name in routes]
         self.unrouted: list[str] = []  # the open pages that no person is told of
         presence.claim(database, owner)
         stored = OutboxStore(database).load()

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 
 from stallwatch import __version__
+from stallwatch.links import Links
 from stallwatch.routes import Route
 from stallwatch.sockets import is_loopback
 from stallwatch.terminal import printable
@@ -38,8 +39,8 @@ class Result:
 
 
 class Post:
-    def __init__(self, route: Route, explorer_url: str) -> None:
-        self.channel = CHANNELS[route.type](route, explorer_url)
+    def __init__(self, route: Route, links: Links) -> None:
+        self.channel = CHANNELS[route.type](route, links)
         self._route = route
         self._http: httpx.AsyncClient | None = None
 

@@ -86,6 +86,7 @@ groups:
       severity: page
     annotations:
       summary: '{{ $labels.kind }}, cause {{ $labels.cause }}: stallwatch incidents {{ $labels.incident }}'
+      runbook_url: '{{ with printf "stallwatch_explorer_info{job=%q,instance=%q}" $labels.job $labels.instance | query }}{{ . | first | label "url" }}/runbook?cause={{ $labels.cause }}{{ end }}'
   - alert: StallwatchActionsPaused
     expr: stallwatch_actions_paused == 1
     for: 12h

@@ -129,7 +129,7 @@ tests:
         alertname: StallwatchPageUntold
         exp_alerts:
           - exp_labels: {severity: page, incident: ab, kind: hang, cause: ecc}
-            exp_annotations: {summary: "hang, cause ecc: stallwatch incidents ab"}
+            exp_annotations: {summary: "hang, cause ecc: stallwatch incidents ab", runbook_url: ""}
       - eval_time: 6m
         alertname: StallwatchRouteStuck
         exp_alerts: [{exp_labels: {severity: page, route: pager}, exp_annotations: {summary: Route pager has not delivered for 5 minutes.}}]
@@ -163,9 +163,11 @@ tests:
       - {series: 'stallwatch_incident_opened_timestamp_seconds{incident="ab", kind="hang", cause="ecc", severity="page"}', values: 1x5}
       - {series: 'stallwatch_incident_opened_timestamp_seconds{incident="cd", kind="hang", cause="gc", severity="page"}', values: 1x5}
       - {series: 'stallwatch_incident_unrouted{incident="cd"}', values: 1x5}
+      - {series: 'stallwatch_explorer_info{job="another-site", url="https://another.example"}', values: 1x5}
+      - {series: 'stallwatch_explorer_info{url="https://explorer.example"}', values: 1x5}
     alert_rule_test:
       - eval_time: 1m
         alertname: StallwatchPageUntold
         exp_alerts:
           - exp_labels: {severity: page, incident: cd, kind: hang, cause: gc}
-            exp_annotations: {summary: "hang, cause gc: stallwatch incidents cd"}
+            exp_annotations: {summary: "hang, cause gc: stallwatch incidents cd", runbook_url: "https://explorer.example/runbook?cause=gc"}

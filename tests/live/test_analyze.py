@@ -60,6 +60,7 @@ def test_one_verdict_is_printed_paged_kept_and_exported_with_no_name_left(bench)
         tab.page.goto(page.as_uri())
         assert (tab.requested, tab.has("img, script"), tab.page.title()) == ([page.as_uri()], 0, "Stallwatch: left")
         assert "reported Xid 79" in tab.text and '<img src="http:x"' in tab.text
+        assert "Runbook for gpu_lost: A GPU is gone" in tab.text
     again = bench.stallwatch("analyze", folder, "--json", "--state-dir", bench.state)
     (incident,) = incidents_of(bench.stallwatch("incidents", "--json", "--state-dir", bench.state))
     assert incident["id"] == incidents_of(again)[0]["id"]

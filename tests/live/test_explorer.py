@@ -9,6 +9,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from stallwatch.links import Links
 from tests.browser import Tab, chromium
 from tests.feeds import hang_in_three_dimensions, stored_cluster
 from tests.postgres import PASSWORD, Postgres
@@ -61,6 +62,8 @@ def test_demo_ends_with_the_explorer_open_on_its_incident(bench, tab):
     with tab.page.expect_download() as download:
         tab.page.get_by_role("button", name="Download a post-mortem").click()
     assert "## Evidence\n\n- GPU 0 of node-b is overheating" in download.value.path().read_text()
+    tab.page.get_by_role("link", name="thermal: how to confirm").click()
+    assert tab.shows("nvidia-smi -q -d TEMPERATURE,PERFORMANCE shows the slowdown")
     assert [asked for asked in tab.requested if not asked.startswith((url.split("?")[0], "blob:", "data:"))] == []
     started = demo.descendants()
     demo.popen.send_signal(signal.SIGTERM)
@@ -112,6 +115,11 @@ def test_it_is_never_green_while_blind_and_users_text_stays_text(bench, tab, mak
     listen = f"127.0.0.1:{free_port()}"
     server = explorer(bench, "--detector", f"http://{listen}")
     assert "The detector is away" in tab.open(server.url).text
+    tab.page.goto(Links(server.url).runbook("link_flap"), wait_until="commit")
+    assert tab.shows("link_flap: An RDMA link keeps going down")
+    tab.page.get_by_role("link", name="All causes").click()
+    assert tab.shows("A GPU is overheating")
+    tab.open(server.url)
     foreign = {"Origin": "http://elsewhere.invalid"}
     pages = ({"Origin": server.url}, foreign, foreign | {"Host": "elsewhere.invalid"})
     assert [handshake(server.url, **headers) for headers in pages] == [101, 403, 403]

@@ -132,6 +132,7 @@ def test_alertmanager_has_one_alert_from_the_page_to_the_resolve(bench, alertman
     labels = {"alertname": "StallwatchIncident", "severity": "page", "owner": "unknown", "training_job": feed.job}
     assert labels.items() <= alert["labels"].items()
     assert alert["generatorURL"].endswith(f"/?incident={alert['labels']['incident']}")
+    assert alert["annotations"]["runbook_url"] == "http://127.0.0.1:8749/runbook?cause=process_stopped"
     feed.recover()
     wait_for(lambda: not alerts(alertmanager), "the resolve")
 

@@ -17,11 +17,13 @@ from stallwatch.detector.notify.outbox import Outbox
 from stallwatch.detector.notify.post import Post
 from stallwatch.detector.notify.records import Letter
 from stallwatch.incident import Culprit
+from stallwatch.links import Links
 from stallwatch.routes import Route
 from tests.receivers import PAGERDUTY_KEY, SECRET, SECRET_PATH
 from tests.unit.test_outbox import HANG, OVER
 
 EXPLORER = "http://127.0.0.1:8749"
+LINKS = Links(EXPLORER)
 NASTY = "<!channel> @here *b* [x](http://e) {{DATE(2017-02-14T06:00:00Z)}} <script>&amp; \x1b[2J\n"
 
 
@@ -30,7 +32,7 @@ class Line:
 
     def __init__(self, route):
         self.outbox = Outbox({"route": Route(**{"severity": ["page", "ticket"], **route})}, "")
-        self.courier = Courier("route", self.outbox, EXPLORER)
+        self.courier = Courier("route", self.outbox, LINKS)
 
     def tell(self, *looks):
         for incidents in looks:
@@ -48,7 +50,7 @@ class Line:
             await self.courier.post.close()
 
         asyncio.run(asyncio.wait_for(deliver(), 60))
-        self.courier.post = Post(self.outbox.routes["route"], EXPLORER)
+        self.courier.post = Post(self.outbox.routes["route"], LINKS)
         return self
 
 
@@ -81,7 +83,7 @@ def test_users_text_stays_text_and_any_incident_fits(make_receiver, kind, text):
 
 def test_each_secret_of_a_rotation_signs():
     second = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"
-    channel = CHANNELS["webhook"](Route(url="http://127.0.0.1/", secret=f"{SECRET} {second}"), EXPLORER)
+    channel = CHANNELS["webhook"](Route(url="http://127.0.0.1/", secret=f"{SECRET} {second}"), LINKS)
     (request,) = channel.requests(Letter("msg_1", "opened", HANG.opened_at, HANG), {}, datetime.now(timezone.utc))
     for secret in (SECRET, second):
         assert Webhook(secret).verify(request.body, request.headers)["data"]["id"] == HANG.id

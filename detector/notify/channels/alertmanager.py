@@ -21,8 +21,9 @@ class Alertmanager(Channel):
         labels = memo if memo and letter.is_closing else _labels(incident, memo)
         words = "\n".join(f"{label}: {text}" for label, text in details(letter).items())
         notes = {"summary": first_line(letter), "description": words, "kind": incident.kind, "cause": incident.cause}
+        notes["runbook_url"], link = self.links.runbook(incident.cause), self.links.incident(incident.id)
         # It refuses a start after the end, which a clock that was set back would give.
-        common = {"annotations": notes, "startsAt": min(incident.opened_at, now), "generatorURL": self.link(incident)}
+        common = {"annotations": notes, "startsAt": min(incident.opened_at, now), "generatorURL": link}
         alerts = [{**common, "labels": labels, "endsAt": now if letter.is_closing else now + _LIFE}]
         if memo and memo != labels:
             alerts.append({**common, "labels": memo, "endsAt": now})

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stallwatch import wording
 from stallwatch.incident import JOB_ENDED, Incident
+from stallwatch.links import Links
 from stallwatch.routes import Route
 from stallwatch.terminal import printable
 
@@ -40,9 +41,9 @@ class Channel(ABC):
     throttled_seconds: ClassVar[float] = 5.0
     """The pause after a 429 that names none."""
 
-    def __init__(self, route: Route, explorer_url: str) -> None:
+    def __init__(self, route: Route, links: Links) -> None:
         self.route = route
-        self._explorer_url = explorer_url
+        self.links = links
 
     @abstractmethod
     def requests(self, letter: Letter, memo: Memo, now: datetime) -> list[Request]: ...
@@ -55,8 +56,11 @@ class Channel(ABC):
             return "passing"
         return "bad_message" if status in (400, 413, 422) else "bad_route"
 
-    def link(self, incident: Incident) -> str:
-        return wording.explorer_link(self._explorer_url, incident.id)
+    def buttons(self, letter: Letter) -> dict[str, str]:
+        """Addresses by their labels. A closing message asks nobody to act, so it has no runbook."""
+        incident = letter.incident
+        runbook = {} if letter.is_closing else {"Runbook": self.links.runbook(incident.cause)}
+        return {"Open in the explorer": self.links.incident(incident.id), **runbook}
 
     def endpoint(self, path: str, suffix: str = "") -> str:
         """The route's URL may be the server's, or already end in `path`."""

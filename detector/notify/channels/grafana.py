@@ -19,7 +19,7 @@ class _Added(Struct):
 
 class Grafana(Channel):
     def requests(self, letter: Letter, memo: Memo, now: datetime) -> list[Request]:
-        incident, link = letter.incident, self.link(letter.incident)
+        incident, link = letter.incident, self.links.incident(letter.incident.id)
         text = clipped(first_line(letter), 2000, html.escape)  # Grafana shows it as HTML
         text += f' <a href="{html.escape(link)}">Open in the explorer</a>'
         places = [*([f"job:{incident.job}"] if incident.job else []), *(f"node:{node}" for node in incident.nodes[:2])]

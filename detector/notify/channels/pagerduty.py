@@ -27,7 +27,7 @@ class PagerDuty(Channel):
         return {} if letter.is_closing else {"severity": letter.incident.severity}
 
     def _trigger(self, letter: Letter) -> dict[str, object]:
-        incident, link = letter.incident, self.link(letter.incident)
+        incident = letter.incident
         payload = {
             "summary": clipped(first_line(letter), 1024),
             "source": clipped(next(iter(incident.nodes), incident.job or "stallwatch"), 255),
@@ -37,6 +37,7 @@ class PagerDuty(Channel):
             "class": incident.cause,
             "custom_details": {**incident.labels, "owner": incident.owner, **details(letter)},
         }
-        links = {"client_url": link, "links": [{"href": link, "text": "Open in the explorer"}]}
+        buttons = [{"href": url, "text": label} for label, url in self.buttons(letter).items()]
+        links = {"client_url": self.links.incident(incident.id), "links": buttons}
         known = {name: value for name, value in payload.items() if value}
         return {"event_action": "trigger", "payload": known, "client": "Stallwatch", **links}

@@ -26,9 +26,8 @@ class Slack(Channel):
                 {"type": "context", "elements": [_markup(f"*{label}*")]},
                 {"type": "section", "text": _plain(text)},
             ]
-        blocks.append(
-            {"type": "section", "text": _markup(f"<{_escape(self.link(letter.incident))}|Open in the explorer>")}
-        )
+        for label, url in self.buttons(letter).items():
+            blocks.append({"type": "section", "text": _markup(f"<{_escape(url)}|{label}>")})
         return {"text": clipped(line, _TEXT_CHARACTERS, _escape), "mrkdwn": False, "blocks": blocks}
 
 

@@ -23,13 +23,13 @@ class Teams(Channel):
             first, *rest = text.split("\n")
             body.append(_paragraph(_run(f"{label}: ", weight="Bolder"), _run(first)))
             body += [_paragraph(_run(line), spacing="None") for line in rest]
-        link = self.link(letter.incident)
+        buttons = self.buttons(letter).items()
         card = {
             "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
             "type": "AdaptiveCard",
             "version": "1.2",
             "body": body,
-            "actions": [{"type": "Action.OpenUrl", "title": "Open in the explorer", "url": link}],
+            "actions": [{"type": "Action.OpenUrl", "title": label, "url": url} for label, url in buttons],
             "msteams": {"width": "Full"},
         }
         attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "contentUrl": None, "content": card}

@@ -28,6 +28,7 @@ class Webhook(Channel):
             "type": f"incident.{letter.event}",
             "timestamp": letter.at,
             "headline": first_line(letter),
-            "url": self.link(letter.incident),
+            "url": self.links.incident(letter.incident.id),
+            "runbook_url": self.links.runbook(letter.incident.cause),
             "data": letter.incident,
         }

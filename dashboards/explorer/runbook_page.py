@@ -1,0 +1,24 @@
+"""The runbook. It asks the detector nothing, so it can be read while that is away."""
+
+from stallwatch.links import RUNBOOK_PAGE
+from stallwatch.runbook import areas, look_up
+
+from .markup import Html, definitions, heading, joined, link, note, table, tag, write
+
+
+def show(cause: str | None) -> None:
+    if found := look_up(cause or ""):
+        title, rows = found
+        entry = definitions({label: [_with_code(text)] for label, text in rows.items()})
+        back = tag("span", link("All causes", RUNBOOK_PAGE), class_="sw-aside")
+        write(tag("section", back, tag("h1", title), entry, class_="sw-verdict sw-info"))
+        return
+    if cause:
+        write(heading(f"There is no entry for {cause[:64]}"), note("The detector may be newer than this explorer."))
+    for area in areas():
+        causes = ((link(name, RUNBOOK_PAGE, cause=name), entry.title) for name, entry in area.causes.items())
+        write(heading(area.title), table(("Cause", "In short"), causes, wide="In short"))
+
+
+def _with_code(text: str) -> Html:
+    return joined(tag("code", part) if place % 2 else part for place, part in enumerate(text.split("`")))

@@ -1,0 +1,27 @@
+"""`stallwatch runbook`"""
+
+import shutil
+
+from stallwatch import wording
+from stallwatch.errors import StallwatchError
+from stallwatch.runbook import areas, look_up
+
+
+def runbook(cause: str | None = None, /) -> None:
+    """Say what a verdict's cause means, how to confirm it, and what to do.
+
+    Parameters
+    ----------
+    cause
+        As a verdict names it, such as `thermal`. Without one, the causes are listed.
+    """
+    if cause is None:
+        lists = ([area.title, *(f"  {name:<21}{e.title}" for name, e in area.causes.items())] for area in areas())
+        print("\n\n".join("\n".join(lines) for lines in lists))
+        return
+    found = look_up(cause.lower().replace("-", "_"))
+    if found is None:
+        raise StallwatchError(f"there is no cause {cause!r}; `stallwatch runbook` lists them")
+    title, rows = found
+    width = min(shutil.get_terminal_size((120, 0)).columns, 120)
+    print("\n".join([title, *wording.labelled({label: [text] for label, text in rows.items()}, width)]))
