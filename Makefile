@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 LAUNCHERS := .launchers
 
-.PHONY: demo explore grafana test test-all test-gpu test-launchers lint
+.PHONY: demo docs explore grafana test test-all test-gpu test-launchers lint
 
 demo: $(VENV)/.product
 	$(BIN)/stallwatch demo
@@ -15,6 +15,9 @@ explore: $(VENV)/.explorer
 
 grafana: $(VENV)/.tools
 	$(BIN)/python -m stallwatch.dashboards.grafana grafana
+
+docs: $(VENV)/.product
+	$(BIN)/python -m manual
 
 test: SCOPE := --quick
 test test-all: $(VENV)/.tools

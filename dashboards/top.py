@@ -42,7 +42,10 @@ def top(
     detector: str | None = None,
     once: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
-    """Show jobs, their step time and latest ranks, and open incidents, until Ctrl-C. A pipe gets one plain page.
+    """Show jobs, their step time and latest ranks, and open incidents, until Ctrl-C.
+
+    It refreshes every second, and honours `NO_COLOR`. Into a pipe, or with `--once`, it prints one page, and exits with
+    2 if the detector is away.
 
     Parameters
     ----------

@@ -27,27 +27,33 @@ _MAX_TEXT = 500
 @dataclass(frozen=True)
 class Where:
     state_dir: Annotated[Path | None, Parameter(help="The detector's state directory.")] = None
-    detector: Annotated[str | None, Parameter(help="The detector's URL.")] = None
+    detector: Annotated[str | None, Parameter(help="The detector's URL. It takes an operator's token.")] = None
 
 
 Incident = Annotated[str, Parameter(help="An incident's id, or the start of one.")]
 Node = Annotated[str, Parameter(help="The node, as its exporter names it.")]
-Reason = Annotated[str, Parameter(help="Why, for the audit log.")]
+Reason = Annotated[str, Parameter(help="Why, for the audit log.", show_default=False)]
 _DEFAULT = Where()
 
 
 def approve(id: Incident, /, *, reason: Reason = "", where: Where = _DEFAULT) -> None:
-    """Let a proposed action go ahead, or try a failed one again."""
+    """Let a proposed action go ahead, or try a failed one again. It needs a running detector."""
     _send("approve", id, reason, where)
 
 
 def dismiss(id: Incident, /, *, reason: Reason, where: Where = _DEFAULT) -> None:
-    """Withdraw a wrong verdict, with its action, its cordon and its strike."""
+    """Withdraw a wrong verdict, with its action, its cordon and its strike.
+
+    It shows again if its kind or its cause changes.
+    """
     _send("dismiss", id, reason, where)
 
 
 def evict(node: Node, /, *, reason: Reason = "", where: Where = _DEFAULT) -> None:
-    """Take a node out and move its jobs. One that cannot be asked for a checkpoint goes back to its last."""
+    """Take a node out and move its watched jobs. It needs a running detector.
+
+    A job that cannot be asked for a checkpoint goes back to its last.
+    """
     _send("evict", node, reason, where)
 
 
@@ -74,7 +80,7 @@ def silence(
     reason: Reason = "",
     where: Where = _DEFAULT,
 ) -> None:
-    """Send no message about a node or a job for a while. Verdicts and actions go on."""
+    """Send no message about a node, a job or an incident for a while. Verdicts and actions go on."""
     _send("silence", name, reason, where, parse_duration(for_, "--for"))
 
 

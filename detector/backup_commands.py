@@ -24,12 +24,13 @@ from .store import FILE_NAME, Database, LedgerStore, location_of, presence, sche
 _TABLES = [table for table in schema.metadata.sorted_tables if table is not schema.lease]
 _ROWS_AT_ONCE = 50
 
+Backup = Annotated[Path, Parameter(help="The backup, a SQLite file.")]
 StateDir = Annotated[Path | None, Parameter(help="The detector's state directory.")]
-Url = Annotated[str | None, Parameter(help="The database's URL.")]
+Url = Annotated[str | None, Parameter(help="The database's URL, in place of the state directory's.")]
 Partition = Annotated[str | None, Parameter(help="One partition of a PostgreSQL database.")]
 
 
-def backup(file: Path, /, *, state_dir: StateDir = None, database: Url = None, partition: Partition = None) -> None:
+def backup(file: Backup, /, *, state_dir: StateDir = None, database: Url = None, partition: Partition = None) -> None:
     """Copy the database to FILE, as it is at one moment. The detector may go on running."""
     settings = _settings(state_dir, database, partition)
     source = StoreSource(settings)
@@ -49,7 +50,7 @@ def backup(file: Path, /, *, state_dir: StateDir = None, database: Url = None, p
     say(f"wrote {wording.count(count, 'incident')} of {source.url} to {file}{_others(settings)}")
 
 
-def restore(file: Path, /, *, state_dir: StateDir = None, database: Url = None, partition: Partition = None) -> None:
+def restore(file: Backup, /, *, state_dir: StateDir = None, database: Url = None, partition: Partition = None) -> None:
     """Fill an empty database from the backup FILE. Actions are then paused, since the fleet may have changed."""
     settings = _settings(state_dir, database, partition)
     with tempfile.TemporaryDirectory(prefix="stallwatch-") as folder:

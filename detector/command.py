@@ -46,12 +46,12 @@ def detector(
     tls_key: Path | None = None,
     allow_anonymous: Annotated[bool | None, Parameter(negative=())] = None,
 ) -> None:
-    """Judge the jobs that exporters report, keep the incidents, tell people, and act on them.
+    """Judge the jobs that exporters report, keep and print the verdicts, tell people, and act on them.
 
     Parameters
     ----------
     listen
-        HOST:PORT of the API. Default: 127.0.0.1:8747. Past loopback it needs STALLWATCH_TOKEN.
+        The address of the API, as HOST:PORT. Default: 127.0.0.1:8747. Past loopback it needs STALLWATCH_TOKEN.
     state_dir
         Where incidents are kept. Default: ~/.local/state/stallwatch.
     database

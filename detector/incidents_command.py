@@ -40,7 +40,7 @@ def incidents(
     id
         An incident's id, or the start of one.
     json
-        Print JSON.
+        Print JSON. With `--summary` or `--audit` it has a key of that name, whose shape is not stable yet.
     since
         Only what was open in this time, such as 7d, 12h or 30m.
     summary
@@ -50,7 +50,7 @@ def incidents(
     state_dir
         Read this state directory. Default: ~/.local/state/stallwatch.
     detector
-        Ask the detector at this URL, which also tells what it cannot see.
+        Ask the detector at this URL, which also tells what it cannot see, on standard error.
     """
     if summary and audit:
         raise StallwatchError("give --summary or --audit, not both")

@@ -34,12 +34,16 @@ def exporter(
 ) -> None:
     """Read this node's GPUs, ports, kernel log and ranks, serve /metrics, and report to a detector.
 
+    It is a node's service. To see the ranks of jobs that were attached without `run`, it must run as their user or as
+    root. `run` starts an exporter of its own, which reads the devices too; both may report to one detector. Stop them
+    before a GPU reset, since they hold the driver open.
+
     Parameters
     ----------
     detector
         The detector's URL. Without one, only metrics are served.
     listen
-        HOST:PORT for /metrics. Default: 127.0.0.1:8748.
+        The address of /metrics, as HOST:PORT. Default: 127.0.0.1:8748.
     sysfs
         Where sysfs is mounted. Default: /sys.
     kmsg

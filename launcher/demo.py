@@ -65,10 +65,14 @@ def demo(
 ) -> None:
     """Train a small model on four real gloo ranks, inject a fault, and show the verdict. Needs no GPU.
 
+    Some scenarios add nodes of stand-in devices, and their verdicts say so. `evict` goes on to save the job and resume
+    it on a spare node, with a stand-in scheduler. The demo uses no route and evicts nothing real, whatever the settings
+    say.
+
     Parameters
     ----------
     scenario
-        The fault to inject.
+        The fault to inject, as `--list` names it.
     list_
         Name the scenarios.
     explore

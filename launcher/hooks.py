@@ -21,9 +21,15 @@ def boot_folder() -> Path:
 
 
 def install_hooks(directory: Path, /) -> None:
-    """Copy the hooks to DIRECTORY. Python processes that have DIRECTORY/boot on PYTHONPATH are then watched.
+    """Copy the hooks to a folder, so that jobs are watched with no change to their launch line.
 
-    Run it again after an upgrade. Jobs that are running keep the version with which they began.
+    A Python process that has `DIRECTORY/boot` on `PYTHONPATH` is then watched by its node's exporter. Run it again
+    after an upgrade. Jobs that are running keep the version with which they began.
+
+    Parameters
+    ----------
+    directory
+        Where they go. All users can read them.
     """
     hooks, directory = _hooks_folder(), directory.absolute()
     files = {Path(name): Path(stallwatch.__file__).with_name(name).read_bytes() for name in _SHARED}

@@ -32,23 +32,34 @@ def run(
     webhook: str | None = None,
     mode: Mode | None = None,
 ) -> None:
-    """Watch an unmodified job: stallwatch run [OPTIONS] -- COMMAND...
+    """Watch an unmodified job, which may live in another Python environment.
 
-    The job's output, signals and exit status pass through. The status is 124 if a hung job was stopped, and 75 if
-    the job was stopped for an eviction and should be started elsewhere.
+    The job's input, output and signals pass through. Verdicts go to standard error. Under `srun`, the tasks share one
+    detector by themselves. For another job on several nodes, start one detector and give each `run` its address.
+
+    Ctrl-C reaches the job. If the job is hung, or at a second Ctrl-C, `run` ends its processes itself. Processes that
+    outlive the command get 2 s, or 30 s if they are ranks of a job that succeeded, and are then ended.
+
+    The exit status is the job's, or 128 + N if signal N ended it. Otherwise it is:
+
+    - 124 if `run` stopped a hung job, or one in a restart loop
+    - 75 if the job was stopped for an eviction, and should be started elsewhere
+    - 126 or 127 if the command cannot be run, or does not exist
+    - 2 for a bad option or setting; the job was not started
 
     Parameters
     ----------
     command
         The job, after `--`.
     state_dir
-        Where incidents are kept. Default: ~/.local/state/stallwatch.
+        Where its own detector keeps incidents. Default: ~/.local/state/stallwatch.
     report
-        Keep this job's incidents in a JSON file.
+        Keep this job's incidents in a JSON file, which is replaced atomically at each change and at exit.
     on_hang
-        What to do when a hang pages. Default: wait. A culprit that is still working is never stopped.
+        What to do when a hang pages, unless the culprit is working or not seen: `stop` ends the job, and `restart`
+        then starts it again. Default: wait.
     max_restarts
-        How often --on-hang restart starts the job again. Default: 3.
+        How often `--on-hang restart` starts the job again. Default: 3.
     checkpoint_signal
         The signal on which every rank saves and exits, such as TERM. It is sent before an eviction.
     detector

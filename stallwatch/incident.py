@@ -39,11 +39,17 @@ CAUSES: Final = (
 
 class Culprit(Struct, frozen=True):
     rank: int | None = None
+    """Its global rank."""
     node: str | None = None
+    """As its exporter names it."""
     gpu_uuid: str | None = None
+    """Its GPU."""
     pci_bus_id: str | None = None
+    """The GPU's or the adapter's address, as `0000:3b:00.0`."""
     port: str | None = None
+    """An RDMA adapter and its port, as `mlx5_1:1`."""
     location: str | None = None
+    """The innermost line of the user's code, as `train.py:212`."""
 
 
 class Cost(Struct, frozen=True):
@@ -57,24 +63,44 @@ class Cost(Struct, frozen=True):
 
 class Incident(Struct, frozen=True, kw_only=True):
     id: str
+    """Commands also take the start of it."""
     job: str | None
+    """Null for an incident that concerns no watched job."""
     status: Literal["open", "resolved"]
+    """A resolved incident keeps its worst severity and its last verdict."""
     opened_at: datetime
+    """RFC 3339."""
     resolved_at: datetime | None = None
+    """RFC 3339, or null while it is open."""
     kind: Kind
+    """What went wrong."""
     cause: str
+    """Why. The runbook has an entry for each."""
     owner: Owner
+    """Whose it is to mend."""
     severity: Severity
+    """How urgent it is."""
     action: Action
+    """What is recommended."""
     culprits: list[Culprit]
+    """The ranks and devices that are blamed, if any."""
     slowdown: float | None = None
+    """Step time over what it would be without the fault, or null."""
     summary: str
+    """One line."""
     labels: dict[str, str] = {}
+    """Where known: `user`, Slurm's `cluster` and `account`, and Kubernetes's `namespace`.
+    `source` is `files` for a verdict of `analyze`."""
     evidence: list[str] = []
+    """What was seen."""
     blind_spots: list[str] = []
+    """What could not be seen."""
     next_steps: list[str] = []
+    """What to do."""
     cost: Cost | None = None
+    """GPU-hours and money, or null. Its shape is not stable yet."""
     remediation: list[str] = []
+    """What was done, a line a step. Its shape is not stable yet."""
 
     @property
     def nodes(self) -> list[str]:

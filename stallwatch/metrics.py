@@ -1,4 +1,4 @@
-"""The catalogue of metrics. docs/metrics.md is checked against it."""
+"""The catalogue of metrics. `make docs` writes the tables of docs/metrics.md from it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -39,7 +39,8 @@ _RANK = ("training_job", "rank")
 COLLECTIVE_DURATION = Metric(
     "stallwatch_collective_duration_seconds",
     "histogram",
-    "From the issue of an operation until the rank saw it finished; includes waiting for late members.",
+    "From the issue of an operation until the rank saw it finished. It includes waiting, so a culprit's is the "
+    "shortest. For overlapped operations it is an upper bound.",
     (*_RANK, "op"),
 )
 ALL_REDUCE_BYTES = Metric(
@@ -48,7 +49,9 @@ ALL_REDUCE_BYTES = Metric(
     "Bytes of finished all-reduces, times 2(n-1)/n. Over their duration it is the bus bandwidth.",
     _RANK,
 )
-NODE_INFO = Metric("stallwatch_node_info", "gauge", "The node that this exporter reads.", ("node",))
+NODE_INFO = Metric(
+    "stallwatch_node_info", "gauge", "The node that this exporter reads. Join on job and instance.", ("node",)
+)
 RANK_INFO = Metric("stallwatch_rank_info", "gauge", "Where a living rank runs.", (*_RANK, "node", "gpu_uuid"))
 RANK_UP = Metric("stallwatch_rank_up", "gauge", "1 while the rank's process lives and its hooks record.", _RANK)
 RANK_STEPS = Metric("stallwatch_rank_steps_total", "counter", "Steps that the rank has finished.", _RANK)
@@ -181,7 +184,12 @@ PORT_COUNTERS: Final = dict(
     )
 )
 
-KERNEL_EVENTS = Metric("stallwatch_kernel_events_total", "counter", "Bursts of sxid, mlx5 or oom lines.", ("source",))
+KERNEL_EVENTS = Metric(
+    "stallwatch_kernel_events_total",
+    "counter",
+    "Bursts of sxid, mlx5 or oom lines since the exporter began.",
+    ("source",),
+)
 _COLLECTOR = ("collector",)
 COLLECTOR_SUCCESS = Metric("stallwatch_collector_success", "gauge", "1 if its last sample was taken.", _COLLECTOR)
 COLLECTOR_DURATION = Metric("stallwatch_collector_duration_seconds", "gauge", "How long that took.", _COLLECTOR)
@@ -209,14 +217,20 @@ EXPORTER_METRICS: Final = (
 )
 
 DETECTOR_ACTIVE = Metric(
-    "stallwatch_detector_active", "gauge", "0 on a standby, which has no other series.", ("partition",)
+    "stallwatch_detector_active",
+    "gauge",
+    "1 on the active detector. 0 on a standby, which has no other series.",
+    ("partition",),
 )
 OPEN_INCIDENTS = Metric("stallwatch_open_incidents", "gauge", "Incidents that are open.", ("kind", "severity"))
 EXPORTER_UP = Metric("stallwatch_exporter_up", "gauge", "0 while an exporter of the node is silent.", ("node",))
 BLIND_RANKS = Metric("stallwatch_blind_ranks", "gauge", "Ranks of a running job that are not seen.", ("training_job",))
 BATCHES = Metric("stallwatch_detector_batches_total", "counter", "Batches received: accepted or refused.", ("result",))
 DETECTOR_ERRORS = Metric(
-    "stallwatch_detector_errors_total", "counter", "Its own failures: analysis, store, actions or exhibits.", ("part",)
+    "stallwatch_detector_errors_total",
+    "counter",
+    "Its own failures: analysis, store, actions or exhibits (the explorer's pictures).",
+    ("part",),
 )
 
 ACTIONS = Metric("stallwatch_actions", "gauge", "Actions that are under way, by their step.", ("state",))
@@ -226,7 +240,7 @@ ACTIONS_PAUSED = Metric("stallwatch_actions_paused", "gauge", "1 between `pause`
 INCIDENT_INFO = Metric(
     "stallwatch_incident_opened_timestamp_seconds",
     "gauge",
-    "When each open incident opened.",
+    "When each open incident opened. The node is its first culprit's.",
     ("incident", "training_job", "node", "kind", "cause", "owner", "severity"),
 )
 NODE_UNHEALTHY = Metric(
@@ -245,7 +259,12 @@ _ROUTE = ("route",)
 NOTIFICATIONS = Metric(
     "stallwatch_notifications_total", "counter", "Tries: delivered, failed or dropped for good.", (*_ROUTE, "result")
 )
-UNROUTED = Metric("stallwatch_incident_unrouted", "gauge", "An open page that no route tells anyone of.", ("incident",))
+UNROUTED = Metric(
+    "stallwatch_incident_unrouted",
+    "gauge",
+    "1 for an open page that is not silenced and matches no route to a person.",
+    ("incident",),
+)
 OUTBOX_MESSAGES = Metric("stallwatch_outbox_messages", "gauge", "Messages that wait.", _ROUTE)
 OUTBOX_AGE = Metric("stallwatch_outbox_oldest_age_seconds", "gauge", "How long the oldest has waited.", _ROUTE)
 

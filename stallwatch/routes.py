@@ -29,14 +29,20 @@ _Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinst
 
 
 class Route(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     type: RouteType = "webhook"
+    """The kind of receiver."""
     url: SecretStr | None = None
+    """Where messages go."""
     secret: SecretStr | None = None
+    """The key or the token that this type takes."""
     severity: Annotated[list[Severity] | None, NoDecode, _Several, Field(min_length=1)] = None
+    """The severities that it gets. Default: `page` and `ticket`; for PagerDuty, `page`."""
     owner: Annotated[list[Owner] | None, NoDecode, _Several, Field(min_length=1)] = None
+    """Whose incidents it gets. Give `unknown` to someone: a stopped or killed rank has that owner. Default: all."""
     labels: dict[Literal["job", "user", "account", "cluster", "namespace"], _Patterns] = {}
+    """A shell pattern, or a list of them, for each label that must match."""
 
     @property
     def address(self) -> str:

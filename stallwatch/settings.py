@@ -1,5 +1,6 @@
 """Settings: flags, then `STALLWATCH_*` variables, then stallwatch.toml."""
 
+import difflib
 import json
 import os
 import shlex
@@ -39,10 +40,12 @@ OnHang = Literal["wait", "stop", "restart"]
 
 
 class Override(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     severity: Severity | None = None
+    """Replaces the verdict's."""
     action: Action | None = None
+    """Replaces what the verdict recommends."""
 
 
 class Remediation(BaseModel):
@@ -53,15 +56,15 @@ class Remediation(BaseModel):
     budget: int = Field(default=3, ge=0)
     """The most nodes that are evicted without approval in `budget_seconds`."""
     budget_seconds: PositiveFloat = 3600.0
-    """Also the memory of the two breakers."""
+    """The time in which the budget and the other guards count evictions."""
     capacity_floor: float = Field(default=0.75, ge=0, le=1)
     """The share of the known nodes that must stay in. One node may always go, unless this is 1."""
     protected_nodes: Annotated[list[str], NoDecode] = []
-    """Shell patterns of nodes that are never evicted."""
+    """Nodes that are never evicted, as shell patterns: `login*`."""
     strikes: int = Field(default=2, ge=2)
     """So many strikes on one GPU, under different ranks or users, propose an eviction."""
     strike_seconds: PositiveFloat = 30 * 86400.0
-    """How long a strike counts."""
+    """How long a strike counts: 30 days. Releasing the node clears its strikes."""
     same_step_failures: int = Field(default=3, ge=2)
     """So many attempts in a row that fail at one step are a loop."""
     restart_seconds: float = Field(default=120.0, ge=0)
@@ -79,7 +82,7 @@ class Remediation(BaseModel):
     command: Annotated[list[str], NoDecode] = []
     """The program of the command back end, with its arguments."""
     command_seconds: PositiveFloat = 60.0
-    """The time that one call of it gets."""
+    """The time that one call of that program gets."""
 
     @validates("protected_nodes", mode="before")
     @classmethod
@@ -93,20 +96,20 @@ class Remediation(BaseModel):
 
 
 class Limits(BaseModel):
-    """What a detector refuses. docs/security.md sets each beside real use."""
+    """What a detector refuses."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     jobs: PositiveInt = 10_000
-    """Jobs that are watched at one time."""
+    """Jobs that are watched at one time. 2,048 nodes with a job each have 2,048."""
     jobs_per_user: PositiveInt = 2_500
     """The same for one user or namespace."""
     ranks_per_user: PositiveInt = 262_144
-    """The world sizes of one user's jobs, added up."""
+    """The world sizes of one user's jobs, added up. 2,048 nodes of 8 GPUs have 16,384."""
     exporters_per_token: PositiveInt = 20_000
-    """Exporters that report with one token."""
+    """Exporters that report with one token: one for a node's, and one for each task of a `run`."""
     requests_per_second: float = Field(default=100.0, ge=1)
-    """From one exporter, `run` or reader. Three seconds' worth may come at once."""
+    """From one caller; 3 s of them may come at once. An exporter sends 2, and a `run` asks 6 times."""
 
 
 class Retention(BaseModel):
@@ -138,7 +141,8 @@ class Settings(BaseSettings):
     )
 
     state_dir: Path | None = None
-    """Where incidents are kept. Default: `stallwatch` in `$XDG_STATE_HOME`, or in `~/.local/state`."""
+    """Holds `stallwatch.db`, `operator.token`, and a site exporter's place in the kernel log.
+    Default: `stallwatch` in `$XDG_STATE_HOME`, or in `~/.local/state`."""
     database: SecretStr | None = None
     """A `postgresql://` or `sqlite:///` URL, in place of the state directory's database."""
     partition: str = Field(default=DEFAULT_PARTITION, pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")
@@ -146,11 +150,11 @@ class Settings(BaseSettings):
     detector: str | None = None
     """The URL of a detector, or those of a detector and its standbys with commas between them."""
     token: SecretStr | None = None
-    """The token that a client sends. Given to a detector, it may do everything, and others are made from it."""
+    """The token that a client sends. A detector that has one requires one, and makes the others from it."""
     token_file: Path | None = None
     """A file that holds `token`. Clients read it again as it changes."""
     revoked_tokens: Annotated[list[Annotated[str, Field(pattern=r"^(node|job|viewer|operator):.")]], NoDecode] = []
-    """Tokens that a detector refuses, as `operator:kim`."""
+    """Tokens that a detector refuses, as `operator:kim` or `node:n7`."""
     exporter_account: Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$")] | None = None
     """`NAMESPACE/NAME` of the exporters' service account. With it, a detector accepts the tokens of pods."""
     allow_anonymous: bool = False
@@ -158,9 +162,9 @@ class Settings(BaseSettings):
     tls_cert: Path | None = None
     """The certificate chain of a detector or an explorer, as PEM."""
     tls_key: Path | None = None
-    """Its private key."""
+    """The private key of `tls_cert`."""
     tls_ca: Path | None = None
-    """The authority that clients trust for the detector. Default: the public ones."""
+    """The authority that clients trust for the detector, as PEM. Default: the public ones."""
     node: str = Field(default_factory=socket.gethostname, min_length=1, max_length=128)
     """This node's name. Default: Slurm's name for it, or the host name."""
     on_hang: OnHang = "wait"
@@ -172,15 +176,15 @@ class Settings(BaseSettings):
     mode: Mode = "dry-run"
     """Whether evictions are only recorded, wait for a person, or go ahead."""
     backend: BackendName = "local"
-    """What carries them out."""
+    """What carries out evictions."""
     detector_listen: str = "127.0.0.1:8747"
     """The address of `stallwatch detector`."""
     exporter_listen: str | None = None
-    """The address of an exporter's `/metrics`. Default: `127.0.0.1:8748`; under `run`, a free loopback port."""
+    """The address of an exporter's `/metrics`. Default: `127.0.0.1:8748`; under `run`, a free port that it prints."""
     explorer_listen: str | None = None
     """The address of `stallwatch explorer`. Default: `127.0.0.1:8749`; for the demo, a free loopback port."""
     explorer_url: str = "http://127.0.0.1:8749"
-    """Where people reach the explorer. Messages link to it."""
+    """Where people reach the explorer. Messages, dashboards and alerts link to it."""
     runbook_url: str | None = None
     """Your own runbook, for messages to link to in place of the explorer's. `{cause}` in it becomes the cause."""
     webhook: SecretStr | None = None
@@ -189,19 +193,21 @@ class Settings(BaseSettings):
     """Signs what goes to `webhook`, and to routes of that type with no secret of their own."""
     routes: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Route] = {}
     gpu_hour_price: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-    """The price of a GPU-hour. Money is shown only when this is set."""
+    """The price of a GPU-hour. Money is shown only when the detector has this."""
     ring_dir: Path = Path(ring.DEFAULT_DIRECTORY)
-    """Where rings are. Ranks read this from the environment only."""
+    """Where rings are made and read. Ranks read this from the environment only."""
     pod_logs: Path = Path("/var/log/pods")
     """The kubelet's folder, whose names tell a site's exporter the namespace and name of each pod."""
     sysfs: Path = Path("/sys")
     """Where sysfs is mounted."""
     kmsg: Path = Path("/dev/kmsg")
-    """The kernel log: the device, or a file that grows."""
+    """The kernel log: the device, or a growing file of kernel lines with any prefix."""
     excluded_adapters: Annotated[list[str], NoDecode] = []
-    """RDMA devices that are not read, as shell patterns. Reading a firmware-managed port floods the kernel log."""
+    """RDMA devices that are not read, as shell patterns: `mlx5_bond_*`.
+    Reading a firmware-managed port floods the kernel log."""
     nvml_deadline_seconds: float = Field(default=10.0, ge=1, allow_inf_nan=False)
-    """How long NVML may take over one GPU. It can block for seconds while a job makes its contexts."""
+    """After this long over one GPU, NVML is `driver_hung`; starting gets three times as long.
+    It can block for seconds while a job makes its contexts."""
     probe_peers: bool = True
     """Whether an exporter may check that the nodes which connect to its ranks still answer."""
     thresholds: Thresholds = Thresholds()
@@ -301,6 +307,18 @@ class Settings(BaseSettings):
         return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "stallwatch"
 
 
+TABLES: dict[str, type[BaseModel]] = {
+    "routes": Route,
+    "thresholds": Thresholds,
+    "remediation": Remediation,
+    "causes": Override,
+    "xids": Override,
+    "limits": Limits,
+    "retention": Retention,
+}
+"""The settings that are tables, with the keys that each takes."""
+
+
 class _ConfigFile(TomlConfigSettingsSource):
     def _read_file(self, file_path: Any) -> dict[str, Any]:
         try:
@@ -325,13 +343,21 @@ def load_settings(**flags: Any) -> Settings:
     try:
         settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
-        problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
+        problems = "; ".join(_problem(item["loc"], item["type"], item["msg"]) for item in error.errors())
         raise StallwatchError(f"bad setting in a flag, a STALLWATCH_ variable or {config_path()}: {problems}") from None
     except (OSError, SettingsError) as error:
         raise StallwatchError(f"cannot read the settings: {error}") from error
     if "node" not in settings.model_fields_set and (slurm_node := os.environ.get("SLURMD_NODENAME")):
         return settings.model_copy(update={"node": slurm_node})
     return settings
+
+
+def _problem(place: tuple[int | str, ...], kind: str, message: str) -> str:
+    if kind == "extra_forbidden":
+        table = TABLES.get(str(place[0]), Settings) if len(place) > 1 else Settings
+        near = difflib.get_close_matches(str(place[-1]), table.model_fields, n=1)
+        message = "there is no such setting" + "".join(f" (is it `{name}`?)" for name in near)
+    return f"{'.'.join(map(str, place))}: {message.removeprefix('Value error, ')}"
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:

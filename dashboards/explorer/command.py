@@ -54,7 +54,8 @@ def explorer(
     Parameters
     ----------
     listen
-        HOST:PORT of the page. Default: 127.0.0.1:8749. Past loopback it needs STALLWATCH_TOKEN, and people log in.
+        The address of the page, as HOST:PORT. Default: 127.0.0.1:8749. Past loopback it needs STALLWATCH_TOKEN, and
+        people log in.
     state_dir
         Show this state directory. Default: ~/.local/state/stallwatch.
     detector

@@ -12,7 +12,12 @@ from stallwatch.tokens import Holder
 
 from .endpoint import Endpoint
 
-_PUBLIC: Final = ("/api/v1/incidents", "/metrics", "/healthz", "/readyz")
+_PUBLIC: Final = {
+    "/api/v1/incidents": "A report, newest incident first.",
+    "/metrics": "Prometheus metrics.",
+    "/healthz": "It runs.",
+    "/readyz": "It is the active detector. A standby answers 503.",
+}
 _ERRORS: Final = {
     "4XX": "Refused: no token (401), not this role's (403), too large (413), too many (429), or malformed.",
     "503": "A standby, or the database is away.",
@@ -57,6 +62,7 @@ def _operation(endpoint: Endpoint, schema_of: dict[Any, Any]) -> dict[str, Any]:
     roles = ", ".join(role for role in endpoint.roles if role != "anonymous")
     operation: dict[str, Any] = {
         "operationId": endpoint.path.rpartition("/")[2],
+        "tags": ["public" if endpoint.path in _PUBLIC else "private"],
         "summary": endpoint.does.capitalize(),
         "description": f"Roles: {roles}." if roles else "Needs no token.",
         "security": [{"token": []}] if roles else [],
@@ -65,7 +71,7 @@ def _operation(endpoint: Endpoint, schema_of: dict[Any, Any]) -> dict[str, Any]:
             for name, meaning in endpoint.parameters.items()
         ],
         "responses": {
-            "200": {"description": "Done.", "content": content(endpoint.answer)},
+            "200": {"description": _PUBLIC.get(endpoint.path, "Done."), "content": content(endpoint.answer)},
             **{status: {"description": said, "content": content(Problem)} for status, said in _ERRORS.items()},
         },
     }

@@ -30,13 +30,13 @@ def analyze(
     Parameters
     ----------
     paths
-        Files, folders and archives of one job, or an export.
+        Files, folders and archives of one job, or an export to replay.
     json
         Print JSON.
     html
         Also write one self-contained page to this file.
     state_dir
-        Also keep the result here, for `stallwatch explorer`.
+        Also keep the result here, for `stallwatch explorer`. By default it is not kept.
     """
     if not paths:
         raise StallwatchError("give the files or folders to read: stallwatch analyze PATH...")

@@ -19,7 +19,9 @@ from .records import Letter
 
 
 def notify_test(*, webhook: str | None = None, route: str | None = None) -> None:
-    """Send a sample incident and its resolve to each route, and say what came back. It does page whoever is on call.
+    """Send a sample incident and its resolve to each route, and say what came back.
+
+    It does page whoever is on call. It exits with 1 if a route fails.
 
     Parameters
     ----------

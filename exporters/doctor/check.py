@@ -13,13 +13,21 @@ Status = Literal["fault", "warning", "blind", "note", "ok"]
 
 class Check(Struct, frozen=True):
     area: Area
+    """What was checked."""
     status: Status
+    """`blind` means that Stallwatch cannot see this here."""
     message: str
+    """What was found."""
     fix: str | None = None
+    """How to mend it."""
     cause: str | None = None
+    """As in an incident."""
     gpu_uuid: str | None = None
+    """As in a culprit."""
     pci_bus_id: str | None = None
+    """As in a culprit."""
     port: str | None = None
+    """As in a culprit."""
 
 
 def of_symptom(area: Area, symptom: Symptom) -> Check:

@@ -25,7 +25,10 @@ _LOOK_SECONDS = 0.3
 def doctor(
     *, json: Annotated[bool, Parameter(negative=())] = False, sysfs: Path | None = None, kmsg: Path | None = None
 ) -> None:
-    """Check this node before a job: GPUs, ports, topology, NCCL settings and permissions. Exits with 1 on a fault.
+    """Check this node before a job, without loading it.
+
+    It checks the GPUs, the ports, the kernel log, the topology, this shell's NCCL settings and this user's permissions.
+    Run it where the job will run, inside its container. It exits with 1 if any check is a `fault`.
 
     Parameters
     ----------

@@ -1,14 +1,10 @@
-"""The import rules of docs/architecture.md, and the docs against the source."""
+"""The import rules of docs/architecture.md."""
 
 import ast
 import sys
 
 import pytest
 
-from stallwatch import metrics
-from stallwatch.launcher.demo import SCENARIOS
-from stallwatch.settings import Remediation, Settings
-from stallwatch.thresholds import Thresholds
 from tests.rigs import ROOT
 
 COMPONENTS = ("trainer_hooks", "exporters", "detector", "dashboards", "launcher")
@@ -58,14 +54,3 @@ def test_analysis_reads_no_clock_and_does_no_io():
     impure = {"time", "datetime", "os", "pathlib", "socket", "httpx", "sqlalchemy", "random"}
     paths = [*(ROOT / "detector/analysis").rglob("*.py"), *(ROOT / "stallwatch/devices").rglob("*.py")]
     assert offences(paths, lambda name: name.partition(".")[0] not in impure) == []
-
-
-def test_docs_name_every_metric_setting_and_threshold():
-    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    names = [metric.name for metric in (*metrics.EXPORTER_METRICS, *metrics.DETECTOR_METRICS)]
-    assert [
-        name
-        for name in (*names, *Settings.model_fields, *Remediation.model_fields, *SCENARIOS)
-        if f"`{name}`" not in docs
-    ] == []
-    assert [name for name, value in Thresholds() if f"| `{name}` | {value:g} |" not in docs] == []

@@ -39,7 +39,9 @@ def test_file_as_windows_saves_it(config, encoding):
     ("text", "said"),
     [
         ("gpu_hour_price = 2,5", "not valid TOML.*line 1"),
-        ("gpu_price = 2", "gpu_price: Extra inputs"),
+        ("gpu_price = 2", r"gpu_price: there is no such setting \(is it `gpu_hour_price`"),
+        ("[routes.ops]\nowners = []", r"routes.ops.owners: there is no such setting \(is it `owner`"),
+        ("explorer_url = 'head:8749'", "explorer_url: give a URL"),
         ("[thresholds]\nquiet_seconds = -1", "thresholds.quiet_seconds: Input should be greater than 0"),
     ],
 )
