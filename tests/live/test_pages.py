@@ -1,4 +1,4 @@
-"""Every command of docs/laptop.md and docs/slurm.md. ssh and systemctl are stand-ins, and libraries are borrowed."""
+"""Every command of docs/quickstart.md and docs/slurm.md. ssh and systemctl are stand-ins, and libraries are borrowed."""
 
 import contextlib
 import json
@@ -35,13 +35,15 @@ def checkout(stack, name, bench, variables):
 
 
 @pytest.mark.thorough
-def test_laptop(bench):
+def test_quick_start(bench):
     with contextlib.ExitStack() as stack:
         stack.enter_context(own_network())
-        page = checkout(stack, "laptop.md", bench, {})
+        page = checkout(stack, "quickstart.md", bench, {})
         page.run("pip install")
         assert "step 0: loss" in page.run("doctor")
-        assert "rank 2 is stopped" in page.run("demo").partition("incidents")[0]
+        said = page.run("demo")
+        assert "rank 2 is stopped" in said.partition("incidents")[0]
+        assert "process_stopped: A rank's process is stopped" in said
         explorer = bench.start("sh", "-c", page.left.pop(), cwd=page.file(""))
         assert httpx.get(explorer.find(r" at (http://127.0.0.1:8749)"), trust_env=False).is_success
         assert page.left == []
