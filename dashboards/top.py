@@ -8,9 +8,8 @@ import textwrap
 import time
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
@@ -40,7 +39,7 @@ def top(
     *,
     state_dir: Path | None = None,
     detector: str | None = None,
-    once: Annotated[bool, Parameter(negative=())] = False,
+    once: bool = False,
 ) -> None:
     """Show jobs, their step time and latest ranks, and open incidents, until Ctrl-C.
 

@@ -7,9 +7,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from stallwatch import tokens, wording
 from stallwatch.audit import AuditEntry
@@ -23,6 +20,7 @@ from stallwatch.terminal import say, show, wants_colour
 
 from .access.gate import Gate
 from .access.root import root_token
+from .api.endpoint import Endpoint
 from .api.machines import active, machine_endpoints
 from .api.people import people_endpoints
 from .api.server import serve
@@ -44,7 +42,7 @@ def detector(
     backend: BackendName | None = None,
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
-    allow_anonymous: Annotated[bool | None, Parameter(negative=())] = None,
+    allow_anonymous: bool | None = None,
 ) -> None:
     """Judge the jobs that exporters report, keep and print the verdicts, tell people, and act on them.
 
@@ -100,8 +98,7 @@ def _serve_a_run(settings: Settings, supervisor: Supervisor) -> None:
     presence.announce(database)
     duty = Duty(NoLease(database), lambda held, _: Service(settings, held, supervisor.run_id))
     gate = _gate(settings, is_local=True)
-    endpoints = [*machine_endpoints(duty, gate, settings.partition), *people_endpoints(partial(active, duty), gate)]
-    serve(endpoints, gate, supervisor.listener(), supervisor, beside=duty.running)
+    serve(_endpoints(duty, gate, settings), gate, supervisor.listener(), supervisor, beside=duty.running)
 
 
 def _serve_a_site(settings: Settings) -> None:
@@ -126,8 +123,11 @@ def _serve_a_site(settings: Settings) -> None:
         say("another detector holds the lease, so this one stands by")
     if token is None and is_loopback(host) and settings.mode == "auto" and settings.backend != "local":
         say("warning: with no STALLWATCH_TOKEN, any user of this machine can report a fault that gets a node evicted")
-    endpoints = [*machine_endpoints(duty, gate, settings.partition), *people_endpoints(partial(active, duty), gate)]
-    serve(endpoints, gate, listener, None, settings if has_tls else None, duty.running)
+    serve(_endpoints(duty, gate, settings), gate, listener, None, settings if has_tls else None, duty.running)
+
+
+def _endpoints(duty: Duty, gate: Gate, settings: Settings) -> list[Endpoint]:
+    return [*machine_endpoints(duty, gate, settings.partition), *people_endpoints(partial(active, duty), gate)]
 
 
 def _gate(settings: Settings, is_local: bool) -> Gate:

@@ -4,32 +4,26 @@ import shutil
 import sys
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Annotated
-
-import msgspec
-from cyclopts import Parameter
 
 from stallwatch import wording
 from stallwatch.audit import AuditEntry
 from stallwatch.durations import parse_duration
 from stallwatch.errors import StallwatchError
-from stallwatch.incident import REPORT_VERSION, Incident
+from stallwatch.incident import Incident, report_json
 from stallwatch.terminal import printable, say, wants_colour
 
 from . import summary as summaries
 from .source import StoreSource, open_source, the_one
-
-Switch = Annotated[bool, Parameter(negative=())]
 
 
 def incidents(
     id: str = "",
     /,
     *,
-    json: Switch = False,
+    json: bool = False,
     since: str | None = None,
-    summary: Switch = False,
-    audit: Switch = False,
+    summary: bool = False,
+    audit: bool = False,
     state_dir: Path | None = None,
     detector: str | None = None,
 ) -> None:
@@ -76,8 +70,7 @@ def incidents(
     else:
         text = _table(found) if found else f"No incidents in {printable(source.url)}."
     if json:
-        document = {"version": REPORT_VERSION, "incidents": found, **extra}
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        sys.stdout.buffer.write(report_json(found, **extra))
     else:
         print(text)
     sys.stdout.flush()

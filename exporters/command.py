@@ -4,9 +4,6 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from stallwatch.client import DetectorClient
 from stallwatch.settings import Settings, load_settings
@@ -30,7 +27,7 @@ def exporter(
     listen: str | None = None,
     sysfs: Path | None = None,
     kmsg: Path | None = None,
-    once: Annotated[bool, Parameter(negative=())] = False,
+    once: bool = False,
 ) -> None:
     """Read this node's GPUs, ports, kernel log and ranks, serve /metrics, and report to a detector.
 

@@ -58,8 +58,8 @@ def demo(
     scenario: str = "thermal",
     /,
     *,
-    list_: Annotated[bool, Parameter(name="--list", negative=())] = False,
-    explore: Annotated[bool, Parameter(negative=())] = False,
+    list_: Annotated[bool, Parameter(name="--list")] = False,
+    explore: bool = False,
     state_dir: Path | None = None,
     report: Path | None = None,
 ) -> None:

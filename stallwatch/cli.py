@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from cyclopts import App, CycloptsError, Group, UnknownOptionError
+from cyclopts import App, CycloptsError, Group, Parameter, UnknownOptionError
 
 from stallwatch import __version__
 from stallwatch.errors import StallwatchError
@@ -56,7 +56,7 @@ Try `stallwatch demo` first. Each command has its own `--help`."""
 
 def application(chosen: str | None) -> App:
     """The `chosen` command shows its whole docstring. A summary stands for each other, so that it is not imported."""
-    app = App(name="stallwatch", help=_ABOUT, version=__version__)
+    app = App(name="stallwatch", help=_ABOUT, version=__version__, default_parameter=Parameter(negative=()))
     for place, (title, commands) in enumerate(GROUPS.items()):
         group = Group(title, sort_key=place)
         for order, (name, (target, summary)) in enumerate(commands.items()):

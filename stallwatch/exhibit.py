@@ -22,6 +22,14 @@ class Waits(Struct, frozen=True):
     parties: list[Party]
     edges: list[tuple[int, int]]  # by place in `parties`: the first waits on the second
 
+    def lines(self) -> list[str]:
+        """An edge that leads nowhere is passed over, since an export may have been edited."""
+        told = []
+        for place, party in enumerate(self.parties):
+            awaited = [self.parties[b].ranks for a, b in self.edges if a == place and 0 <= b < len(self.parties)]
+            told.append(f"{party.ranks}: {party.doing}" + (f", waiting on {'; '.join(awaited)}" if awaited else ""))
+        return told
+
 
 class Band(Struct, frozen=True):
     """A row of the heatmap: one rank, or the latest of several."""

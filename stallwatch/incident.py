@@ -139,8 +139,9 @@ class Report(Struct, frozen=True):
     incidents: list[Incident]
 
 
-def report_json(incidents: list[Incident]) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(Report(REPORT_VERSION, incidents))) + b"\n"
+def report_json(incidents: list[Incident], **more: object) -> bytes:
+    document = msgspec.structs.asdict(Report(REPORT_VERSION, incidents)) | more
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
 class JobStatus(Struct, frozen=True):

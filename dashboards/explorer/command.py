@@ -6,10 +6,8 @@ import threading
 import time
 import webbrowser
 from pathlib import Path
-from typing import Annotated
 
 import httpx
-from cyclopts import Parameter
 
 from stallwatch.errors import StallwatchError
 from stallwatch.exposure import check_certificate, check_exposure
@@ -47,7 +45,7 @@ def explorer(
     database: str | None = None,
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
-    allow_anonymous: Annotated[bool | None, Parameter(negative=())] = None,
+    allow_anonymous: bool | None = None,
 ) -> None:
     """Serve the incident explorer to a browser, until Ctrl-C.
 

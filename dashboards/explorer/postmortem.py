@@ -30,17 +30,8 @@ def _sections(incident: Incident, exhibit: Exhibit) -> Iterator[str]:
     rows = wording.verdict_rows(incident)
     for label, title in _TITLES.items():
         yield from (f"## {title}", _list(rows[label])) if rows[label] else ()
-    if waits := exhibit.waits:
-        awaited = [
-            [waits.parties[b].ranks for a, b in waits.edges if a == index] for index in range(len(waits.parties))
-        ]
-        yield "## Who waited on whom"
-        yield _list(
-            [
-                f"{p.ranks}: {p.doing}" + (f", waiting on {'; '.join(on)}" if on else "")
-                for p, on in zip(waits.parties, awaited, strict=True)
-            ]
-        )
+    if exhibit.waits:
+        yield from ("## Who waited on whom", _list(exhibit.waits.lines()))
     for group in exhibit.stacks:
         for stack in group.stacks:
             yield f"## Stack of rank {group.sample}, {_text(stack.thread)}"

@@ -5,9 +5,6 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from stallwatch.errors import StallwatchError
 from stallwatch.terminal import printable, say, wants_colour
@@ -19,7 +16,7 @@ from ..readers.sources import list_files
 
 def analyze(
     *paths: Path,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: bool = False,
     html: Path | None = None,
     state_dir: Path | None = None,
 ) -> None:

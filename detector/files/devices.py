@@ -10,6 +10,7 @@ from stallwatch.devices.gpu_health import GpuHealth
 from stallwatch.devices.node_health import NodeHealth
 from stallwatch.devices.readings import GpuReading
 from stallwatch.devices.status import MAX_DEVICES, MAX_FAULTS, Devices, Fault, GpuStatus, Grade, Symptom
+from stallwatch.incident import FAMILIES
 
 from ..readers.facts import Logged, Process, Topology
 from .hosts import Host
@@ -20,7 +21,6 @@ _LOOKS_FOR_A_STATE = 2
 _LOOKS_FOR_ALL = 4
 _LONG_AGO_SECONDS = 3600.0
 _WARM_CELSIUS = 60
-_THROTTLES = ("thermal", "power_brake")
 
 
 def devices_of(host: Host, processes: Sequence[Process], failed_at: float | None) -> Devices:
@@ -77,7 +77,7 @@ def _states(reading: GpuReading) -> list[Fault]:
     # Some cards show a thermal reason whenever they idle.
     is_cool = values.get("throttled/idle") and values.get("temperature_celsius", _WARM_CELSIUS) < _WARM_CELSIUS
     for symptom, grade in grades.items():
-        if symptom.cause in _THROTTLES and (hertz := values.get("sm_clock_hertz")):
+        if FAMILIES.get(symptom.cause) == "throttle" and (hertz := values.get("sm_clock_hertz")):
             symptom = replace(symptom, detail=f"{symptom.detail}, at {hertz / 1e6:,.0f} MHz")
         is_quirk = is_cool and symptom.cause == "thermal" and not values.get("throttled/hw_thermal")
         faults.append(

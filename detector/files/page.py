@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable, Iterator, Mapping
 
 from stallwatch import __version__, runbook, wording
-from stallwatch.exhibit import Exhibit, Heatmap
+from stallwatch.exhibit import Heatmap
 from stallwatch.terminal import printable
 
 from .inquest import Outcome
@@ -32,7 +32,9 @@ def as_page(outcome: Outcome, name: str) -> bytes:
     for verdict in outcome.verdicts:
         incident, exhibit = verdict.incident, verdict.exhibit
         parts.append(f'<h2 class="{incident.severity}">{_text(incident.summary)}</h2>')
-        parts.append(_table({**wording.verdict_rows(incident), "Ranks": _parties(exhibit)}))
+        parts.append(
+            _table({**wording.verdict_rows(incident), "Ranks": exhibit.waits.lines() if exhibit.waits else []})
+        )
         parts += _heatmap(exhibit.heatmap) if exhibit.heatmap else ()
     for title, rows in filter(None, map(runbook.look_up, dict.fromkeys(v.incident.cause for v in outcome.verdicts))):
         parts += [f"<h2>Runbook for {_text(title)}</h2>", _table({label: [text] for label, text in rows.items()})]
@@ -53,17 +55,6 @@ def _table(rows: Mapping[str, Iterable[str]]) -> str:
         + "".join(f"<tr><th>{label}</th><td>{cell}</td></tr>" for label, cell in cells.items() if cell)
         + "</table>"
     )
-
-
-def _parties(exhibit: Exhibit) -> Iterator[str]:
-    waits = exhibit.waits
-    for place, party in enumerate(waits.parties if waits else ()):
-        awaited = (
-            [waits.parties[b].ranks for a, b in waits.edges if a == place and 0 <= b < len(waits.parties)]
-            if waits
-            else []
-        )
-        yield f"{party.ranks}: {party.doing}" + (f", waiting on {'; '.join(awaited)}" if awaited else "")
 
 
 def _heatmap(heatmap: Heatmap) -> Iterator[str]:

@@ -3,10 +3,8 @@
 import itertools
 from collections import defaultdict
 
-import msgspec
-
 from stallwatch import wording
-from stallwatch.incident import REPORT_VERSION
+from stallwatch.incident import report_json
 from stallwatch.terminal import printable
 
 from ..readers.facts import Facts
@@ -59,6 +57,4 @@ def as_text(outcome: Outcome, width: int, colour: bool) -> str:
 
 def as_json(outcome: Outcome) -> bytes:
     files = [{"name": facts.name, "read_as": facts.told, "skipped": facts.skipped or None} for facts in outcome.files]
-    incidents = [verdict.incident for verdict in outcome.verdicts]
-    document = {"version": REPORT_VERSION, "incidents": incidents, "files": files, "doubts": outcome.doubts}
-    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+    return report_json([verdict.incident for verdict in outcome.verdicts], files=files, doubts=outcome.doubts)

@@ -34,7 +34,6 @@ class _Member(Struct):
 class _Communicator(Struct):
     ranks: Annotated[list[_Member], Meta(min_length=1)]
     hash: Name = "0"
-    secondary_hash: str = ""
     missing_ranks: list[_Member] = []
 
     @property

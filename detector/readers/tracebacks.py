@@ -44,7 +44,6 @@ class _Open:
     context: str
     native_type: str = ""
     frames: list[Frame] = field(default_factory=list)
-    is_in_source: bool = False  # the last line was a frame's, so an indented one follows
 
 
 class Tracebacks:

@@ -5,10 +5,8 @@ import tarfile
 import time
 import zipfile
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
-from cyclopts import Parameter
 
 from stallwatch import __version__
 from stallwatch.errors import StallwatchError
@@ -29,7 +27,7 @@ def export(
     /,
     *,
     output: Path,
-    redact: Annotated[bool, Parameter(negative=())] = False,
+    redact: bool = False,
     state_dir: Path | None = None,
     detector: str | None = None,
 ) -> None:

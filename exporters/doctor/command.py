@@ -4,10 +4,9 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import get_args
 
 import msgspec
-from cyclopts import Parameter
 
 from stallwatch.settings import load_settings
 from stallwatch.terminal import printable
@@ -22,9 +21,7 @@ _LOOKS = 4  # a gauge counts only when it has shown the same several times
 _LOOK_SECONDS = 0.3
 
 
-def doctor(
-    *, json: Annotated[bool, Parameter(negative=())] = False, sysfs: Path | None = None, kmsg: Path | None = None
-) -> None:
+def doctor(*, json: bool = False, sysfs: Path | None = None, kmsg: Path | None = None) -> None:
     """Check this node before a job, without loading it.
 
     It checks the GPUs, the ports, the kernel log, the topology, this shell's NCCL settings and this user's permissions.

@@ -1,4 +1,4 @@
-"""Every command of docs/quickstart.md and docs/slurm.md. ssh and systemctl are stand-ins, and libraries are borrowed."""
+"""Every command of docs/quickstart.md and docs/slurm.md. ssh and systemctl are stand-ins; libraries are borrowed."""
 
 import contextlib
 import json

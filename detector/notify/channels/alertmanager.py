@@ -8,7 +8,8 @@ import msgspec
 from stallwatch.incident import Incident
 
 from ..records import Letter, Memo
-from .base import Channel, Request, details, first_line
+from .base import Channel, Request
+from .words import details, first_line
 
 _LIFE = timedelta(minutes=4)
 

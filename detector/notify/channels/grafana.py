@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from ..records import Letter, Memo
 from ..trimming import clipped
-from .base import Channel, Request, first_line
+from .base import Channel, Request
+from .words import first_line
 
 _PATH = "/api/annotations"
 

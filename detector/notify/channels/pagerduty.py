@@ -6,7 +6,8 @@ import msgspec
 
 from ..records import Letter, Memo
 from ..trimming import clipped
-from .base import Channel, Request, details, first_line
+from .base import Channel, Request
+from .words import details, first_line
 
 _SEVERITIES = {"page": "critical", "ticket": "warning", "info": "info"}
 

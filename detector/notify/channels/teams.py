@@ -4,7 +4,8 @@ import re
 from datetime import datetime
 
 from ..records import Letter, Memo
-from .base import Channel, Request, details, first_line, fitted
+from .base import Channel, Request
+from .words import details, first_line, fitted
 
 _COLOURS = {"page": "Attention", "ticket": "Warning", "info": "Default"}
 

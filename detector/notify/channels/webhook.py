@@ -7,7 +7,8 @@ from datetime import datetime
 from stallwatch.routes import signing_keys
 
 from ..records import Letter, Memo
-from .base import Channel, Failure, Request, first_line, fitted
+from .base import Channel, Failure, Request
+from .words import first_line, fitted
 
 
 class Webhook(Channel):
