@@ -128,7 +128,7 @@ def test_what_the_dockerfile_copies_builds_a_whole_wheel(tmp_path):
         packed = {name.removeprefix("stallwatch/") for name in wheel.namelist()}
         metadata = wheel.read(next(name for name in packed if name.endswith("/METADATA"))).decode()
     for folder in re.findall(r'^"stallwatch[\w.]*" = "(\w+)"$', (ROOT / "pyproject.toml").read_text(), re.MULTILINE):
-        files = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".css", ".js")]
+        files = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".css", ".js", ".toml")]
         assert {str(path.relative_to(ROOT)).removeprefix("stallwatch/") for path in files} - packed == set()
     extras = re.search(r'"\.\[(.+)\]"', dockerfile)[1].split(",")
     assert set(extras) <= set(re.findall(r"Provides-Extra: (\w+)", metadata))
