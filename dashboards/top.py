@@ -8,9 +8,8 @@ import textwrap
 import time
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
@@ -40,9 +39,12 @@ def top(
     *,
     state_dir: Path | None = None,
     detector: str | None = None,
-    once: Annotated[bool, Parameter(negative=())] = False,
+    once: bool = False,
 ) -> None:
-    """Show jobs, their step time and latest ranks, and open incidents, until Ctrl-C. A pipe gets one plain page.
+    """Show jobs, their step time and latest ranks, and open incidents, until Ctrl-C.
+
+    It refreshes every second, and honours `NO_COLOR`. Into a pipe, or with `--once`, it prints one page, and exits with
+    2 if the detector is away.
 
     Parameters
     ----------

@@ -5,9 +5,6 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from stallwatch.errors import StallwatchError
 from stallwatch.terminal import printable, say, wants_colour
@@ -19,7 +16,7 @@ from ..readers.sources import list_files
 
 def analyze(
     *paths: Path,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: bool = False,
     html: Path | None = None,
     state_dir: Path | None = None,
 ) -> None:
@@ -30,13 +27,13 @@ def analyze(
     Parameters
     ----------
     paths
-        Files, folders and archives of one job, or an export.
+        Files, folders and archives of one job, or an export to replay.
     json
         Print JSON.
     html
         Also write one self-contained page to this file.
     state_dir
-        Also keep the result here, for `stallwatch explorer`.
+        Also keep the result here, for `stallwatch explorer`. By default it is not kept.
     """
     if not paths:
         raise StallwatchError("give the files or folders to read: stallwatch analyze PATH...")

@@ -1,27 +1,17 @@
 """What a channel is: letters in, HTTP requests out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import ClassVar, Literal
 from urllib.parse import urlsplit
 
-import msgspec
-from msgspec.structs import replace
-
-from stallwatch import wording
-from stallwatch.incident import JOB_ENDED, Incident
+from stallwatch.links import Links
 from stallwatch.routes import Route
-from stallwatch.terminal import printable
 
 from ..records import Letter, Memo
-from ..trimming import trimmed
 
 Failure = Literal["passing", "bad_message", "bad_route", "gone"]
-
-_PREFIXES = {"updated": "UPDATE ", "reopened": "AGAIN ", "resolved": "RESOLVED ", "rerouted": "REROUTED "}
-_BODY_BYTES = 19_000
 
 
 @dataclass(frozen=True)
@@ -40,9 +30,9 @@ class Channel(ABC):
     throttled_seconds: ClassVar[float] = 5.0
     """The pause after a 429 that names none."""
 
-    def __init__(self, route: Route, explorer_url: str) -> None:
+    def __init__(self, route: Route, links: Links) -> None:
         self.route = route
-        self._explorer_url = explorer_url
+        self.links = links
 
     @abstractmethod
     def requests(self, letter: Letter, memo: Memo, now: datetime) -> list[Request]: ...
@@ -55,8 +45,11 @@ class Channel(ABC):
             return "passing"
         return "bad_message" if status in (400, 413, 422) else "bad_route"
 
-    def link(self, incident: Incident) -> str:
-        return wording.explorer_link(self._explorer_url, incident.id)
+    def buttons(self, letter: Letter) -> dict[str, str]:
+        """Addresses by their labels. A closing message asks nobody to act, so it has no runbook."""
+        incident = letter.incident
+        runbook = {} if letter.is_closing else {"Runbook": self.links.runbook(incident.cause)}
+        return {"Open in the explorer": self.links.incident(incident.id), **runbook}
 
     def endpoint(self, path: str, suffix: str = "") -> str:
         """The route's URL may be the server's, or already end in `path`."""
@@ -65,33 +58,3 @@ class Channel(ABC):
 
     def bearer(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.route.key}"} if self.route.key else {}
-
-
-def first_line(letter: Letter) -> str:
-    incident = letter.incident
-    if letter.event == "rerouted":
-        rest = f"{incident.summary} | still open, now a {incident.severity} for {wording.whose(incident)}"
-    elif letter.event == "resolved":
-        rest = incident.summary + " | the job has ended" * (JOB_ENDED in incident.evidence)
-    else:
-        rest = wording.headline(incident)
-    return printable(_PREFIXES.get(letter.event, "") + rest)
-
-
-def details(letter: Letter) -> dict[str, str]:
-    """The rows of the verdict that have something in them. A closing message only says how it ended."""
-    rows = wording.verdict_rows(letter.incident).items()
-    return {
-        label: "\n".join(map(printable, entries))
-        for label, entries in rows
-        if entries and not (letter.is_closing and label in ("Culprit", "Why", "Next"))
-    }
-
-
-def fitted(letter: Letter, document: Callable[[Letter], object]) -> bytes:
-    """Escapes make text grow, so the size is measured on the body itself."""
-
-    def body(incident: Incident) -> bytes:
-        return msgspec.json.encode(document(replace(letter, incident=incident)))
-
-    return body(trimmed(letter.incident, lambda incident: len(body(incident)) <= _BODY_BYTES))

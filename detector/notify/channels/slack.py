@@ -6,7 +6,8 @@ from functools import partial
 
 from ..records import Letter, Memo
 from ..trimming import clipped
-from .base import Channel, Request, details, first_line, fitted
+from .base import Channel, Request
+from .words import details, first_line, fitted
 
 _TEXT_CHARACTERS = 3000
 _escape = partial(html.escape, quote=False)  # the three entities that Slack decodes
@@ -26,9 +27,8 @@ class Slack(Channel):
                 {"type": "context", "elements": [_markup(f"*{label}*")]},
                 {"type": "section", "text": _plain(text)},
             ]
-        blocks.append(
-            {"type": "section", "text": _markup(f"<{_escape(self.link(letter.incident))}|Open in the explorer>")}
-        )
+        for label, url in self.buttons(letter).items():
+            blocks.append({"type": "section", "text": _markup(f"<{_escape(url)}|{label}>")})
         return {"text": clipped(line, _TEXT_CHARACTERS, _escape), "mrkdwn": False, "blocks": blocks}
 
 

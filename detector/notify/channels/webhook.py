@@ -7,7 +7,8 @@ from datetime import datetime
 from stallwatch.routes import signing_keys
 
 from ..records import Letter, Memo
-from .base import Channel, Failure, Request, first_line, fitted
+from .base import Channel, Failure, Request
+from .words import first_line, fitted
 
 
 class Webhook(Channel):
@@ -28,6 +29,7 @@ class Webhook(Channel):
             "type": f"incident.{letter.event}",
             "timestamp": letter.at,
             "headline": first_line(letter),
-            "url": self.link(letter.incident),
+            "url": self.links.incident(letter.incident.id),
+            "runbook_url": self.links.runbook(letter.incident.cause),
             "data": letter.incident,
         }
