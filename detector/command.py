@@ -1,6 +1,7 @@
 """`stallwatch detector`"""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ from .remediation.backends import make_backend
 from .service import Service
 from .store import Database, location_of, presence
 from .store.lease import NoLease, lease_on
+
+_YOUNG_OBJECTS = 10_000  # at Python's 700, one look at a large job sets off collections of the whole heap
 
 
 def detector(
@@ -127,6 +130,8 @@ def _serve_a_site(settings: Settings) -> None:
     if token is None and is_loopback(host) and settings.mode == "auto" and settings.backend != "local":
         say("warning: with no STALLWATCH_TOKEN, any user of this machine can report a fault that gets a node evicted")
     endpoints = [*machine_endpoints(duty, gate, settings.partition), *people_endpoints(partial(active, duty), gate)]
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     serve(endpoints, gate, listener, None, settings if has_tls else None, duty.running)
 
 

@@ -77,7 +77,10 @@ class Engine:
     def take(self, batch: Batch, delay_seconds: float, now: float) -> Reply:
         if batch.devices and self._settings.xids:
             batch = replace_fields(batch, devices=policy.regraded(batch.devices, self._settings))
+        is_new = batch.exporter not in self.fleet.exporters
         self.fleet.take(batch, now - delay_seconds, now)
+        if is_new:  # when a whole fleet connects, the next look may be seconds away
+            self._set_pace(now)
         if batch.devices and (node := self.fleet.hardware.of_exporter(batch.exporter)):
             self.curator.trace(node)
         self._departed.discard(batch.exporter)
@@ -112,7 +115,11 @@ class Engine:
 
     def _grant_searches(self, now: float) -> None:
         for attempt in sorted(self.fleet.attempts, key=lambda attempt: self._memo(attempt).searched_at):
-            if self._searches.allows(attempt.job, now):
+            # In a large fleet a search takes seconds, and the verdict on a job that has stopped must not wait for it.
+            history = attempt.job.history
+            is_old = now - history.updated_at > self.batch_seconds + pace.SLOWEST_LOOK_SECONDS
+            has_paused = self.batch_seconds > BATCH_SECONDS and history.version and is_old
+            if not has_paused and self._searches.allows(attempt.job, now):
                 self._memo(attempt).searched_at = now
 
     def _memo(self, attempt: Attempt) -> _Memo:

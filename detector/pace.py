@@ -12,8 +12,8 @@ from stallwatch.thresholds import Thresholds
 from .analysis import JobState
 
 LOOK_SECONDS: Final = 0.2
+SLOWEST_LOOK_SECONDS: Final = 1.0
 
-_SLOWEST_LOOK_SECONDS = 1.0
 _BATCHES_PER_SECOND = 512
 _LOOKED_PER_SECOND = 12_000  # ranks
 _SEARCHED_PER_SECOND = 1280  # ranks
@@ -33,7 +33,7 @@ def with_patience(limits: Thresholds, batch_seconds: float) -> Thresholds:
 
 def look_seconds(jobs: Iterable[JobState]) -> float:
     """The pause between two looks for hangs, crashes and faults."""
-    return min(max(sum(map(_weight, jobs)) / _LOOKED_PER_SECOND, LOOK_SECONDS), _SLOWEST_LOOK_SECONDS)
+    return min(max(sum(map(_weight, jobs)) / _LOOKED_PER_SECOND, LOOK_SECONDS), SLOWEST_LOOK_SECONDS)
 
 
 class SearchBudget:
@@ -45,7 +45,7 @@ class SearchBudget:
     def allows(self, job: JobState, now: float) -> bool:
         if self._paid_until > now:
             return False
-        self._paid_until = max(self._paid_until, now - _SLOWEST_LOOK_SECONDS) + _weight(job) / _SEARCHED_PER_SECOND
+        self._paid_until = max(self._paid_until, now - SLOWEST_LOOK_SECONDS) + _weight(job) / _SEARCHED_PER_SECOND
         return True
 
 

@@ -51,9 +51,9 @@ class _Families:
             is_up[state.node] = is_up.get(state.node, True) and now - state.heard_at <= engine.limits.silent_seconds
         yield metrics.EXPORTER_UP.family(((node,), up) for node, up in is_up.items())
         blind: Counter[str] = Counter()
-        for job in engine.status(now).jobs:
-            if job.state != "ended":
-                blind[job.job] += job.world_size - job.watched_ranks
+        for attempt in engine.fleet.attempts:
+            if not attempt.is_over:
+                blind[attempt.job.name] += len(attempt.job.unseen_ranks(now, engine.limits.silent_seconds))
         yield metrics.BLIND_RANKS.family(((job,), count) for job, count in blind.items())
         yield metrics.DETECTOR_ERRORS.family(
             ((part,), engine.errors[part]) for part in ("analysis", "store", "actions", "exhibits")

@@ -71,7 +71,7 @@ class Service:
         self._saving: asyncio.Task[None] | None = None
         self._watching: list[asyncio.Task[None]] = []
         self._telling: list[asyncio.Task[None]] = []
-        self._job_rows: tuple[float, list[JobRow]] = (float("-inf"), [])  # and until when they serve
+        self._surveyed: tuple[float, list[JobRow], list[str]] = (float("-inf"), [], [])  # good until; jobs; blind spots
 
     def start(self) -> None:
         watching = (self.judge_forever(), self.act_forever(), self.post_bulletins_forever(), self.prune_forever())
@@ -233,7 +233,10 @@ class Service:
     def status(self, exporter: str | None) -> Status:
         if exporter:  # a job learns nothing of the site
             return self.engine.status(time.monotonic(), run_of(exporter))
-        status, own = self.engine.status(time.monotonic()), [*self._problems.values(), *self.notifier.problems()]
+        return self._with_own(self.engine.status(time.monotonic()))
+
+    def _with_own(self, status: Status) -> Status:
+        own = [*self._problems.values(), *self.notifier.problems()]
         return Status(status.jobs, [*status.blind_spots, *own], notices(self.remediator.ledger, time.time()))
 
     async def exhibit(self, incident_id: str) -> Exhibit:
@@ -247,10 +250,15 @@ class Service:
 
     async def overview(self) -> Overview:
         fleet, limits, now = self.engine.fleet, self.engine.limits, time.monotonic()
-        if now >= self._job_rows[0]:
+        if now >= self._surveyed[0]:
             rows = [job_row(attempt, now, limits) for attempt in fleet.attempts if attempt.job.ranks]
-            self._job_rows = (now + min((time.monotonic() - now) / _OVERVIEW_SHARE, _BULLETIN_SECONDS * 2), rows)
-        incidents, status = [item for item in self.current() if item.status == "open"], self.status(None)
+            spots = self.engine.status(now).blind_spots
+            self._surveyed = (now + min((time.monotonic() - now) / _OVERVIEW_SHARE, _BULLETIN_SECONDS * 2), rows, spots)
+        _, rows, spots = self._surveyed
+        incidents, status = (
+            [item for item in self.current() if item.status == "open"],
+            self._with_own(Status([], spots)),
+        )
         is_blind = blind_nodes(fleet, now, limits.silent_seconds)
         nodes = node_rows(fleet, is_blind, faulty_nodes(incidents), self.remediator.ledger.nodes_out)
-        return Overview(self._job_rows[1], nodes, incidents, status.blind_spots, status.notices)
+        return Overview(rows, nodes, incidents, status.blind_spots, status.notices)

@@ -8,7 +8,8 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.messages import BATCH_SECONDS, BATCH_VERSION, Batch, RankReport, abridged
+from stallwatch.abridging import abridged
+from stallwatch.messages import BATCH_SECONDS, BATCH_VERSION, Batch, RankReport
 
 from .cadence import Cadence, gist
 from .node import Node
@@ -78,7 +79,7 @@ class Exporter:
             head = (BATCH_VERSION, self._name, self._node_name, self._life, number)
             was_suspended = not devices.is_site and taken_at - (self._read_at or taken_at) > _SUSPENDED_SECONDS
             if self._sender.batch_seconds > BATCH_SECONDS:
-                reports = [replace(report, steps=abridged(report.steps)) for report in reports]
+                reports = [abridged(report) for report in reports]
             batch, self._read_at = Batch(*head, reports, blind_spots, last, devices, was_suspended), taken_at
             self._sender.send(msgspec.msgpack.encode(batch), taken_at, gist(reports, devices))
             self._cadence.note_sent(reports, devices, taken_at)

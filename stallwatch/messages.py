@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
 from stallwatch.devices.nccl_log import NcclFacts
 from stallwatch.devices.status import Devices
@@ -109,6 +109,8 @@ class Operation(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def peer(self) -> int | None:
         """The other end of a send or a receive."""
+        if self.lane == Lane.COLLECTIVES:
+            return None
         number = self.lane.removeprefix(Lane.SEND).removeprefix(Lane.RECEIVE)
         return int(number) if number.isdigit() else None
 
@@ -219,16 +221,6 @@ def columns_of(transfers: list[Transfer]) -> tuple[object, Sequence[int], Sequen
     return (columns[:-2], columns[-2], columns[-1]) if columns else ([], (), ())
 
 
-def abridged(steps: list[StepSummary]) -> list[StepSummary]:
-    """One report's steps, in a form that is cheaper to decode. Only a detector that asks for a slower pace knows it."""
-    short, previous = [], None
-    for step in steps:
-        shapes, last_seqs, shortest = columns_of(step.transfers)
-        is_repeat, previous = shapes == previous, shapes
-        short.append(replace(step, transfers=[], repeats=(list(last_seqs), list(shortest))) if is_repeat else step)
-    return short
-
-
 class Frame(Struct, frozen=True, array_like=True):
     file: Text
     line: Count
@@ -287,6 +279,7 @@ class RankReport(Struct, frozen=True, omit_defaults=True, gc=False):
     network: Network | None = None  # only on the job's first rank of each node
     group_titles: dict[Name, Text] = {}  # of the groups in its steps; sent now and then
     saver: Saver | None = None
+    calls: bytes = b""  # the transfers that its first step `repeats`. Encoded, so that known ones need no decoding
 
 
 class Batch(Struct, frozen=True):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwatch.messages import StepSummary, columns_of
+from stallwatch.messages import StepSummary, Transfer, columns_of
 
 from .patterns import Call, Pattern
 
@@ -28,13 +29,15 @@ _WORKLOAD_STEPS = 16
 _WORKLOAD_CHANGE = 0.1
 _MAX_PATTERN = 256
 
+_decode_calls = msgspec.msgpack.Decoder(list[Transfer]).decode
+
 
 @dataclass
 class _Row:
     positions: list[tuple[str, int]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by channel, of the transfers that all have reported
     # By a pattern's key: the shortest duration so far, the members yet to report, and the first one's transfer.
-    awaited: dict[str, list[Any]] = field(default_factory=dict)
+    awaited: dict[int, list[Any]] = field(default_factory=dict)
 
     def add(self, pattern: Pattern, shortest: Sequence[float | None]) -> None:
         awaited = self.awaited
@@ -177,11 +180,29 @@ class StepHistory:
         self.device_timed = False
         self.step_counts: Counter[int] = Counter()
 
+    def expect(self, rank: int, calls: bytes) -> bool:
+        """What the rank's next step repeats, as a report encodes it. Returns False if that cannot be read."""
+        track = self._tracks.get(rank)
+        if track is None or calls != track.pattern.encoded:
+            try:
+                transfers = _decode_calls(calls)
+            except (msgspec.MsgspecError, UnicodeError, RecursionError):
+                return False
+            self._follow(rank, Pattern(transfers, columns_of(transfers)[0], calls))
+        return True
+
+    def _follow(self, rank: int, pattern: Pattern) -> _Track:
+        track = self._tracks.setdefault(rank, _Track(pattern))
+        self._count_calls(rank, track)
+        track.pattern = pattern
+        return track
+
     def add(self, rank: int, step: StepSummary, seen_at: float) -> Pattern | None:
         """Returns its calls, or None if it claims to repeat a step that is not known."""
+        track = self._tracks.get(rank)
         if step.source > self._source:
             self._start_over(step.source)
-        track = self._tracks.get(rank)
+            track = track and self._follow(rank, track.pattern)
         last_seqs: Sequence[int]
         shortest: Sequence[float | None]
         if step.repeats:
@@ -190,11 +211,8 @@ class StepHistory:
                 return None
         else:
             shapes, last_seqs, shortest = columns_of(step.transfers)
-            if track is None:
-                track = self._tracks[rank] = _Track(Pattern(step.transfers, shapes))
-            elif shapes != track.pattern.shapes:
-                self._count_calls(rank, track)
-                track.pattern = Pattern(step.transfers, shapes)
+            if track is None or shapes != track.pattern.shapes:
+                track = self._follow(rank, Pattern(step.transfers, shapes))
         if step.source == self._source and (step.number > track.number or not track.number):
             self._gaps.append(step.longest_gap)
             if step.number > WARM_UP_STEPS:

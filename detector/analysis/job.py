@@ -122,7 +122,7 @@ class JobState:
                 for channel, count in report.frontier.reached.items()
             }
         # Freeing its bulk now, while that is in the processor's cache, costs a fraction of what it would later.
-        view.report, view.seen_at = replace(report, steps=[], samples={}), seen_at
+        view.report, view.seen_at = replace(report, steps=[], calls=b"", samples={}), seen_at
         view.frontier, view.ending = report.frontier, report.ending
         if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
             view.in_phase_at = seen_at
@@ -134,7 +134,7 @@ class JobState:
             view.add_samples(report.samples, seen_at)
         if activity.starting_up:
             self.start_up_seconds = max(self.start_up_seconds, report.age)
-        if report.steps:
+        if report.steps and (not report.calls or self.history.expect(rank, report.calls)):
             self._add_steps(view, report.steps, seen_at)
         view.group_titles = report.group_titles or view.group_titles
         if activity.stopped_seconds is None and before.stopped_seconds is not None and self._was_suspended(view):

@@ -13,12 +13,12 @@ _COLLECTIVES = f"/{Lane.COLLECTIVES}"
 
 
 class Pattern:
-    __slots__ = ("_collectives", "calls", "elements", "routed", "shapes", "timed", "transfers")
+    __slots__ = ("_collectives", "calls", "elements", "encoded", "routed", "shapes", "timed", "transfers")
 
-    def __init__(self, transfers: list[Transfer], shapes: object) -> None:
-        self.transfers, self.shapes = transfers, shapes
+    def __init__(self, transfers: list[Transfer], shapes: object, encoded: bytes = b"") -> None:
+        self.transfers, self.shapes, self.encoded = transfers, shapes, encoded
         self.calls: set[Call] = set()
-        self.timed: list[tuple[int, str]] = []  # a transfer's place, and a key that the members of its group share
+        self.timed: list[tuple[int, int]] = []  # a transfer's place, and a key that the members of its group share
         self._collectives: list[tuple[int, str]] = []  # its place and its channel
         elements = routed = 0
         for place, item in enumerate(transfers):
@@ -29,7 +29,7 @@ class Pattern:
             if item.name.startswith("all_to_all"):
                 routed += item.size * item.count
             elif item.name.startswith(_ALL_MEMBERS_WORK) and item.group_size > 1:
-                self.timed.append((place, f"{item.channel} {item.name} {item.size}"))  # a string remembers its hash
+                self.timed.append((place, hash((item.channel, item.name, item.size))))
         self.elements, self.routed = float(min(elements, 1e30)), float(min(routed, 1e30))
 
     def positions(self, last_seqs: Sequence[int]) -> dict[str, int]:

@@ -37,6 +37,8 @@ def _oldest_pending(view: RankView) -> Wait | None:
 
 def _without_leavers_waits(standings: dict[int, Standing]) -> dict[int, Standing]:
     """On NCCL, destroying a group waits for the peers. If they still need this rank, it is the one at fault."""
+    if not any(s.wait and s.wait.operations[0].lane == Lane.DESTROY for s in standings.values()):
+        return standings
     awaited = list({op.channel: op for s in standings.values() if s.wait for op in s.wait.operations}.values())
     return {
         rank: Standing(standing.view, standing.reached)

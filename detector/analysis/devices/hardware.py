@@ -1,6 +1,7 @@
 """All that is known about the nodes' devices. Times are on the detector's clock."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from stallwatch.devices.ledger import FATAL_HOLD_SECONDS
 from stallwatch.devices.status import Devices, GpuStatus, Grade, PortStatus, Symptom
@@ -9,6 +10,9 @@ from ..job import RankView
 
 _START_SECONDS = 5.0  # a new exporter needs a few looks to find a fault again
 _SUPERSEDED_SECONDS = 60.0
+
+Rates = frozenset[tuple[str, str, str, float | None]]
+"""The name, model, link layer and rate of each active port."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,12 @@ def bare_uuid(uuid: str) -> str:
     return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
 
 
+@lru_cache(maxsize=64)
+def _shared(rates: Rates) -> Rates:
+    """Nodes that are alike get one object, so a fleet is compared at a glance."""
+    return rates
+
+
 def _by_uuid(gpus: list[GpuStatus]) -> dict[str, GpuStatus]:
     return {bare_uuid(uuid): gpu for gpu in gpus for uuid in (gpu.uuid, *gpu.slices) if uuid}
 
@@ -65,6 +75,7 @@ class NodeView:
         self.reports: dict[str, _Report] = {}
         self.devices = Devices()
         self.gpus: dict[str, GpuStatus] = {}  # by bare UUID, of the card and of its slices
+        self.rates: Rates = frozenset()
         self.evidence: list[Evidence] = []
         self.seen_at = float("-inf")
         self._inherited: dict[object, Evidence] = {}  # from exporters that have gone; a restart heals nothing
@@ -72,10 +83,6 @@ class NodeView:
     @property
     def ports(self) -> list[PortStatus]:
         return self.devices.ports
-
-    @property
-    def rates(self) -> tuple[tuple[str, str, str, float], ...]:
-        return tuple([(p.name, p.model, p.link_layer, p.rate) for p in self.devices.ports if p.is_active and p.rate])
 
     @property
     def has_site_exporter(self) -> bool:
@@ -143,6 +150,8 @@ class NodeView:
         if reports:
             # One exporter's view of the ports, always the same, since each counts traffic from its own start.
             self.devices = max(reversed(reports), key=lambda r: (bool(r.devices.ports), bool(r.devices.gpus))).devices
+            active = (port for port in self.ports if port.is_active and port.rate)
+            self.rates = _shared(frozenset([(port.name, port.model, port.link_layer, port.rate) for port in active]))
         for report in reports:
             self.gpus |= report.gpus
 
