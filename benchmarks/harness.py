@@ -100,8 +100,8 @@ class Figure:
         return self.target is None or value <= self.target
 
 
-def publish(figures: Iterator[Figure], as_json: bool) -> None:
-    """Exits with 1 if a target is missed."""
+def publish(figures: Iterator[Figure], as_json: bool, headline: Mapping[str, object] | None = None) -> None:
+    """Exits with 1 if a target is missed. `headline` goes to the top level of the JSON."""
     machine = (
         f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {metadata.version('torch')}, no GPU used"
     )
@@ -119,5 +119,6 @@ def publish(figures: Iterator[Figure], as_json: bool) -> None:
             )
     if as_json:
         rows = [asdict(figure) | {"met": figure.is_met} for figure in done]
-        print(json.dumps({"machine": machine, "figures": rows}, indent=1).replace("Infinity", "null"))
+        whole = {**(headline or {}), "machine": machine, "figures": rows}
+        print(json.dumps(whole, indent=1).replace("Infinity", "null"))
     sys.exit(0 if all(figure.is_met for figure in done) else 1)

@@ -1,0 +1,209 @@
+"""One real detector under the traffic of a simulated job: its CPU, its memory, and how soon it names a hang.
+
+The job trains until the detector's history is full, is measured, and then hangs on a rank that only falls quiet.
+The same is done with a tenth of the ranks. The default takes 13 minutes.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import re
+import secrets
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import uvloop
+
+from stallwatch import tokens
+from stallwatch.messages import SLOWEST_BATCH_SECONDS
+from stallwatch.sockets import allow_many_files
+
+from .harness import STALLWATCH, Figure, clean_environment, publish
+from .scale_feed import Exporter
+from .scale_job import GPUS, STAGES, Job, Node
+from .scale_traffic import real_traffic
+
+_WARM_SECONDS = 260.0  # a detector keeps 256 steps
+_SCRAPE_SECONDS = 15.0
+_HANG_PATIENCE_SECONDS = 60.0
+_AFTER_HANG_SECONDS = 16.0  # its evidence is stored and drawn in that time, which needs memory too
+_MOST_KILOBYTES = 20
+_PIPELINE = GPUS * STAGES
+
+
+@dataclass(frozen=True)
+class Result:
+    ranks: int
+    cores: float
+    memory_bytes: int  # the most that it ever held, the hang included
+    hang_seconds: float
+    hung_cores: float
+    batch_seconds: float
+    node_bytes_per_second: float
+    slowest_scrape_seconds: float
+    feed_cores: float
+
+
+@contextlib.contextmanager
+def detector(token: str) -> Iterator[tuple[psutil.Process, int]]:
+    """At default settings. Gives its process and its port."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        command = [*STALLWATCH, "detector", "--listen", "127.0.0.1:0", "--state-dir", folder]
+        environment = clean_environment() | {"STALLWATCH_TOKEN": token}
+        with subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as process:
+            try:
+                while not (found := re.search(r"detector at \S+:(\d+),", said := Path(log.name).read_text())):
+                    if process.poll() is not None:
+                        raise RuntimeError(f"the detector did not start: {said}")
+                    time.sleep(0.05)
+                yield psutil.Process(process.pid), int(found[1])
+            finally:
+                process.kill()
+
+
+class Trial:
+    def __init__(self, ranks: int, process: psutil.Process, port: int, token: str) -> None:
+        self._job, self._process = Job(ranks), process
+        nodes = [Node(self._job, number) for number in range(ranks // GPUS)]
+        self._exporters = [Exporter(node, port, tokens.mint(token, "node", node.name)) for node in nodes]
+        headers = {"Authorization": f"Bearer {tokens.mint(token, 'viewer', 'benchmark')}"}
+        self._client = httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False
+        )
+        self._scrapes: list[float] = []
+        self._began_at = time.monotonic()
+
+    async def run(self, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
+        # Exporters come up one after another, and so their rounds are spread.
+        spread = SLOWEST_BATCH_SECONDS / len(self._exporters)
+        beside = [item.run(self._began_at, index * spread) for index, item in enumerate(self._exporters)]
+        tasks = [asyncio.create_task(work) for work in (*beside, self._scrape_forever())]
+        measuring = asyncio.create_task(self._measure(warm_seconds, seconds, after_hang_seconds))
+        try:
+            for ended in (await asyncio.wait([measuring, *tasks], return_when=asyncio.FIRST_COMPLETED))[0]:
+                ended.result()
+            return measuring.result()
+        finally:
+            for task in (measuring, *tasks):
+                task.cancel()
+            await asyncio.wait([measuring, *tasks])
+            await self._client.aclose()
+
+    async def _measure(self, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
+        await asyncio.sleep(warm_seconds)
+        before = self._totals()
+        await asyncio.sleep(seconds)
+        elapsed, cpu, feed_cpu, batches, sent = (b - a for a, b in zip(before, self._totals(), strict=True))
+        await self._check_that_all_is_watched()
+        hung_at, hung_cpu = self._totals()[:2]
+        self._job.hung_at = hung_at - self._began_at
+        hang_seconds = await self._named_at(hung_at + _HANG_PATIENCE_SECONDS) - hung_at
+        await asyncio.sleep(after_hang_seconds)
+        ended_at, ended_cpu = self._totals()[:2]
+        await self._check_for_errors()
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return Result(
+            ranks=self._job.world_size,
+            cores=cpu / elapsed,
+            memory_bytes=1024 * int(status.partition("VmHWM:")[2].split()[0]),
+            hang_seconds=hang_seconds,
+            hung_cores=(ended_cpu - hung_cpu) / (ended_at - hung_at),
+            batch_seconds=elapsed * len(self._exporters) / batches,
+            node_bytes_per_second=sent / elapsed / len(self._exporters),
+            slowest_scrape_seconds=max(self._scrapes),
+            feed_cores=feed_cpu / elapsed,
+        )
+
+    def _totals(self) -> tuple[float, float, float, int, int]:
+        batches, sent = sum(e.batches for e in self._exporters), sum(e.sent_bytes for e in self._exporters)
+        return time.monotonic(), sum(self._process.cpu_times()[:4]), time.process_time(), batches, sent
+
+    async def _get(self, path: str) -> httpx.Response:
+        return (await self._client.get(path)).raise_for_status()
+
+    async def _scrape_forever(self) -> None:
+        while True:
+            asked_at = time.monotonic()
+            await self._get("/metrics")
+            self._scrapes.append(time.monotonic() - asked_at)
+            await asyncio.sleep(_SCRAPE_SECONDS - self._scrapes[-1])
+
+    async def _check_that_all_is_watched(self) -> None:
+        """A detector that has fallen behind or gone blind would look cheap."""
+        least_step = self._job.steps_done(time.monotonic() - self._began_at - SLOWEST_BATCH_SECONDS)
+        status, report = (await self._get("/api/v1/status")).json(), (await self._get("/api/v1/incidents")).json()
+        seen = [(job["watched_ranks"], job["step"] >= least_step) for job in status["jobs"]]
+        if seen != [(self._job.world_size, True)] or status["blind_spots"] or report["incidents"]:
+            raise RuntimeError(f"the detector does not see one healthy job: {status} {report}"[:2000])
+
+    async def _check_for_errors(self) -> None:
+        errors = re.findall(r"^stallwatch_detector_errors_total\S+ (\S+)", (await self._get("/metrics")).text, re.M)
+        if not errors or any(map(float, errors)):
+            raise RuntimeError(f"the detector counts errors of its own: {errors}")
+
+    async def _named_at(self, deadline: float) -> float:
+        """When the API first shows the hang, with its culprit and nobody else; infinity if it never does."""
+        while time.monotonic() < deadline:
+            for incident in (await self._get("/api/v1/incidents")).json()["incidents"]:
+                named = (incident["kind"], incident["cause"], [culprit["rank"] for culprit in incident["culprits"]])
+                if named != ("hang", "user_code", [self._job.culprit]):
+                    raise RuntimeError(f"a wrong verdict: {incident['summary']}")
+                return time.monotonic()
+            await asyncio.sleep(0.1)
+        return float("inf")
+
+
+def measured(ranks: int, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
+    token = secrets.token_hex(32)
+    with detector(token) as (process, port):
+        return uvloop.run(Trial(ranks, process, port, token).run(warm_seconds, seconds, after_hang_seconds))
+
+
+def figures_of(result: Result) -> Iterator[Figure]:
+    yield Figure(f"Detector, {result.ranks:,} simulated ranks", "cores", [result.cores], 1)
+    yield Figure("  its peak memory", "GB", [result.memory_bytes / 1e9], 2)
+    yield Figure("  a quiet culprit named", "s", [result.hang_seconds], 15)
+    yield Figure("  while the job hangs", "cores", [result.hung_cores], None)
+    yield Figure("  slowest scrape", "s", [result.slowest_scrape_seconds], None)
+    yield Figure("  between a node's batches", "s", [result.batch_seconds], None)
+    yield Figure("  a node's traffic", "kB/s", [result.node_bytes_per_second / 1000], _MOST_KILOBYTES)
+    yield Figure("  the feed's own load", "cores", [result.feed_cores], None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=16384, help=f"a multiple of {_PIPELINE}")
+    parser.add_argument("--warm-seconds", type=float, default=_WARM_SECONDS)
+    parser.add_argument("--seconds", type=float, default=60, help="over which CPU and traffic are measured")
+    parser.add_argument("--skip", choices=["tenth", "real-node"], action="append", default=[])
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if options.ranks < 2 * _PIPELINE or options.ranks % _PIPELINE:
+        parser.error(f"--ranks must be a multiple of {_PIPELINE}, and at least {2 * _PIPELINE}")
+    allow_many_files()
+    times = (options.warm_seconds, options.seconds, _AFTER_HANG_SECONDS)
+    large = measured(options.ranks, *times)
+
+    def figures() -> Iterator[Figure]:
+        yield from figures_of(large)
+        if "tenth" not in options.skip and (tenth := options.ranks // 10 // _PIPELINE * _PIPELINE) > _PIPELINE:
+            small = measured(tenth, *times)
+            yield from figures_of(small)
+            title = f"{large.ranks / small.ranks:.1f} times the ranks"
+            yield Figure(f"{title}: CPU", "times", [large.cores / small.cores], 12)
+            yield Figure(f"{title}: memory", "times", [large.memory_bytes / small.memory_bytes], 12)
+        if "real-node" not in options.skip:
+            yield from (real_traffic(collectives, _MOST_KILOBYTES) for collectives in (4, 256))
+
+    headline = {name: getattr(large, name) for name in ("ranks", "cores", "memory_bytes", "hang_seconds")}
+    publish(figures(), options.json, headline)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Thousands of exporters on one event loop. They speak HTTP by themselves: real clients would need many cores."""
+
+import asyncio
+import gzip
+import time
+from collections.abc import Collection
+
+import msgspec
+
+from stallwatch.client import COMPRESS_BYTES
+from stallwatch.messages import BATCH_SECONDS, DELAY_HEADER, Reply
+
+from .scale_job import Node
+
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.json.Decoder(Reply).decode
+
+
+def _body_of(node: Node, now: float, batch_seconds: float, wanted_stacks: Collection[str] = ()) -> tuple[bytes, str]:
+    """And its encoding."""
+    body = _encode(node.batch(now, batch_seconds > BATCH_SECONDS, wanted_stacks))
+    return (gzip.compress(body, compresslevel=1), "gzip") if len(body) > COMPRESS_BYTES else (body, "identity")
+
+
+class Exporter:
+    """Like the real one, it keeps the pace that the detector asks for, and sends stacks in its next round."""
+
+    def __init__(self, node: Node, port: int, token: str) -> None:
+        self.batches = self.sent_bytes = 0
+        self._node, self._port = node, port
+        self._head = (
+            f"POST /api/v1/batches HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nAccept: */*\r\n"
+            "Accept-Encoding: gzip, deflate\r\nConnection: keep-alive\r\nUser-Agent: python-httpx/0.28.1\r\n"
+            f"Authorization: Bearer {token}\r\nContent-Type: application/msgpack\r\n"
+        )
+
+    async def run(self, began_at: float, offset_seconds: float) -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        due, reply = began_at + offset_seconds, Reply()
+        try:
+            while True:
+                await asyncio.sleep(due - time.monotonic())
+                taken_at, wanted = time.monotonic(), [request.ring for request in reply.stack_requests]
+                body, encoding = _body_of(self._node, taken_at - began_at, reply.batch_seconds, wanted)
+                request = (
+                    f"{self._head}{DELAY_HEADER}: {time.monotonic() - taken_at:.4f}\r\n"
+                    f"Content-Encoding: {encoding}\r\nContent-Length: {len(body)}\r\n\r\n"
+                ).encode() + body
+                writer.write(request)
+                reply = await _reply(reader)
+                self.batches, self.sent_bytes = self.batches + 1, self.sent_bytes + len(request)
+                due += BATCH_SECONDS if reply.stack_requests else reply.batch_seconds
+                while due < time.monotonic():  # a round in which the last batch was still unanswered is passed over
+                    due += BATCH_SECONDS
+        finally:
+            writer.close()
+
+
+async def _reply(reader: asyncio.StreamReader) -> Reply:
+    head = (await reader.readuntil(b"\r\n\r\n")).lower()
+    body = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+    if not head.startswith(b"http/1.1 200"):
+        raise RuntimeError(f"the detector refused a batch: {body.decode()}")
+    return _decode(body)
