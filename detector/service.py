@@ -141,7 +141,7 @@ class Service:
     async def save_forever(self) -> None:
         while True:
             await self.save()
-            await asyncio.sleep(_JUDGE_SECONDS * (10 if "store" in self._problems else 1))
+            await asyncio.sleep(_JUDGE_SECONDS * (2 if "store" in self._problems else 1))
 
     def _save_now(self) -> None:
         """A delivery that a killed detector had not recorded is made again, so the gap is kept short."""

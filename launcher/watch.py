@@ -126,7 +126,7 @@ class Watch:
         self._crew.tend()
         self._verdicts.start()
         while job.exit_status is None:
-            received = signal.sigtimedwait(held, 0.1)
+            received = _next_signal(held)
             if received and received.si_signo != signal.SIGCHLD and self._pass_on(job, received):
                 return "by itself"
             self._reap(job, restart_helpers=True)
@@ -209,6 +209,15 @@ class Watch:
         while time.monotonic() < until and not _is_asked_to_end() and is_needed():
             self._reap(job, restart_helpers=True)
             time.sleep(0.2)
+
+
+def _next_signal(held: set[int]) -> signal.struct_siginfo | None:
+    """Waits a tenth of a second. CPython's `sigtimedwait` makes up a signal if we are suspended past its timeout."""
+    for _ in range(5):
+        if received := signal.sigtimedwait(held, 0):
+            return received
+        time.sleep(0.02)
+    return None
 
 
 def _is_asked_to_end() -> bool:

@@ -107,8 +107,9 @@ class Site:
         return wait_for(lambda: "active" in (roles := self.roles()) and roles, self.logs).index("active")
 
     def wait_until_whole(self):
-        """One detector is active, the other stands by, and the job is seen."""
+        """One detector is active and has written all that it knows, the other stands by, and the job is seen."""
         wait_for(lambda: sorted(self.roles()) == ["active", "standby"], self.logs)
+        wait_for(lambda: not any("kept in memory" in spot for spot in self.viewer.status().blind_spots), self.logs)
         if self.ranks:
             wait_for(lambda: any(j.job == JOB and j.watched_ranks == 2 for j in self.viewer.status().jobs), self.logs)
 

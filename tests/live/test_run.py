@@ -5,6 +5,7 @@ import pty
 import signal
 import socket
 import sys
+import time
 
 import psutil
 import pytest
@@ -186,3 +187,14 @@ def test_demo(bench, scenario, said):
     assert demo.wait() == 0, demo.err
     assert said in demo.out
     assert scenario != "healthy" or not any(word in demo.out for word in (": page", ": ticket"))
+
+
+def test_run_that_is_suspended_sends_its_job_no_signal_and_goes_on(bench):
+    run = bench.run("sh", "-c", "echo ready >&2; until [ -e end ]; do sleep 0.05; done")
+    run.find("(ready)")
+    for _ in range(5):
+        for number in (signal.SIGSTOP, signal.SIGCONT):
+            run.popen.send_signal(number)
+            time.sleep(0.3)  # the fault itself: longer than one wait for a signal
+    (bench.folder / "end").touch()
+    assert run.wait() == 0, run.err

@@ -9,6 +9,7 @@ import pytest
 
 from stallwatch.detector.remediation.backends import BackendError, make_backend
 from stallwatch.settings import Settings
+from tests import mounts
 from tests.rigs import SHORT_LIMITS, served, wait_for
 from tests.saving import SavingJob, audit, logged
 from tests.unit.actions import intervention
@@ -118,3 +119,13 @@ def test_demo_tells_the_whole_story(bench):
     assert demo.wait() == 0, demo.err
     for words in ("is overheating (stand-in) | evicted", "on node-a and spare", "Step time has recovered"):
         assert words in demo.out
+
+
+def test_step_is_taken_once_although_the_disk_is_full(bench, program):
+    with mounts.own_mounts():
+        mounts.empty(bench.state, "4k")
+        (bench.state / "filler").write_bytes(bytes(4096))
+        backend = make_backend(Settings(backend="command", state_dir=bench.state, remediation={"command": program}))
+        for _ in range(2):
+            backend.cordon(intervention("n1"))
+    assert [call[:2] for call in calls(bench)] == [["cordon", "n1"]]

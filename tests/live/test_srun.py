@@ -69,8 +69,8 @@ def test_crash_on_the_other_node_is_named_although_the_first_task_fails_too(user
 
 @pytest.mark.thorough
 def test_of_tasks_with_jobs_of_their_own_only_the_hung_one_is_stopped_after_the_first_has_ended(user):
-    scripts = [user.ranks("healthy.py", "steady", f"--ranks=2 --seconds={seconds}", "") for seconds in (1, 25)]
-    hung = user.ranks("hangs.py", "stopped", "--ranks=2 --fault-step=150 --steps=200", "")
+    scripts = [user.ranks("healthy.py", "steady", f"--ranks=2 --steps={steps}", "") for steps in (150, 800)]
+    hung = user.ranks("hangs.py", "stopped", "--ranks=2 --fault-step=400 --steps=500", "")
     choice = f"case $SLURM_PROCID in 0) {scripts[0]};; 2) {hung};; 3) {scripts[1]};; esac"
     own_folders = choice.replace(str(user.folder), "$(mktemp -d -p $PWD)")
     job = user.srun(f"export STALLWATCH_JOB=task-$SLURM_PROCID; {own_folders}", "--on-hang=stop")
@@ -85,7 +85,7 @@ def test_of_tasks_with_jobs_of_their_own_only_the_hung_one_is_stopped_after_the_
 
 @pytest.mark.thorough
 def test_node_that_does_not_share_the_state_directory_is_a_blind_spot_and_trains_on(user):
-    script = user.ranks("healthy.py", "steady", "--seconds=600")
+    script = user.ranks("healthy.py", "steady", "--steps=100000")
     job = user.srun(script, before="export XDG_STATE_HOME=$PWD/$SLURMD_NODENAME")
     wait_for(lambda: "n2 is not watched" in job.err and "only 2 of the 4 ranks" in job.err, lambda: job.err)
     assert (job.err.count("n2 is not watched"), job.popen.poll(), user.incidents()) == (1, None, [])

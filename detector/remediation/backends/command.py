@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -62,7 +61,7 @@ class SiteCommand:
         try:
             self._receipts.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._remove_old_receipts()
-            with tempfile.TemporaryFile(dir=self._receipts) as incident:  # a pipe would be cut if we were killed
+            with open(os.memfd_create("incident"), "w+b") as incident:  # a pipe would be cut if we were killed
                 incident.write(msgspec.json.encode(work.incident) + b"\n")
                 incident.seek(0)
                 once = [sys.executable, "-I", _ONCE, str(self._receipts / key), str(self._seconds)]

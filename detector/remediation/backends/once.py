@@ -8,11 +8,10 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 
 
 def problem_with(command: list[str], seconds: float) -> str | None:
-    with tempfile.TemporaryFile() as output:
+    with open(os.memfd_create("output"), "w+b") as output:
         try:
             process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         except OSError as error:
@@ -35,7 +34,7 @@ def main(path: str, seconds: str, *command: str) -> int:
         if problem := problem_with(list(command), float(seconds)):
             print(problem)
             return 1
-        receipt.write("done\n")
+        receipt.truncate(1)  # unlike a write, this needs no room on a full disk
     return 0
 
 
