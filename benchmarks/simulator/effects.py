@@ -54,5 +54,5 @@ def neighbours(job: Job, rank: int) -> list[int]:
 def on_several_nodes(job: Job) -> list[int]:
     """The first ranks of three to nine nodes, or of all that there are."""
     layout = job.layout
-    nodes = job.random.choice(layout.nodes, min(layout.nodes, job.random.integers(3, 10)), replace=False)
+    nodes = job.random.choice(layout.nodes, min(layout.nodes, int(job.random.integers(3, 10))), replace=False)
     return [int(node) * layout.per_node for node in nodes]
