@@ -24,7 +24,7 @@ def per_collective(runs: int) -> Iterator[Figure]:
     for index, name in enumerate(("all_reduce", "all_reduce(async_op=True) with its wait")):
         yield Figure(f"Bare {name}", "µs", [result["bare"][index] for result in results], None)
         added = [result["hooked"][index] - result["bare"][index] for result in results]
-        yield Figure("  added by the hooks", "µs", added, 20, judged_by_median=True)
+        yield Figure("  added by the hooks", "µs", added, 12, judged_by_median=True)
 
 
 def seconds_to_first_step(is_watched: bool) -> float:

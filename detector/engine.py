@@ -68,7 +68,7 @@ class Engine:
         self._settings = settings
         self._restarts = RestartLog(settings.remediation.same_step_failures)
         self._memos: dict[Attempt, _Memo] = {}
-        self._searches = pace.SearchBudget()
+        self.searches = pace.SearchBudget()
         self._slowest_pace = (BATCH_SECONDS, float("-inf"))  # that an exporter may still keep, and until when
         self._departed: set[str] = set()  # exporters whose last word on their devices is yet to be judged
         self._device_failure: str | None = None
@@ -119,7 +119,7 @@ class Engine:
             history = attempt.job.history
             is_old = now - history.updated_at > self.batch_seconds + pace.SLOWEST_LOOK_SECONDS
             has_paused = self.batch_seconds > BATCH_SECONDS and history.version and is_old
-            if not has_paused and self._searches.allows(attempt.job, now):
+            if not has_paused and self.searches.allows(attempt.job, now):
                 self._memo(attempt).searched_at = now
 
     def _memo(self, attempt: Attempt) -> _Memo:

@@ -42,6 +42,10 @@ class SearchBudget:
     def __init__(self) -> None:
         self._paid_until = float("-inf")
 
+    def postpone(self, now: float) -> None:
+        """Until every exporter has been heard again."""
+        self._paid_until = max(self._paid_until, now + SLOWEST_BATCH_SECONDS + BATCH_SECONDS)
+
     def allows(self, job: JobState, now: float) -> bool:
         if self._paid_until > now:
             return False

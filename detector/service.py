@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from stallwatch.audit import AuditEntry, Command, Receipt
 from stallwatch.exhibit import Exhibit
 from stallwatch.incident import Incident, Status
-from stallwatch.messages import Batch, Reply, RunNews, run_of
+from stallwatch.messages import BATCH_SECONDS, Batch, Reply, RunNews, run_of
 from stallwatch.overview import JobRow, Overview
+from stallwatch.ring import Verb
 from stallwatch.settings import Settings
 
 from . import pace
@@ -186,6 +187,9 @@ class Service:
         if batch.last and batch.exporter == self._run_id:
             self._close(now)
         orders = [order for report in batch.ranks if report.saver and (order := self._orders.for_rank(report))]
+        if reply.batch_seconds > BATCH_SECONDS and any(order.verb == Verb.SAVE for order in orders):
+            # The first ranks to hear wait only seconds for the rest, whose orders a search would delay.
+            self.engine.searches.postpone(now)
         return replace(reply, orders=orders)
 
     def _close(self, now: float) -> None:

@@ -9,6 +9,7 @@ from benchmarks.scale_job import GPUS, Job, Node
 from stallwatch.abridging import abridged
 from stallwatch.detector.analysis import find_stop, investigation
 from stallwatch.detector.engine import Engine
+from stallwatch.detector.pace import SearchBudget
 from stallwatch.devices.status import Devices, Fault, Grade, Symptom
 from stallwatch.exporters.cadence import Cadence
 from stallwatch.messages import Batch, Ending, Operation, RankReport, Saver, Transfer
@@ -57,6 +58,12 @@ def test_many_jobs_take_turns_in_the_search_for_slowness(monkeypatch):
         engine.judge(second)
         assert 15 <= len(searched) - before <= 25
     assert len(set(searched)) == 60
+
+
+def test_no_search_delays_an_order_to_save():
+    budget, job = SearchBudget(), job_of([report(0, 1)])
+    budget.postpone(10.0)
+    assert [budget.allows(job, now) for now in (10.0, 13.0, 14.0)] == [False, False, True]
 
 
 def test_abridged_steps_make_the_same_history_though_their_calls_change():

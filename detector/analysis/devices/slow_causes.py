@@ -69,7 +69,7 @@ def _beside_peers(ranks: frozenset[int], job: JobState, scene: Scene) -> list[st
 def _low_clock(finding: Finding, job: JobState, scene: Scene) -> Finding | None:
     gpus = {rank: gpu for rank, view in job.ranks.items() if (gpu := scene.hardware.place(view)[1])}
     clocks = {rank: gpu.sm_hertz for rank, gpu in gpus.items() if gpu.sm_hertz and not gpu.is_idle}
-    peers = [hertz for rank, hertz in clocks.items() if rank not in finding.ranks]
+    peers = [clocks[rank] for rank in clocks.keys() - finding.ranks]
     limit = statistics.median(peers) * (1 - scene.limits.low_clock_ratio) if peers else 0.0
     is_throttled = any(ranks & finding.ranks for _, ranks in _on_gpus(job, scene, scene.evidence, _THROTTLES))
     if is_throttled or not all(clocks.get(rank, limit) < limit for rank in finding.ranks):
