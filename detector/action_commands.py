@@ -44,7 +44,7 @@ def approve(id: Incident, /, *, reason: Reason = "", where: Where = _DEFAULT) ->
 def dismiss(id: Incident, /, *, reason: Reason, where: Where = _DEFAULT) -> None:
     """Withdraw a wrong verdict, with its action, its cordon and its strike.
 
-    It shows again if its kind or its cause changes.
+    It shows again if its kind or its cause changes, or if it names another node.
     """
     _send("dismiss", id, reason, where)
 

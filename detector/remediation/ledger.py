@@ -72,6 +72,8 @@ class Ledger:
 
     def dismissal_of(self, incident: Incident) -> Dismissal | None:
         found = self.dismissals.get(incident.id)
+        if found and found.nodes is not None and not set(incident.nodes) <= set(found.nodes):
+            return None
         return found if found and (found.kind, found.cause) == (incident.kind, incident.cause) else None
 
     def silence_of(self, incident: Incident, now: float) -> Silence | None:

@@ -89,7 +89,9 @@ class Desk:
             raise Refused("dismiss needs a reason")
         if earlier := self._ledger.dismissal_of(incident):
             raise Refused(f"{earlier.actor} has already dismissed incident {incident.id}")
-        dismissal = Dismissal(incident.id, incident.kind, incident.cause, self._actor, reason, self._now)
+        dismissal = Dismissal(
+            incident.id, incident.kind, incident.cause, self._actor, reason, self._now, incident.nodes
+        )
         changes = [logged(dismissal, self._now, self._actor, "dismissed", f"Dismissed: {reason}", incident)]
         for strike in self._ledger.strikes_in(incident.id):
             if not strike.is_withdrawn:

@@ -108,6 +108,7 @@ class Dismissal(Struct, frozen=True):
     actor: str
     reason: str
     at: float
+    nodes: list[str] | None = None  # that it named
 
 
 class Pause(Struct, frozen=True):

@@ -311,6 +311,16 @@ def test_dismissal_undoes_the_cordon_and_hides_only_that_verdict(site):
     assert site.shown()[0].status == "open"
 
 
+def test_dismissed_incident_shows_again_when_it_spreads_to_another_node(site):
+    site = site()
+    site.run(3)
+    site.ask("dismiss", "a")
+    site.run()
+    culprits = site.verdicts["a"].culprits
+    site.verdicts["a"] = replace(site.verdicts["a"], culprits=[*culprits, replace(culprits[0], node="n2")])
+    assert site.shown()[0].status == "open"
+
+
 def test_released_node_is_not_evicted_again_for_the_same_incident(site):
     site = site()
     site.run()
