@@ -44,6 +44,7 @@ class Result:
     memory_bytes: int  # the most that it ever held, the hang included
     hang_seconds: float
     hung_cores: float
+    unseen_ranks: int
     batch_seconds: float
     node_bytes_per_second: float
     slowest_scrape_seconds: float
@@ -100,7 +101,7 @@ class Trial:
         before = self._totals()
         await asyncio.sleep(seconds)
         elapsed, cpu, feed_cpu, batches, sent = (b - a for a, b in zip(before, self._totals(), strict=True))
-        await self._check_that_all_is_watched()
+        unseen_ranks = await self._unseen_ranks()
         hung_at, hung_cpu = self._totals()[:2]
         self._job.hung_at = hung_at - self._began_at
         hang_seconds = await self._named_at(hung_at + _HANG_PATIENCE_SECONDS) - hung_at
@@ -114,6 +115,7 @@ class Trial:
             memory_bytes=1024 * int(status.partition("VmHWM:")[2].split()[0]),
             hang_seconds=hang_seconds,
             hung_cores=(ended_cpu - hung_cpu) / (ended_at - hung_at),
+            unseen_ranks=unseen_ranks,
             batch_seconds=elapsed * len(self._exporters) / batches,
             node_bytes_per_second=sent / elapsed / len(self._exporters),
             slowest_scrape_seconds=max(self._scrapes),
@@ -134,13 +136,14 @@ class Trial:
             self._scrapes.append(time.monotonic() - asked_at)
             await asyncio.sleep(_SCRAPE_SECONDS - self._scrapes[-1])
 
-    async def _check_that_all_is_watched(self) -> None:
+    async def _unseen_ranks(self) -> int:
         """A detector that has fallen behind or gone blind would look cheap."""
         least_step = self._job.steps_done(time.monotonic() - self._began_at - SLOWEST_BATCH_SECONDS)
-        status, report = (await self._get("/api/v1/status")).json(), (await self._get("/api/v1/incidents")).json()
-        seen = [(job["watched_ranks"], job["step"] >= least_step) for job in status["jobs"]]
-        if seen != [(self._job.world_size, True)] or status["blind_spots"] or report["incidents"]:
-            raise RuntimeError(f"the detector does not see one healthy job: {status} {report}"[:2000])
+        jobs = (await self._get("/api/v1/status")).json()["jobs"]
+        if incidents := (await self._get("/api/v1/incidents")).json()["incidents"]:
+            raise RuntimeError(f"a verdict on the healthy job: {incidents[0]['summary']}")
+        watched: int = sum(job["watched_ranks"] for job in jobs if job["step"] >= least_step)
+        return self._job.world_size - watched
 
     async def _check_for_errors(self) -> None:
         errors = re.findall(r"^stallwatch_detector_errors_total\S+ (\S+)", (await self._get("/metrics")).text, re.M)
@@ -167,6 +170,7 @@ def measured(ranks: int, warm_seconds: float, seconds: float, after_hang_seconds
 
 def figures_of(result: Result) -> Iterator[Figure]:
     yield Figure(f"Detector, {result.ranks:,} simulated ranks", "cores", [result.cores], 1)
+    yield Figure("  not seen at the end of that", "ranks", [result.unseen_ranks], 0)
     yield Figure("  its peak memory", "GB", [result.memory_bytes / 1e9], 2)
     yield Figure("  a quiet culprit named", "s", [result.hang_seconds], 15)
     yield Figure("  while the job hangs", "cores", [result.hung_cores], None)

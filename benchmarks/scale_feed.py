@@ -1,24 +1,16 @@
 """Thousands of exporters on one event loop. They speak HTTP by themselves: real clients would need many cores."""
 
 import asyncio
-import gzip
 import time
-from collections.abc import Collection
 
 import msgspec
 
-from stallwatch.client import COMPRESS_BYTES
+from stallwatch.client import for_the_wire
 from stallwatch.messages import BATCH_SECONDS, DELAY_HEADER, Reply
 
 from .scale_job import Node
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.json.Decoder(Reply).decode
-
-
-def _body_of(node: Node, now: float, batch_seconds: float, wanted_stacks: Collection[str] = ()) -> tuple[bytes, str]:
-    """And its encoding."""
-    body = _encode(node.batch(now, batch_seconds > BATCH_SECONDS, wanted_stacks))
-    return (gzip.compress(body, compresslevel=1), "gzip") if len(body) > COMPRESS_BYTES else (body, "identity")
 
 
 class Exporter:
@@ -40,11 +32,11 @@ class Exporter:
             while True:
                 await asyncio.sleep(due - time.monotonic())
                 taken_at, wanted = time.monotonic(), [request.ring for request in reply.stack_requests]
-                body, encoding = _body_of(self._node, taken_at - began_at, reply.batch_seconds, wanted)
-                request = (
-                    f"{self._head}{DELAY_HEADER}: {time.monotonic() - taken_at:.4f}\r\n"
-                    f"Content-Encoding: {encoding}\r\nContent-Length: {len(body)}\r\n\r\n"
-                ).encode() + body
+                batch = self._node.batch(taken_at - began_at, reply.batch_seconds > BATCH_SECONDS, wanted)
+                body, headers = for_the_wire(_encode(batch), reply.batch_seconds)
+                headers |= {DELAY_HEADER: f"{time.monotonic() - taken_at:.4f}", "Content-Length": str(len(body))}
+                lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+                request = f"{self._head}{lines}\r\n".encode() + body
                 writer.write(request)
                 reply = await _reply(reader)
                 self.batches, self.sent_bytes = self.batches + 1, self.sent_bytes + len(request)

@@ -32,6 +32,7 @@ from .store import FROM_FILES, Database, EvidenceStore, ExhibitStore, IncidentSt
 _LAST_STEPS = 10
 _BULLETIN_SECONDS = 2.0
 _PRUNE_SECONDS = 600.0
+_OLDEST_OVERVIEW_SECONDS = 8.0
 _OVERVIEW_SHARE = 0.02  # of the detector's time, however many people watch
 
 log = logging.getLogger(__name__)
@@ -257,7 +258,11 @@ class Service:
         if now >= self._surveyed[0]:
             rows = [job_row(attempt, now, limits) for attempt in fleet.attempts if attempt.job.ranks]
             spots = self.engine.status(now).blind_spots
-            self._surveyed = (now + min((time.monotonic() - now) / _OVERVIEW_SHARE, _BULLETIN_SECONDS * 2), rows, spots)
+            self._surveyed = (
+                now + min((time.monotonic() - now) / _OVERVIEW_SHARE, _OLDEST_OVERVIEW_SECONDS),
+                rows,
+                spots,
+            )
         _, rows, spots = self._surveyed
         incidents, status = (
             [item for item in self.current() if item.status == "open"],

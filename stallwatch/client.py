@@ -13,14 +13,14 @@ from stallwatch.audit import AuditEntry, Command, Receipt, Standing
 from stallwatch.errors import StallwatchError
 from stallwatch.exhibit import Exhibit
 from stallwatch.incident import Incident, Report, Status
-from stallwatch.messages import DELAY_HEADER, STANDBY_HEADER, Reply, RunNews
+from stallwatch.messages import BATCH_SECONDS, DELAY_HEADER, STANDBY_HEADER, Reply, RunNews
 from stallwatch.overview import Overview
 from stallwatch.settings import Settings
 from stallwatch.sockets import needs_no_proxy
 
 Message = TypeVar("Message")
 
-COMPRESS_BYTES = 4096
+_PLAIN_BYTES_PER_SECOND = 8192  # less traffic is not worth the time that the detector needs to unpack it
 _FAILOVER_SECONDS = 8.0  # a frozen detector accepts connections, and a standby has taken over by the next try
 _STANDBY_TRIES = 12  # behind one address, each new connection may come to another detector
 _TOKEN_SECONDS = 30.0
@@ -49,14 +49,16 @@ class DetectorClient:
             for address in addresses
         ]
         self._active = 0
+        self._batch_seconds = BATCH_SECONDS
         self._settings = settings
         self._token, self._token_read_at = settings.read_token(), time.monotonic()
 
     def send_batch(self, batch: bytes, delay_seconds: float) -> Reply:
         headers = {"Content-Type": "application/msgpack", DELAY_HEADER: f"{delay_seconds:.4f}"}
-        if len(batch) > COMPRESS_BYTES:
-            batch, headers["Content-Encoding"] = gzip.compress(batch, compresslevel=1), "gzip"
-        return self._call("POST", "batches", Reply, content=batch, headers=headers)
+        body, encoding = for_the_wire(batch, self._batch_seconds)
+        reply = self._call("POST", "batches", Reply, content=body, headers=headers | encoding)
+        self._batch_seconds = reply.batch_seconds
+        return reply
 
     def news(self, run_id: str) -> RunNews:
         return self._call("GET", "news", RunNews, params={"exporter": run_id})
@@ -132,6 +134,13 @@ class DetectorClient:
             with contextlib.suppress(StallwatchError):  # it is being replaced
                 self._token, self._token_read_at = self._settings.read_token(), time.monotonic()
         return {"Authorization": f"Bearer {self._token}".encode()} if self._token else {}
+
+
+def for_the_wire(batch: bytes, batch_seconds: float) -> tuple[bytes, dict[str, str]]:
+    """The body, and the headers that say how it is packed."""
+    if len(batch) <= _PLAIN_BYTES_PER_SECOND * batch_seconds:
+        return batch, {}
+    return gzip.compress(batch, compresslevel=1), {"Content-Encoding": "gzip"}
 
 
 def _trust(address: httpx.URL, settings: Settings) -> ssl.SSLContext | bool:

@@ -48,5 +48,6 @@ def test_straggler_is_found_in_steps_that_come_in_few_batches(bench):
 
 def test_scale_benchmark_feeds_a_detector_that_names_the_hang():
     result = measured(128, warm_seconds=11, seconds=2, after_hang_seconds=0)
+    assert result.unseen_ranks == 0
     assert 10 <= result.hang_seconds < float("inf")
     assert min(result.cores, result.memory_bytes, result.node_bytes_per_second) > 0
