@@ -35,7 +35,7 @@ def _with_fewer_operations(frontier: Frontier) -> Frontier:
     places: defaultdict[tuple[str, str, bool], list[int]] = defaultdict(list)
     for place, operation in enumerate(frontier.recent):  # the oldest first
         places[operation.group, operation.lane, operation.state == "finished"].append(place)
-    kept = set()
+    kept: set[int] = set()
     for (_, _, is_finished), own in places.items():
         kept.update(own[-_KEPT_OPERATIONS:] if is_finished else (*own[:_KEPT_OPERATIONS], own[-1]))
     return replace(frontier, recent=[frontier.recent[place] for place in sorted(kept)])

@@ -12,6 +12,7 @@ from . import advice
 from .finding import Finding
 from .history import Matrix, Steps
 from .roles import Roles
+from .statistics import row_medians
 
 _STEPS = 64
 _MOST_OFTEN_SLOWEST = 0.75
@@ -21,7 +22,7 @@ def find_heavy_stage(steps: Steps, roles: Roles, limits: Thresholds) -> Finding 
     if len(steps) < limits.slow_steps or len(set(roles.stages.values())) < 2:
         return None
     steps = steps.select(slice(-_STEPS, None))
-    own = np.nanmedian(steps.own_running, axis=0)
+    own = row_medians(steps.own_running.T)
     by_stage: defaultdict[int, list[float]] = defaultdict(list)
     for rank, stage in sorted(roles.stages.items()):
         if np.isfinite(own[rank]):

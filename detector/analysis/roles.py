@@ -9,7 +9,7 @@ from stallwatch.ring import Lane
 
 from .history import Matrix, StepHistory
 from .job import JobState
-from .statistics import median_by_step
+from .statistics import row_medians
 
 _LEAVE_ONE_OUT_UP_TO = 16
 _RANKS_PER_STEP_KEPT = 256
@@ -37,11 +37,11 @@ class Roles:
         medians, shared = [np.full(len(values), np.nan)], np.zeros(values.shape[1], np.intp)
         for role in self.members:
             if len(role) > _LEAVE_ONE_OUT_UP_TO:
-                medians.append(median_by_step(values.take(role, axis=1)))
+                medians.append(row_medians(values.take(role, axis=1)))
                 shared[role] = len(medians) - 1
             elif len(role) > 1:
                 for rank in role:
-                    medians.append(median_by_step(values.take([peer for peer in role if peer != rank], axis=1)))
+                    medians.append(row_medians(values.take([peer for peer in role if peer != rank], axis=1)))
                     shared[rank] = len(medians) - 1
         return np.stack(medians, axis=1).take(shared, axis=1)
 

@@ -113,14 +113,16 @@ def _slowdown(change: _Change, cause: str, loader: float, gc: float) -> Finding:
     return finding
 
 
+def _by_channel(steps: Steps, channels: list[str]) -> Matrix:
+    seconds = chain.from_iterable(map(row.get, channels, repeat(np.nan)) for row in steps.transfers)
+    return np.fromiter(seconds, np.float64, len(steps) * len(channels)).reshape(-1, len(channels))
+
+
 def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
     channels = list(dict.fromkeys(chain.from_iterable(steps.transfers)))
     if not channels:
         return None
-    table, past = (
-        np.array([list(map(row.get, channels, repeat(np.nan))) for row in part.transfers]).reshape(-1, len(channels))
-        for part in (steps, baseline)
-    )
+    table, past = (_by_channel(part, channels) for part in (steps, baseline))
     found = _changes(steps, table, baseline, past, limits)
     slow = {channels[column]: change for column, change in found.items() if change.at_least >= _TRANSFER_RATIO}
     if not slow:

@@ -33,7 +33,7 @@ class Run:
         return slice(-self.length, None)
 
 
-def median_by_step(values: Matrix) -> Matrix:
+def row_medians(values: Matrix) -> Matrix:
     """`np.nanmedian` along each row, which numpy works out row by row in Python."""
     ordered, known = np.sort(values, axis=1), values.shape[1] - np.count_nonzero(np.isnan(values), axis=1)
     rows = np.arange(len(values))

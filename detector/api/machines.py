@@ -107,16 +107,19 @@ def _delay(request: Request) -> float:
 
 def _batch(body: bytes, as_json: bool) -> Batch:
     decode_version, decode = _DECODERS[as_json]
-    with contextlib.suppress(*MALFORMED):  # if so it is decoded again, so that its version is told before its fields
-        batch: Batch = decode(body)
-        if batch.version == BATCH_VERSION:
-            return batch
     try:
-        version = decode_version(body).version
-        if version != BATCH_VERSION:
-            raise HTTPException(422, f"batch version {version} is unknown: this detector reads version {BATCH_VERSION}")
-        batch = decode(body)
+        try:
+            batch: Batch = decode(body)
+        except msgspec.ValidationError:
+            _check_version(decode_version(body).version)  # another version may have other fields
+            raise
     except MALFORMED as error:
         expected = "JSON" if as_json else "MessagePack"
         raise HTTPException(400, f"malformed batch ({expected} is expected): {error}"[:500]) from None
+    _check_version(batch.version)
     return batch
+
+
+def _check_version(version: int) -> None:
+    if version != BATCH_VERSION:
+        raise HTTPException(422, f"batch version {version} is unknown: this detector reads version {BATCH_VERSION}")
