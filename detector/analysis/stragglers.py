@@ -19,6 +19,7 @@ from .statistics import Run
 
 _MARGINS = (0.02, 0.05, 0.15)
 _FAINT_SHIFT = 0.05
+_LOOKS_AT_A_CARD = 100
 _MAX_MENTIONED = 16
 _BLOCK_STEPS = 8
 _MIN_BLOCKS = 4
@@ -115,6 +116,8 @@ class StragglerJudge:
         mended, slow = actual.copy(), [run.column for run in runs]
         mended[:, slow] = np.fmin(actual, self._expected("own"))[:, slow]
         lost = np.nanmax(actual, axis=1) - np.nanmax(mended, axis=1)
+        log_ratios = np.log(own / expected)
+        slowish = set(np.flatnonzero(np.nanmean(log_ratios, axis=0) >= _FAINT_SHIFT / 2).tolist())
 
         @cache
         def slowest(length: int) -> tuple[float, float]:
@@ -141,7 +144,7 @@ class StragglerJudge:
                 expected=float(typical(expected[run.steps, run.column])),
                 lost=float(np.nanmean(_trimmed(lost, run))),
                 is_large=run.at_least >= limits.straggler_ratio
-                or self._used_to_keep_up(run, own[run.steps, run.column] / expected[run.steps, run.column], len(runs)),
+                or self._used_to_keep_up(run, log_ratios[:, run.column], slowish),
             )
             for run in runs
         ]
@@ -163,16 +166,20 @@ class StragglerJudge:
         assert self._baseline is not None
         return self._baseline.own_running / self._roles.peers_level(self._baseline.own_running)
 
-    def _used_to_keep_up(self, run: Run, ratios: Matrix, tries: int) -> bool:
+    def _used_to_keep_up(self, run: Run, log_ratios: Matrix, slowish: set[int]) -> bool:
+        """Where other cards are `slowish` too, one of them will sooner or later seem to have changed."""
         if self._baseline is None:
             return False
-        before = self._baseline.rows < self._steps.rows[-run.length]
-        if before.sum() < _MIN_BASELINE_STEPS:
+        rows, limit = self._steps.rows, self._limits.straggler_change_ratio
+        is_before = self._baseline.rows < rows[-run.length]
+        if is_before.sum() < _MIN_BASELINE_STEPS:
             return False
         if len(self._roles.of[run.column]) == 1:
-            return run.at_least >= self._limits.straggler_change_ratio
-        early = np.log(self._early_ratios[before, run.column])
-        return statistics.has_risen(early, np.log(ratios), self._limits.straggler_change_ratio, tries)
+            return run.at_least >= limit
+        since = log_ratios[: -run.length][rows[: -run.length] > self._baseline.rows[-1]]
+        before = np.concatenate([np.log(self._early_ratios[is_before, run.column]), since])
+        tries = 1 + _LOOKS_AT_A_CARD * len(slowish - {run.column})
+        return statistics.has_risen(before, log_ratios[run.steps], limit, tries)
 
     def _peers_waited(self, suspect: _Suspect) -> bool:
         blocked = np.nanmean(self._steps["blocked"][suspect.run.steps], axis=0)

@@ -15,6 +15,7 @@ from stallwatch.ring import MAKE_GROUP, Lane
 from .job import RankView
 
 _CLEAR_MAJORITY = 4  # against one
+_CATCH_UP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ def counterparts(rank: int, operation: Operation, group: Group) -> tuple[list[in
         return group.members, operation.channel
     direction = Lane.RECEIVE if operation.lane.startswith(Lane.SEND) else Lane.SEND
     return [operation.peer], channel_key(operation.group, f"{direction}{rank}")
+
+
+def _is_newer(own: RankView, peer: RankView) -> bool:
+    """Than the peer's last move. When a long pause ends, a report from just before shows a rank that still waits."""
+    moved_at = peer.seen_at - peer.report.activity.idle_seconds
+    return own.from_files or bool(own.ending or peer.ending) or own.seen_at - moved_at >= _CATCH_UP_SECONDS
 
 
 class WaitGraph:
@@ -161,7 +168,8 @@ class WaitGraph:
             return False
         others, channel = counterparts(rank, meeting.operation, meeting.group)
         seq = meeting.operation.seq
-        return all(self.standings[other].has_finished(channel, seq) for other in others if other != rank)
+        own, peers = self.standings[rank].view, [self.standings[other] for other in others if other != rank]
+        return all(peer.has_finished(channel, seq) and _is_newer(own, peer.view) for peer in peers)
 
     def _meeting(self, rank: int, operation: Operation, group: Group) -> Meeting:
         if operation.lane == Lane.ANY_SOURCE:

@@ -3,10 +3,11 @@
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from stallwatch.detector.analysis import find_stop
 from stallwatch.detector.engine import Engine
-from stallwatch.messages import Ending, Phase, Raised
+from stallwatch.messages import Ending, Frontier, Group, Operation, Phase, Raised, Wait
 from stallwatch.settings import Settings
 from stallwatch.thresholds import Thresholds
 from tests.unit.model import batch, job_of, report, waiting
@@ -177,3 +178,15 @@ def test_node_that_its_scheduler_resumes_first_has_not_waited_for_the_others_all
     engine.take(batch([waiting(0, 2, 600)], "run-1-n0", was_suspended=was_suspended), 0.0, 1600.0)
     engine.judge(1600.2)
     assert [item.severity for item in engine.incidents()] == ([] if was_suspended else ["page"])
+
+
+@pytest.mark.parametrize(("idle", "culprits"), [(0.1, None), (30, {1})])
+def test_rank_whose_report_is_older_than_the_end_of_a_long_pause_is_not_left_behind(idle, culprits):
+    """Rank 0 has finished the collective in which rank 1 was last seen, and rank 2 waits for rank 1 in another."""
+    pair = waiting(1, 3, 30)
+    pair = replace(pair, frontier=replace(pair.frontier, groups={"g": Group("g", "a pair", [(0, 2, 1)], 1800)}))
+    receive = Operation("p", "from1", 1, "recv", 30)
+    behind = Frontier({"p/from1": 1}, Wait([receive], 30), groups={"p": Group("p", "a pipeline", [(1, 3, 1)], 1800)})
+    reports = [report(0, 3, reached=10, idle=idle), pair, replace(report(2, 3, idle=30), frontier=behind)]
+    finding = judge([report(0, 3), *reports])
+    assert (finding and finding.ranks) == culprits
