@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--full", action="store_true", help="30 runs of each kind at 8 and 512 ranks, and 3 at 4,096")
-    parser.add_argument("--seed", type=int, default=1, help="0 is the one on which the detector was tuned")
+    parser.add_argument("--seed", type=int, default=2, help="the detector was tuned on 0 and 1")
     parser.add_argument(
         "--kind", action="append", choices=[kind.name for kind in KINDS], metavar="NAME", help="only it"
     )

@@ -92,8 +92,8 @@ class Direct:
         number = step.load.number - bool(step.counted[rank] > seen_until)
         return Activity(
             step=number,
-            starting_up=number == 0,
-            start_up_gap=self._start_up_gap[rank] if number else 0.0,
+            starting_up=step.load.number == 1,
+            start_up_gap=self._start_up_gap[rank] if step.load.number > 1 else 0.0,
             idle_seconds=idle,
             quiet_seconds=min(idle, now - moved_at),
             pulse_age=now - pulse_at,

@@ -106,7 +106,9 @@ def _proof(view: RankView, awaited: list[Operation]) -> Diagnosis | None:
         evidence = [f"{name} waits for a batch, and one of its worker processes is stopped."]
         phrase, seconds = "has a stopped data loader worker", activity.child_stopped_seconds
         return Diagnosis(view, State.STUCK, "data_loader", phrase, seconds, _location(view), evidence)
-    if view.frontier.device_behind and activity.pulse_age < _HELD_GIL_SECONDS:
+    # Nothing is known yet of how long the first step's kernels take, and a phase or a compile may queue any work.
+    may_queue_long = activity.starting_up or activity.phase is not None or activity.inside == "compile"
+    if view.frontier.device_behind and activity.pulse_age < _HELD_GIL_SECONDS and not may_queue_long:
         idle = activity.idle_seconds
         evidence = [f"The GPU of rank {view.rank} has finished none of its queued work for {wording.duration(idle)}."]
         phrase = "has a GPU that does not advance"

@@ -162,9 +162,21 @@ class HangJudge:
             )
             return replace(finding, owner="unknown", culprits=[Culprit(rank=rank) for rank in ranks])
         headline = f"the job waits on {wording.ranks(ranks)}, which Stallwatch cannot see"
-        finding = self._finding(stall, "unknown", headline, self._is_past_quiet_limit(stall), may_restart=False)
+        pages = self._is_past_quiet_limit(stall, self._seconds_held_by_unseen(ranks, stall))
+        finding = self._finding(stall, "unknown", headline, pages, may_restart=False)
         steps = [f"Check that the nodes of {wording.ranks(ranks)} are up, and that their exporters reach the detector."]
         return replace(finding, owner="unknown", next_steps=steps)
+
+    def _seconds_held_by_unseen(self, ranks: list[int], stall: Stall) -> float:
+        """An exporter may fall silent during an evaluation. The wait that a seen rank explained does not count."""
+        views, standings = self._job.ranks, self._graph.standings
+        groups = {meeting.group.key: meeting.group for meeting in stall.meetings}
+        near = {rank for group in groups.values() for rank in group.members}.union(self._graph.culprits())
+        seen = [views[rank] for rank in near if rank in standings]
+        now = max(view.seen_at for view in seen)
+        heard = (views[r].seen_at if r in views and views[r].report.recording else float("-inf") for r in ranks)
+        held = (min(view.activity.idle_seconds, view.seen_at - view.in_phase_at) for view in seen)
+        return min(stall.seconds, now - min(heard), *held)
 
     def _left_no_word(self, ranks: list[int], stall: Stall) -> Finding:
         """Whoever waits writes a dump or logs the time-out. A rank that is dead or frozen does neither."""
@@ -211,10 +223,10 @@ class HangJudge:
                 seconds.append(view.seen_at - view.advanced_at.get(channel, float("-inf")))
         return min(seconds)
 
-    def _is_past_quiet_limit(self, stall: Stall) -> bool:
+    def _is_past_quiet_limit(self, stall: Stall, seconds: float | None = None) -> bool:
         is_starting = all(self._job.ranks[rank].activity.starting_up for rank in stall.waiters)
         limit = self._limits.working_seconds if is_starting else self._limits.quiet_seconds
-        return self._has_passed(stall, max(limit, self._usual))
+        return self._has_passed(stall, max(limit, self._usual), seconds)
 
     def _stall_behind(self, ranks: list[int]) -> Stall:
         return self._stall(*self._graph.held_up_by(ranks))

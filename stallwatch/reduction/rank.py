@@ -29,6 +29,7 @@ class RankReduction:
         self._steps = Steps(notes, observe)
         self._step = 0
         self._started = False
+        self._starts_after: tuple[int, int] | None = None  # the source and number of a step that the GPU must finish
         self._start_up_gap = 0.0
         self._progress_at = started_at
         self._sign = (started_at, "")
@@ -209,13 +210,21 @@ class RankReduction:
         self._progress(record.time)
         self._step = record.step
         if not self._started:
-            self._start_up_gap = max(self._start_up_gap, self._steps.accounts.longest_gap)
-        self._started |= bool(record.flags & Flag.STARTED)
+            self._follow_start_up(record)
         self._position.on_side.clear()
         self._spans.discard(Span.COMPILE)
         if self._phases:
             self._steps.accounts.comparable = False
         self._steps.host_boundary(record)
+
+    def _follow_start_up(self, step: Record) -> None:
+        """The host queues a step in no time. Only the GPU shows how long the job's pauses are."""
+        self._start_up_gap = max(self._start_up_gap, self._steps.accounts.longest_gap)
+        if step.flags & Flag.ECHO:
+            self._started = self._starts_after is not None and (step.op, step.step) >= self._starts_after
+        elif step.flags & Flag.STARTED:
+            self._starts_after = self._starts_after or (step.op, step.step)
+            self._started = not step.flags & Flag.ON_DEVICE
 
     def _usage(self, record: Record) -> None:
         usage = self._steps.accounts.usage
@@ -236,6 +245,8 @@ class RankReduction:
         elif kind in (Kind.DONE, Kind.SEEN_DONE):
             position.finish(key, record)
         if kind == Kind.STEP:
+            if not self._started:
+                self._follow_start_up(record)
             self._steps.device_boundary(record)
         elif record.flags & Flag.UNTIMED:
             if kind == Kind.ISSUE:

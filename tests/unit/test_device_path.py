@@ -227,6 +227,22 @@ def test_hung_gpu_is_named_although_its_host_has_queued_as_much_as_its_peers(tmp
     assert "GPU that does not advance" in finding.headline
 
 
+def test_start_up_lasts_until_the_gpu_has_run_the_first_step_and_learns_its_pauses(tmp_path):
+    rank = GpuRank(tmp_path, world=1)
+    rank.gpu.kernel(None)
+    rank.all_reduce(0.1)
+    rank.step()
+    assert rank.report().activity.starting_up
+    rank.gpu.queues["compute"][0] = 30.0
+    rank.gpu.run()
+    rank.recorder.device.harvest_from_side_thread()
+    for run in rank.reader.read_records(0.0):
+        rank.reduction.add(record._replace(time=record.time + 30) for record in run)
+    activity = rank.report(30).activity
+    assert not activity.starting_up
+    assert activity.start_up_gap >= 30
+
+
 def test_coalesced_batch_is_one_wait_on_whichever_peer_is_absent(tmp_path):
     ranks = [GpuRank(tmp_path, number) for number in range(3)]
     lanes = [["to1", "from2"], ["from0"], []]

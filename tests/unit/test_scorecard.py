@@ -49,6 +49,12 @@ def test_verdict_is_right_from_first_to_last(name, seed):
     assert mistakes(play(Plan(kind, 8, seed), is_recorded=False), STALLWATCH) == []
 
 
+@pytest.mark.parametrize("seed", [11, 1001])
+def test_first_steps_of_a_job_with_long_steps_page_nobody(seed):
+    (kind,) = [kind for kind in KINDS if kind.name == "105 s steps"]
+    assert mistakes(play(Plan(kind, 8, seed)), STALLWATCH) == []
+
+
 @pytest.mark.thorough
 def test_command_gives_the_same_card_for_the_same_seed():
     command = [sys.executable, "-m", "benchmarks.scorecard", "--json", "--kind=TCP fallback", "--ranks=8"]

@@ -101,6 +101,39 @@ def test_rank_of_a_silent_exporter_is_never_blamed():
     assert "exporter of node-0" in job.blind_spots(70.0, 5.0)[0]
 
 
+EXCUSES = {"phase": {"phase": Phase("evaluation", 120, 3600)}, "work": {}}
+
+
+@pytest.mark.parametrize("excuse", EXCUSES.values(), ids=EXCUSES)
+@pytest.mark.parametrize("silent", [1, 2], ids=["the late rank", "a waiter"])
+def test_exporter_that_falls_silent_in_a_harmless_pause_pages_only_when_the_silence_lasts(excuse, silent):
+    job = job_of(stall(120, quiet_seconds=0.1, **excuse))
+    for since, pages in [(6, False), (61, silent == 1)]:
+        for item in stall(120 + since, quiet_seconds=0.1, **excuse):
+            if item.identity.rank != silent:
+                job.update(item, since)
+        assert (find_stop(job, since, Thresholds()).severity == "page") == pages
+
+
+def test_wait_on_an_unseen_rank_counts_from_when_the_last_seen_one_came():
+    job = job_of([waiting(2, 3, 1)])
+    for now, late_for, expected in [(120, 0.1, NAMED), (179, 59, NAMED), (181, 61, WARNED)]:
+        job.update(waiting(0, 3, now), now)
+        job.update(waiting(1, 3, late_for), now)
+        assert outcome(find_stop(job, now, Thresholds())) == expected
+
+
+@pytest.mark.parametrize("is_awaited", [True, False])
+@pytest.mark.parametrize(
+    ("state", "pages"),
+    [({}, True), ({"starting_up": True}, False), ({"inside": "compile"}, False), (EXCUSES["phase"], False)],
+)
+def test_long_queue_on_a_gpu_is_no_proof_in_start_up_a_compile_or_a_phase(is_awaited, state, pages):
+    behind = [replace(report(rank, 3, idle=30, **state), frontier=Frontier(device_behind=True)) for rank in range(3)]
+    finding = judge([waiting(0, 3, 30), behind[1], waiting(2, 3, 30)] if is_awaited else behind)
+    assert (outcome(finding) == PAGED) if pages else outcome(finding) in (None, NAMED)
+
+
 def test_unreported_rank_that_has_taken_part_is_unseen_and_not_never_started():
     finding = judge([waiting(rank, 3, 20) for rank in (0, 2)])
     assert (finding.cause, finding.culprits) == ("unknown", [])
