@@ -21,6 +21,7 @@ import psutil
 import uvloop
 
 from stallwatch import tokens
+from stallwatch.detector import pace
 from stallwatch.messages import SLOWEST_BATCH_SECONDS
 from stallwatch.sockets import allow_many_files
 
@@ -34,6 +35,7 @@ _SCRAPE_SECONDS = 15.0
 _HANG_PATIENCE_SECONDS = 60.0
 _AFTER_HANG_SECONDS = 16.0  # its evidence is stored and drawn in that time, which needs memory too
 _MOST_KILOBYTES = 20
+_MOST_LAG = 1.05
 _PIPELINE = GPUS * STAGES
 
 
@@ -175,7 +177,9 @@ def figures_of(result: Result) -> Iterator[Figure]:
     yield Figure("  a quiet culprit named", "s", [result.hang_seconds], 15)
     yield Figure("  while the job hangs", "cores", [result.hung_cores], None)
     yield Figure("  slowest scrape", "s", [result.slowest_scrape_seconds], None)
-    yield Figure("  between a node's batches", "s", [result.batch_seconds], None)
+    # One process can hardly pass one core. A detector that needs more shows it by answering late.
+    asked_seconds = pace.batch_seconds(result.ranks // GPUS)
+    yield Figure("  between a node's batches", "s", [result.batch_seconds], round(_MOST_LAG * asked_seconds, 2))
     yield Figure("  a node's traffic", "kB/s", [result.node_bytes_per_second / 1000], _MOST_KILOBYTES)
     yield Figure("  the feed's own load", "cores", [result.feed_cores], None)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.scale import Result, figures_of
 from benchmarks.scale_job import GPUS, Job, Node
 from stallwatch.abridging import abridged
 from stallwatch.detector.analysis import find_stop, investigation
@@ -144,3 +145,11 @@ def test_only_news_is_sent_before_its_time(before, after, devices, is_news):
     cadence.note_sent([before], Devices(), 10.0)
     assert cadence.is_news([after], devices) == is_news
     assert [cadence.is_time(now, 3.0) for now in (12.51, 12.99)] == [False, True]
+
+
+def test_scale_benchmark_fails_a_detector_that_stays_under_one_core_by_falling_behind():
+    def missed(batch_seconds):
+        result = Result(16384, 0.99, 10**9, 12.0, 0.99, 0, batch_seconds, 3000.0, 1.0, 0.5)
+        return [figure.name.strip() for figure in figures_of(result) if not figure.is_met]
+
+    assert (missed(3.02), missed(4.6)) == ([], ["between a node's batches"])
