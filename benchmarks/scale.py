@@ -21,7 +21,7 @@ import psutil
 import uvloop
 
 from stallwatch import tokens
-from stallwatch.detector import pace
+from stallwatch.detector.pace import batch_seconds
 from stallwatch.messages import SLOWEST_BATCH_SECONDS
 from stallwatch.sockets import allow_many_files
 
@@ -178,7 +178,7 @@ def figures_of(result: Result) -> Iterator[Figure]:
     yield Figure("  while the job hangs", "cores", [result.hung_cores], None)
     yield Figure("  slowest scrape", "s", [result.slowest_scrape_seconds], None)
     # One process can hardly pass one core. A detector that needs more shows it by answering late.
-    asked_seconds = pace.batch_seconds(result.ranks // GPUS)
+    asked_seconds = batch_seconds(result.ranks // GPUS)
     yield Figure("  between a node's batches", "s", [result.batch_seconds], round(_MOST_LAG * asked_seconds, 2))
     yield Figure("  a node's traffic", "kB/s", [result.node_bytes_per_second / 1000], _MOST_KILOBYTES)
     yield Figure("  the feed's own load", "cores", [result.feed_cores], None)
