@@ -216,7 +216,8 @@ def _knows_better(incident: Incident, finding: Finding) -> bool:
     if finding.cause in FAMILIES or (incident.cause in FAMILIES and finding.urgency and not finding.while_ending):
         return False  # a device is named, or is no longer to blame
     if finding.while_ending:
-        return incident.severity == "page" and incident.cause != finding.cause
+        # The stop itself can take the proof away, as when it wakes a stopped process.
+        return incident.severity == "page" and (incident.cause != finding.cause or finding.severity != "page")
     if finding.kind == "hang":
         return bool(incident.culprits) and not finding.culprits and incident.severity == "page"
     return finding.urgency < SEVERITIES.index(incident.severity)

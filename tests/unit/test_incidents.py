@@ -87,6 +87,19 @@ def test_killing_a_victim_of_a_known_hang_does_not_move_the_blame(engine):
     assert (incident.cause, incident.culprits[0].rank) == ("process_stopped", 1)
 
 
+@pytest.mark.parametrize(("ranks", "culprit"), [(2, 0), (2, 1), (4, 2)])
+def test_stop_that_wakes_a_loader_worker_does_not_weaken_the_page(engine, ranks, culprit):
+    def stalled(seconds, **worker):
+        peers = [waiting(rank, ranks, seconds) for rank in range(ranks) if rank != culprit]
+        return [*peers, report(culprit, ranks, idle=seconds, inside="loader", **worker)]
+
+    assert tell(engine, 20, stalled(20, child_stopped_seconds=20)) == [("open", "page")]
+    tell(engine, 21, [replace(item, asked_to_stop=True) for item in stalled(21)])
+    (incident,) = engine.incidents()
+    assert (incident.cause, incident.action) == ("data_loader", "restart")
+    assert f"rank {culprit} has a stopped data loader worker" in incident.summary
+
+
 def test_restarted_detector_carries_on_with_the_same_incident(engine, location):
     tell(engine, 10, hung(10))
     database = Database(location)
