@@ -12,6 +12,7 @@ from tests.rigs import SHORT_LIMITS, TORCHRUN, alarms, gist, need, unavailable, 
 from tests.saving import SavingJob
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
+SHARED = SHORT_LIMITS | {"STALLWATCH_TOKEN": "sesame", "GLOO_SOCKET_IFNAME": "eth0"}
 
 
 @pytest.fixture
@@ -36,13 +37,12 @@ def nodes():
 
 
 def launch(bench, nodes, script, scenario, per_node, flags=(), devices=(), **settings):
-    shared = SHORT_LIMITS | {"STALLWATCH_TOKEN": "sesame", "GLOO_SOCKET_IFNAME": "eth0"}
-    detector = bench.detector(f"{ADDRESSES[0]}:8747", nodes[0], shared)
+    detector = bench.detector(f"{ADDRESSES[0]}:8747", nodes[0], SHARED)
     runs = []
     for index, node in enumerate(nodes):
         options = f"--nnodes=2 --node-rank={index} --nproc-per-node={per_node} --master-addr={ADDRESSES[0]}"
         job = bench.job(script, scenario, [*TORCHRUN, *options.split()], **settings)
-        variables = shared | {"STALLWATCH_NODE": f"node-{index}"} | (devices[index].environment if devices else {})
+        variables = SHARED | {"STALLWATCH_NODE": f"node-{index}"} | (devices[index].environment if devices else {})
         runs.append(bench.run(*job, flags=("--detector", detector.url, *flags), prefix=node, env=variables))
     return runs
 
@@ -158,14 +158,11 @@ def test_job_on_tcp_beside_idle_rdma_ports_is_a_socket_fallback(nodes, bench, de
 
 @pytest.mark.thorough
 def test_hung_job_is_restarted_on_both_nodes(nodes, bench):
-    shared, job = SHORT_LIMITS | {"GLOO_SOCKET_IFNAME": "eth0"}, SavingJob(bench.folder / "job")
-    flags, runs = (
-        ("--detector", bench.detector(f"{ADDRESSES[0]}:8747", nodes[0], shared).url, "--on-hang", "restart"),
-        [],
-    )
+    job, runs = SavingJob(bench.folder / "job"), []
+    flags = ("--detector", bench.detector(f"{ADDRESSES[0]}:8747", nodes[0], SHARED).url, "--on-hang", "restart")
     for index, node in enumerate(nodes):
         launcher = [*TORCHRUN, "--nnodes=2", f"--node-rank={index}", f"--master-addr={ADDRESSES[0]}"]
         command = job.command(launcher, every=10, steps=45, fail_at=28, failure="stop-once")
-        runs.append(bench.run(*command, flags=flags, prefix=node, env=shared | {"STALLWATCH_NODE": f"node-{index}"}))
+        runs.append(bench.run(*command, flags=flags, prefix=node, env=SHARED | {"STALLWATCH_NODE": f"node-{index}"}))
     assert [run.wait() for run in runs] == [0, 0], [run.err for run in runs]
     assert job.starts() == [(0, 2), (20, 2)]
