@@ -58,7 +58,7 @@ def test_demo_ends_with_the_explorer_open_on_its_incident(bench, tab):
     assert "Rank 2 is slow: GPU 0 of node-b is overheating (stand-in)" in tab.page.inner_text("h1")
     for words in ("rank 2 (culprit)", "Temperature, °C", "SM clock, MHz", "Port traffic", "made-up readings", "Cost"):
         assert words in text
-    assert "Now: Blind" in text
+    wait_for(lambda: "Now: Blind" in tab.text, "the banner, which a refresh takes away until it has its answer")
     with tab.page.expect_download() as download:
         tab.page.get_by_role("button", name="Download a post-mortem").click()
     assert "## Evidence\n\n- GPU 0 of node-b is overheating" in download.value.path().read_text()
