@@ -57,7 +57,8 @@ class Recorder:
                 return None  # nothing runs now, and a replay passes no hook
             flags = Flag.ON_DEVICE
             channel.on_device = True
-        site = self.locator.site(sys._getframe(4))  # above the hooks' own frames
+        # Above the hooks' own frames. There is none on autograd's thread for a GPU, where DDP calls from C++.
+        site = self.locator.site(sys._getframe(3).f_back)
         if get_ident() != self.training_thread and torch._C._current_graph_task_id() == -1:
             flags |= Flag.SIDE_THREAD
         else:

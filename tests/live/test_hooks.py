@@ -151,6 +151,23 @@ def test_reading_a_running_threads_stack_during_collections_does_not_crash_it(be
     assert (process.wait(), process.out) == (0, "True\n")
 
 
+def test_collective_from_a_thread_without_python_frames_is_recorded(bench):
+    """That is how DDP calls on a GPU."""
+    script = """
+import _thread, time, torch, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+from stallwatch.trainer_hooks.guard import state
+channel = state.recorder.groups.of(dist.group.WORLD).channel("all")
+_thread.start_new_thread(dist.ProcessGroup.allreduce, (dist.group.WORLD, [torch.ones(1)]))
+while state.recorder and not channel.seq:
+    time.sleep(0.01)
+time.sleep(0.2)
+print(channel.seq)
+"""
+    process = bench.start(JOB_PYTHON, "-c", script, env=ATTACHED)
+    assert (process.wait(), process.out, process.err) == (0, "1\n", "")
+
+
 def test_attaching_imports_neither_torch_nor_any_library(bench):
     program = "import sys; print([m for m in ('torch', 'msgspec', 'numpy', 'psutil') if m in sys.modules])"
     process = bench.start(sys.executable, "-c", f"import stallwatch.trainer_hooks as h; h.attach(); {program}")
