@@ -4,7 +4,6 @@ import streamlit as st
 
 from stallwatch import wording
 from stallwatch.audit import Command, Verb
-from stallwatch.client import DetectorClient
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
 from stallwatch.overview import Overview
@@ -13,8 +12,8 @@ from ..connection import Connection
 from .markup import bullets, heading, tag, write
 
 
-def show(connection: Connection, client: DetectorClient, incident: Incident, overview: Overview) -> None:
-    write(heading("Act", f"This needs an operator's token. {client.standing().hint}"))
+def show(connection: Connection, incident: Incident, overview: Overview, token_hint: str) -> None:
+    write(heading("Act", f"This needs an operator's token. {token_hint}"))
     out = [row.node for row in overview.nodes if row.state == "evicted" and row.node in incident.nodes]
     awaits_approval = any("stallwatch approve" in step for step in incident.next_steps)
     with st.form("desk", enter_to_submit=False):

@@ -1,5 +1,7 @@
 """One incident: the verdict, then what it rests on, then what was done."""
 
+from dataclasses import dataclass
+
 import streamlit as st
 
 from stallwatch import wording
@@ -17,15 +19,28 @@ from .postmortem import postmortem
 from .timeline import timeline
 
 
-def show(connection: Connection, client: DetectorClient, id_prefix: str, overview: Overview) -> None:
-    found = client.find(id_prefix[:64])
-    if len(found) != 1:
-        problem = f"{len(found)} incidents begin" if found else "No incident begins"
+@dataclass(frozen=True)
+class Found:
+    incidents: list[Incident]  # that begin with the id. The rest is known only if there is just one
+    exhibit: Exhibit | None = None
+    token_hint: str = ""
+
+
+def fetch(client: DetectorClient, id_prefix: str) -> Found:
+    incidents = client.find(id_prefix[:64])
+    if len(incidents) != 1:
+        return Found(incidents)
+    return Found(incidents, client.exhibit(incidents[0].id), client.standing().hint)
+
+
+def show(connection: Connection, id_prefix: str, overview: Overview, found: Found) -> None:
+    if found.exhibit is None:
+        problem = f"{len(found.incidents)} incidents begin" if found.incidents else "No incident begins"
         write(
             heading(f"{problem} with {id_prefix}", f"This page shows {connection.title}."), note(link("All incidents"))
         )
         return
-    incident, exhibit = found[0], client.exhibit(found[0].id)
+    incident, exhibit = found.incidents[0], found.exhibit
     write(_verdict(incident, exhibit))
     with st.container():  # the form below keeps its place, whatever is drawn here
         _show_exhibit(exhibit)
@@ -35,7 +50,7 @@ def show(connection: Connection, client: DetectorClient, id_prefix: str, overvie
     st.download_button(
         "Download a post-mortem", postmortem(incident, exhibit), name, "text/markdown", on_click="ignore"
     )
-    desk.show(connection, client, incident, overview)
+    desk.show(connection, incident, overview, found.token_hint)
 
 
 def _verdict(incident: Incident, exhibit: Exhibit) -> Html:

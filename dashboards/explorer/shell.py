@@ -1,24 +1,18 @@
-"""The frame of every page: navigation, the fleet's condition, and what is shown when the detector is away."""
+"""The frame of every page: navigation, the login, and what each page needs from the detector."""
 
 from collections.abc import Callable
-from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import streamlit as st
 
-from stallwatch import wording
-from stallwatch.client import DetectorClient, DetectorError
-from stallwatch.errors import StallwatchError
+from stallwatch.client import DetectorClient
+from stallwatch.incident import Incident
 from stallwatch.links import RUNBOOK_PAGE
 from stallwatch.overview import Overview
 
-from ..condition import condition
 from ..connection import Connection
-from . import fleet_pages, incident_list, incident_page, login, runbook_page
-from .markup import Html, banner, bullets, tag
-
-_REFRESH_SECONDS = 5
+from . import fleet_pages, incident_list, incident_page, live, login, runbook_page
 
 
 class Source:
@@ -50,49 +44,25 @@ def show() -> None:
 
 
 def _incidents() -> None:
-    if incident_id := st.query_params.get("incident"):
-        _live(lambda overview: incident_page.show(Source.connection, _client(), incident_id, overview), is_brief=True)
+    if prefix := st.query_params.get("incident"):
+        fetch = partial(incident_page.fetch, _client(), prefix)
+        draw = partial(incident_page.show, Source.connection, prefix)
+        live.show(Source.connection.title, _client(), f"incident {prefix}", fetch, draw, is_brief=True)
     else:
-        _live(lambda overview: incident_list.show(_client().find("")))
+        _with_all_incidents(lambda _, incidents: incident_list.show(incidents))
 
 
 def _jobs() -> None:
-    _live(fleet_pages.show_jobs)
+    live.show(Source.connection.title, _client(), "nothing", lambda: None, lambda now, _: fleet_pages.show_jobs(now))
 
 
 def _nodes() -> None:
-    _live(lambda overview: fleet_pages.show_nodes(overview, _client().find(""), st.query_params.get("node")))
+    _with_all_incidents(partial(fleet_pages.show_nodes, chosen=st.query_params.get("node")))
+
+
+def _with_all_incidents(draw: Callable[[Overview, list[Incident]], None]) -> None:
+    live.show(Source.connection.title, _client(), "incidents", partial(_client().find, ""), draw)
 
 
 def _runbook() -> None:
     runbook_page.show(st.query_params.get("cause"))
-
-
-@st.fragment(run_every=_REFRESH_SECONDS)
-def _live(page: Callable[[Overview], None], is_brief: bool = False) -> None:
-    top = st.empty()
-    try:
-        overview = _client().overview()
-        top.html(_condition(overview, is_brief))
-        page(overview)
-    except StallwatchError as error:
-        is_refused = isinstance(error, DetectorError) and error.status in (401, 403)
-        trouble = "refuses this explorer's token" if is_refused else "is away"
-        advice = "Jobs may be failing unseen. This page tries again by itself."
-        top.html(
-            banner(
-                "blind",
-                f"The detector {trouble}, so nothing is known now.",
-                bullets([wording.sentence(str(error)), advice]),
-            )
-        )
-
-
-def _condition(overview: Overview, is_brief: bool) -> Html:
-    tone, words = condition(overview)
-    remarks = [wording.sentence(text) if text.startswith(("no ", "the ")) else text for text in overview.blind_spots]
-    more = bullets([*remarks, *overview.notices], most=5)
-    since = tag("span", f"{Source.connection.title}, {datetime.now().astimezone():%H:%M:%S %Z}", class_="sw-aside")
-    if is_brief and more:
-        return banner(tone, tag("details", tag("summary", f"Now: {words}"), more))
-    return banner(tone, f"Now: {words}" if is_brief else words, since, more)

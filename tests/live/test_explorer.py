@@ -3,6 +3,9 @@
 import contextlib
 import importlib.util
 import signal
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import psutil
@@ -21,6 +24,13 @@ from tests.unit.test_outbox import HANG
 from tests.unit.test_store import opened, put
 
 NASTY = '<img src="http://127.0.0.1:1/x"> ![i](http://127.0.0.1:1/y) **b** :red[r] $x$ \\N "q" }'
+
+# Notes the banner's class whenever it changes, and null if there is none.
+NOTE_BANNERS = """() => {
+    const now = () => document.querySelector('.sw-banner[role="status"]')?.className ?? null;
+    window.banners = [now()];
+    setInterval(() => now() === banners.at(-1) || banners.push(now()), 20);
+}"""
 
 
 @pytest.fixture
@@ -45,6 +55,29 @@ def handshake(url, **headers):
         return answer.status_code
 
 
+@contextlib.contextmanager
+def slowed(url, seconds):
+    """The URL of a proxy that holds each request for so long, and the paths that it has answered."""
+    answered, is_over = [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not is_over.wait(seconds):
+                answer = httpx.get(url + self.path, trust_env=False, timeout=60)
+                self.send_response_only(answer.status_code)
+                self.end_headers()
+                self.wfile.write(answer.content)
+                answered.append(self.path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}", answered
+        finally:
+            is_over.set()
+            proxy.shutdown()
+
+
 def act(tab, button, token, reason="a test"):
     for label, text in (("Your name", "ada"), ("Operator's token", token), ("Reason", reason)):
         tab.page.get_by_label(label, exact=True).fill(text)
@@ -58,7 +91,7 @@ def test_demo_ends_with_the_explorer_open_on_its_incident(bench, tab):
     assert "Rank 2 is slow: GPU 0 of node-b is overheating (stand-in)" in tab.page.inner_text("h1")
     for words in ("rank 2 (culprit)", "Temperature, °C", "SM clock, MHz", "Port traffic", "made-up readings", "Cost"):
         assert words in text
-    wait_for(lambda: "Now: Blind" in tab.text, "the banner, which a refresh takes away until it has its answer")
+    assert tab.shows("Now: Blind")
     with tab.page.expect_download() as download:
         tab.page.get_by_role("button", name="Download a post-mortem").click()
     assert "## Evidence\n\n- GPU 0 of node-b is overheating" in download.value.path().read_text()
@@ -143,6 +176,46 @@ def test_it_is_never_green_while_blind_and_users_text_stays_text(bench, tab, mak
     server.kill()
     note = "getComputedStyle(document.querySelector('.sw-banner'), '::before').content.includes('out of date')"
     tab.page.wait_for_function(note)
+
+
+def test_detector_that_takes_connections_and_never_answers_is_away(bench, tab):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        tab.page.goto(explorer(bench, "--detector", url).url, wait_until="commit")
+        assert tab.shows("Waiting for the detector, so nothing is known now")
+        tab.page.evaluate(NOTE_BANNERS)
+        assert tab.shows("The detector is away")
+        assert "timed out" in tab.settle().text
+        assert tab.page.evaluate("banners") == ["sw-banner sw-blind"]
+
+
+def test_green_gives_way_when_the_detector_freezes_and_the_banner_never_goes(bench, tab, make_feed):
+    detector = bench.detector()
+    make_feed(detector.url, "pretrain")
+    tab.open(f"{explorer(bench, '--detector', detector.url).url}/jobs").page.wait_for_selector(".sw-banner.sw-ok")
+    tab.page.evaluate(NOTE_BANNERS)
+    detector.popen.send_signal(signal.SIGSTOP)
+    try:
+        assert tab.shows("nothing is known now")
+        wait_for(lambda: not tab.has(".sw-ok"), "the job's green to go too")
+    finally:
+        detector.popen.send_signal(signal.SIGCONT)
+    tab.page.wait_for_function("banners.length > 2 && banners.at(-1).includes('sw-ok')")
+    assert tab.page.evaluate("banners") == ["sw-banner sw-ok", "sw-banner sw-blind", "sw-banner sw-ok"]
+
+
+def test_busy_detector_is_shown_without_a_gap(bench, tab, make_feed):
+    detector = bench.detector()
+    make_feed(detector.url, "pretrain").hang()
+    (incident,) = wait_for(lambda: [item for item in served(detector) if item["severity"] == "page"], "the page")
+    with slowed(detector.url, seconds=3) as (url, answered):
+        tab.page.goto(f"{explorer(bench, '--detector', url).url}/?incident={incident['id']}", wait_until="commit")
+        assert tab.shows("Now: 1 open page")
+        tab.page.evaluate(NOTE_BANNERS)
+        assert tab.shows("This needs an operator's token")
+        wait_for(lambda: answered.count("/api/v1/overview") >= 4, "more refreshes")
+        assert "Who waits on whom" in tab.text
+        assert tab.page.evaluate("banners") == ["sw-banner sw-page"]
 
 
 def test_past_loopback_people_log_in_over_tls_and_see_every_partition(bench):
