@@ -186,7 +186,7 @@ class Settings(BaseSettings):
     explorer_url: str = "http://127.0.0.1:8749"
     """Where people reach the explorer. Messages, dashboards and alerts link to it."""
     runbook_url: str | None = None
-    """Your own runbook, for messages to link to in place of the explorer's. `{cause}` in it becomes the cause."""
+    """Your own runbook, for messages and the explorer to link to. `{cause}` in it becomes the cause."""
     webhook: SecretStr | None = None
     """A URL that gets every page and ticket."""
     webhook_secret: SecretStr | None = None

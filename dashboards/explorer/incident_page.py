@@ -8,7 +8,7 @@ from stallwatch import wording
 from stallwatch.client import DetectorClient
 from stallwatch.exhibit import Exhibit, StackGroup
 from stallwatch.incident import Incident
-from stallwatch.links import RUNBOOK_PAGE
+from stallwatch.links import Links
 from stallwatch.overview import Overview
 
 from ..connection import Connection
@@ -16,6 +16,7 @@ from . import charts, desk
 from .graph import wait_graph
 from .markup import Html, badge, definitions, heading, joined, link, note, table, tag, time_of, write
 from .postmortem import postmortem
+from .runbook_page import entry_link
 from .timeline import timeline
 
 
@@ -41,7 +42,7 @@ def show(connection: Connection, id_prefix: str, overview: Overview, found: Foun
         )
         return
     incident, exhibit = found.incidents[0], found.exhibit
-    write(_verdict(incident, exhibit))
+    write(_verdict(incident, exhibit, connection.settings.links))
     with st.container():  # the form below keeps its place, whatever is drawn here
         _show_exhibit(exhibit)
     events = ((time_of(at), text) for at, text in timeline(incident))
@@ -53,14 +54,14 @@ def show(connection: Connection, id_prefix: str, overview: Overview, found: Foun
     desk.show(connection, incident, overview, found.token_hint)
 
 
-def _verdict(incident: Incident, exhibit: Exhibit) -> Html:
+def _verdict(incident: Incident, exhibit: Exhibit, links: Links) -> Html:
     subject, _, rest = incident.summary.partition(" | ")
     finding, _, rest = rest.partition(" | ")
     rows = wording.verdict_rows(incident)
     rows["Blind"] = rows["Blind"] or ["No blind spot was noted."]
     rows["Done"] = [text for _, text in timeline(incident)[1:] if not text.startswith("The incident")][-1:]
     rows.pop("Incident")
-    rows["Runbook"] = [link(f"{incident.cause}: how to confirm it, and what to do", RUNBOOK_PAGE, cause=incident.cause)]
+    rows["Runbook"] = [entry_link(incident.cause, links)]
     if incident.nodes:
         rows["History"] = [joined(tag("span", link(node, "nodes", node=node), " ") for node in incident.nodes[:8])]
     size = [wording.count(exhibit.world_size, "rank")] if exhibit.world_size else []

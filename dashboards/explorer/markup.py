@@ -33,6 +33,10 @@ def link(text: str, page: str = "", **query: str) -> Html:
     return tag("a", text, href=f"./{page}{'?' if query else ''}{urlencode(query)}", target="_self")
 
 
+def outside_link(text: str, url: str) -> Html:
+    return tag("a", text, href=url, target="_blank", rel="noreferrer")
+
+
 def badge(text: str, tone: str) -> Html:
     return tag("span", text, class_=f"sw-badge sw-{tone}")
 

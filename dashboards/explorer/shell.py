@@ -65,4 +65,4 @@ def _with_all_incidents(draw: Callable[[Overview, list[Incident]], None]) -> Non
 
 
 def _runbook() -> None:
-    runbook_page.show(st.query_params.get("cause"))
+    runbook_page.show(st.query_params.get("cause"), Source.connection.settings.links)

@@ -218,6 +218,18 @@ def test_busy_detector_is_shown_without_a_gap(bench, tab, make_feed):
         assert tab.page.evaluate("banners") == ["sw-banner sw-page"]
 
 
+def test_sites_own_runbook_is_linked_from_the_incident_and_from_the_entry(bench, tab):
+    with stored_cluster(bench.state) as cluster:
+        cluster.train(10)
+        cluster.set_gpu(3, ECC)
+        cluster.train(6)
+    own = {"STALLWATCH_RUNBOOK_URL": "https://wiki.example/gpus#{cause}"}
+    url = explorer(bench, "--state-dir", bench.state, env=own).url
+    for page, words in ((f"?incident={cluster.incident.id}", "how to confirm"), ("runbook?cause=ecc", "Your site's")):
+        tab.page.goto(f"{url}/{page}", wait_until="commit")
+        assert tab.page.get_by_role("link", name=words).get_attribute("href") == "https://wiki.example/gpus#ecc"
+
+
 def test_past_loopback_people_log_in_over_tls_and_see_every_partition(bench):
     with contextlib.ExitStack() as stack:
         stack.enter_context(own_network())
