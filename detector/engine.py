@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from msgspec.structs import replace as replace_fields
 
 from stallwatch import wording
-from stallwatch.incident import Incident, JobStatus, Status
+from stallwatch.incident import Incident
 from stallwatch.messages import BATCH_SECONDS, Batch, Reply, RunNews, StackRequest, run_of
 from stallwatch.settings import Settings
+from stallwatch.status import JobStatus, Status
 
 from . import pace
 from .analysis import (

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from stallwatch.audit import AuditEntry, Command, Receipt
 from stallwatch.exhibit import Exhibit
-from stallwatch.incident import Incident, Status
+from stallwatch.incident import Incident
 from stallwatch.messages import BATCH_SECONDS, Batch, Reply, RunNews, run_of
 from stallwatch.overview import JobRow, Overview
 from stallwatch.ring import Verb
 from stallwatch.settings import Settings
+from stallwatch.status import Status
 
 from . import pace
 from .access.admission import Admission

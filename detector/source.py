@@ -7,8 +7,9 @@ from stallwatch.audit import AuditEntry, Command, Receipt
 from stallwatch.client import DetectorClient
 from stallwatch.errors import StallwatchError
 from stallwatch.exhibit import Exhibit
-from stallwatch.incident import Incident, Status
+from stallwatch.incident import Incident
 from stallwatch.settings import DEFAULT_PARTITION, Settings, load_settings
+from stallwatch.status import Status
 
 from .remediation.ledger import Ledger
 from .remediation.operators import carry_out

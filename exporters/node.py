@@ -8,7 +8,8 @@ from pathlib import Path
 
 from stallwatch.devices.node_health import NodeHealth
 from stallwatch.devices.status import Devices, GpuStatus
-from stallwatch.settings import STAND_IN_VARIABLE, Settings
+from stallwatch.settings import Settings
+from stallwatch.supervision import STAND_IN_VARIABLE
 from stallwatch.terminal import printable
 
 from .collectors.base import Sampler

@@ -19,8 +19,8 @@ from stallwatch.errors import StallwatchError
 from stallwatch.extras import require_streamlit
 from stallwatch.helpers import OWN_PROGRAM
 from stallwatch.incident import SEVERITIES, Incident
-from stallwatch.settings import STAND_IN_VARIABLE, Settings, load_settings
-from stallwatch.supervision import OPENS_VARIABLE, UNROUTED_VARIABLE
+from stallwatch.settings import Settings, load_settings
+from stallwatch.supervision import OPENS_VARIABLE, STAND_IN_VARIABLE, UNROUTED_VARIABLE
 from stallwatch.terminal import say, wants_colour
 
 from .demo_job.stand_ins import StandInNode

@@ -14,7 +14,8 @@ from typing import Literal
 from stallwatch import ring
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
-from stallwatch.settings import Settings, without_secrets
+from stallwatch.settings import Settings
+from stallwatch.supervision import without_secrets
 from stallwatch.terminal import say
 
 from .crew import Crew

@@ -12,11 +12,12 @@ import msgspec
 from stallwatch.audit import AuditEntry, Command, Receipt, Standing
 from stallwatch.errors import StallwatchError
 from stallwatch.exhibit import Exhibit
-from stallwatch.incident import Incident, Report, Status
+from stallwatch.incident import Incident, Report
 from stallwatch.messages import BATCH_SECONDS, DELAY_HEADER, STANDBY_HEADER, Reply, RunNews
 from stallwatch.overview import Overview
 from stallwatch.settings import Settings
 from stallwatch.sockets import needs_no_proxy
+from stallwatch.status import Status
 
 Message = TypeVar("Message")
 

@@ -22,9 +22,11 @@ FAILED_TAGS: Final = ("eviction failed", "stop failed")
 
 JOB_ENDED: Final = "This was resolved because the job ended, and not because it recovered."
 
+THROTTLES: Final = ("thermal", "power_brake")
+
 FAMILIES: Final = {
     **dict.fromkeys(("ecc", "row_remap", "xid", "gpu_lost", "driver_hung", "nvlink", "pcie"), "gpu"),
-    **dict.fromkeys(("thermal", "power_brake"), "throttle"),
+    **dict.fromkeys(THROTTLES, "throttle"),
     **dict.fromkeys(("link_down", "link_flap", "link_errors", "link_degraded", "congestion"), "link"),
 }
 """The causes that a device asserts. On one node, those of one family are one incident."""
@@ -142,19 +144,3 @@ class Report(Struct, frozen=True):
 def report_json(incidents: list[Incident], **more: object) -> bytes:
     document = msgspec.structs.asdict(Report(REPORT_VERSION, incidents)) | more
     return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
-
-
-class JobStatus(Struct, frozen=True):
-    job: str
-    world_size: int
-    watched_ranks: int
-    step: int
-    state: Literal["running", "ended", "blind"]
-
-
-class Status(Struct, frozen=True):
-    """What the detector sees and what it does not. An empty list of incidents means little without this."""
-
-    jobs: list[JobStatus]
-    blind_spots: list[str]
-    notices: list[str] = []  # a pause, and silences

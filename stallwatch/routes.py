@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BeforeValidator, Field, SecretStr
 from pydantic_settings import NoDecode
 
 from stallwatch.incident import Incident, Owner, Severity
+from stallwatch.setting_tables import Table
 
 RouteType = Literal["webhook", "slack", "pagerduty", "alertmanager", "teams", "grafana"]
 
@@ -28,9 +29,7 @@ _Several = BeforeValidator(_listed)
 _Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class Route(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
-
+class Route(Table):
     type: RouteType = "webhook"
     """The kind of receiver."""
     url: SecretStr | None = None
@@ -41,7 +40,7 @@ class Route(BaseModel):
     """The severities that it gets. Default: `page` and `ticket`; for PagerDuty, `page`."""
     owner: Annotated[list[Owner] | None, NoDecode, _Several, Field(min_length=1)] = None
     """Whose incidents it gets. Give `unknown` to someone: a stopped or killed rank has that owner. Default: all."""
-    labels: dict[Literal["job", "user", "account", "cluster", "namespace"], _Patterns] = {}
+    labels: dict[Literal["job", "user", "account", "cluster", "namespace"], _Patterns] = Field(default={})
     """A shell pattern, or a list of them, for each label that must match."""
 
     @property

@@ -1,134 +1,32 @@
 """Settings: flags, then `STALLWATCH_*` variables, then stallwatch.toml."""
 
 import difflib
-import json
 import os
-import shlex
 import signal
 import socket
-import sys
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 from pydantic import field_validator as validates
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError, TomlConfigSettingsSource
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 from pydantic_settings import PydanticBaseSettingsSource as Source
 
 from stallwatch import ring
+from stallwatch.config_file import CONFIG_VARIABLE, ConfigFile, config_path, decoded
 from stallwatch.errors import StallwatchError
-from stallwatch.incident import CAUSES, Action, Severity
+from stallwatch.incident import CAUSES
 from stallwatch.links import Links
 from stallwatch.routes import Route, is_web_address
+from stallwatch.setting_tables import Limits, Override, Remediation, Retention, Table, listed
 from stallwatch.thresholds import Thresholds
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-CONFIG_VARIABLE = "STALLWATCH_CONFIG"
 DEFAULT_PARTITION = "default"
-_SECRET_VARIABLES = ("STALLWATCH_WEBHOOK", "STALLWATCH_ROUTES", "STALLWATCH_TOKEN", "STALLWATCH_DATABASE")
-STAND_IN_VARIABLE = "STALLWATCH_STAND_IN_GPUS"  # private: the demo's made-up readings
 
 
 Mode = Literal["dry-run", "approve", "auto"]
 BackendName = Literal["local", "slurm", "kubernetes", "command"]
 OnHang = Literal["wait", "stop", "restart"]
-
-
-class Override(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
-
-    severity: Severity | None = None
-    """Replaces the verdict's."""
-    action: Action | None = None
-    """Replaces what the verdict recommends."""
-
-
-class Remediation(BaseModel):
-    """The guards and time limits of actions. docs/eviction.md explains them."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    budget: int = Field(default=3, ge=0)
-    """The most nodes that are evicted without approval in `budget_seconds`."""
-    budget_seconds: PositiveFloat = 3600.0
-    """The time in which the budget and the other guards count evictions."""
-    capacity_floor: float = Field(default=0.75, ge=0, le=1)
-    """The share of the known nodes that must stay in. One node may always go, unless this is 1."""
-    protected_nodes: Annotated[list[str], NoDecode] = []
-    """Nodes that are never evicted, as shell patterns: `login*`."""
-    strikes: int = Field(default=2, ge=2)
-    """So many strikes on one GPU, under different ranks or users, propose an eviction."""
-    strike_seconds: PositiveFloat = 30 * 86400.0
-    """How long a strike counts: 30 days. Releasing the node clears its strikes."""
-    same_step_failures: int = Field(default=3, ge=2)
-    """So many attempts in a row that fail at one step are a loop."""
-    restart_seconds: float = Field(default=120.0, ge=0)
-    """What the scheduler needs to start a job again. Slurm's default is two minutes and more."""
-    horizon_seconds: PositiveFloat = 3600.0
-    """An eviction must pay within this time, or within the job's age if that is more."""
-    save_seconds: PositiveFloat = 1800.0
-    """The time that a job gets to come to its next step and save."""
-    relaunch_seconds: PositiveFloat = 1800.0
-    """A job that has not run again after this long pages."""
-    expire_seconds: PositiveFloat = 900.0
-    """The life of an approval, and the time limit of every other step."""
-    retry_seconds: PositiveFloat = 3.0
-    """The pause before a step's second try. The third and last comes after twice that."""
-    command: Annotated[list[str], NoDecode] = []
-    """The program of the command back end, with its arguments."""
-    command_seconds: PositiveFloat = 60.0
-    """The time that one call of that program gets."""
-
-    @validates("protected_nodes", mode="before")
-    @classmethod
-    def _split(cls, value: object) -> object:
-        return _listed(value, lambda text: [part.strip() for part in text.split(",")])
-
-    @validates("command", mode="before")
-    @classmethod
-    def _split_words(cls, value: object) -> object:
-        return _listed(value, shlex.split)
-
-
-class Limits(BaseModel):
-    """What a detector refuses."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    jobs: PositiveInt = 10_000
-    """Jobs that are watched at one time. 2,048 nodes with a job each have 2,048."""
-    jobs_per_user: PositiveInt = 2_500
-    """The same for one user or namespace."""
-    ranks_per_user: PositiveInt = 262_144
-    """The world sizes of one user's jobs, added up. 2,048 nodes of 8 GPUs have 16,384."""
-    exporters_per_token: PositiveInt = 20_000
-    """Exporters that report with one token: one for a node's, and one for each task of a `run`."""
-    requests_per_second: float = Field(default=100.0, ge=1)
-    """From one caller; 3 s of them may come at once. An exporter sends 2, and a `run` asks 6 times."""
-
-
-class Retention(BaseModel):
-    """What the database keeps. Open incidents and actions that hold a node are never deleted."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-    days: float = Field(default=90.0, gt=0, le=36500)
-    """How long a resolved incident, a finished action and an entry of the audit log stay."""
-    incidents: PositiveInt = 20_000
-    """The most resolved incidents."""
-    evidence_megabytes: PositiveFloat = 1024.0
-    """The room for evidence and pictures. Past it the oldest incidents lose theirs, and keep their verdicts."""
-
-
-def _listed(value: object, split: Callable[[str], list[str]]) -> object:
-    if not isinstance(value, str):
-        return value
-    return json.loads(value) if value.startswith('["') else split(value)
 
 
 class Settings(BaseSettings):
@@ -236,7 +134,7 @@ class Settings(BaseSettings):
     @validates("excluded_adapters", "revoked_tokens", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
-        return _listed(value, lambda text: [part.strip() for part in text.split(",")])
+        return listed(value)
 
     @validates("detector", "explorer_url")
     @classmethod
@@ -261,7 +159,7 @@ class Settings(BaseSettings):
         dotenv_settings: Source,
         file_secret_settings: Source,
     ) -> tuple[Source, ...]:
-        return init_settings, env_settings, _ConfigFile(settings_cls, config_path())
+        return init_settings, env_settings, ConfigFile(settings_cls, config_path())
 
     def checked_routes(self) -> dict[str, Route]:
         if self.webhook and "webhook" in self.routes:
@@ -280,7 +178,7 @@ class Settings(BaseSettings):
             if self.token or not self.token_file:
                 token = self.token.get_secret_value().strip() if self.token else None
             else:
-                token = _decoded(self.token_file.expanduser().read_bytes()).strip()
+                token = decoded(self.token_file.expanduser().read_bytes()).strip()
         except (OSError, UnicodeError) as error:
             problem = error.strerror if isinstance(error, OSError) else "it is not text"
             raise StallwatchError(f"cannot read the token in {self.token_file}: {problem}") from None
@@ -307,7 +205,7 @@ class Settings(BaseSettings):
         return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "stallwatch"
 
 
-TABLES: dict[str, type[BaseModel]] = {
+TABLES: dict[str, type[Table]] = {
     "routes": Route,
     "thresholds": Thresholds,
     "remediation": Remediation,
@@ -317,23 +215,6 @@ TABLES: dict[str, type[BaseModel]] = {
     "retention": Retention,
 }
 """The settings that are tables, with the keys that each takes."""
-
-
-class _ConfigFile(TomlConfigSettingsSource):
-    def _read_file(self, file_path: Any) -> dict[str, Any]:
-        try:
-            return tomllib.loads(_decoded(file_path.read_bytes()))
-        except ValueError as error:
-            raise StallwatchError(f"{file_path}: not valid TOML: {error}") from error
-
-
-def _decoded(data: bytes) -> str:
-    """Windows editors and PowerShell add a byte-order mark."""
-    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-
-
-def config_path() -> Path:
-    return Path(os.environ.get(CONFIG_VARIABLE) or "stallwatch.toml").absolute()
 
 
 def load_settings(**flags: Any) -> Settings:
@@ -358,8 +239,3 @@ def _problem(place: tuple[int | str, ...], kind: str, message: str) -> str:
         near = difflib.get_close_matches(str(place[-1]), table.model_fields, n=1)
         message = "there is no such setting" + "".join(f" (is it `{name}`?)" for name in near)
     return f"{'.'.join(map(str, place))}: {message.removeprefix('Value error, ')}"
-
-
-def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
-    """Jobs log their environment, and a token or a route's URL would let any reader act or page."""
-    return {name: value for name, value in environment.items() if not name.upper().startswith(_SECRET_VARIABLES)}

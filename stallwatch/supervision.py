@@ -1,16 +1,18 @@
-"""What a command tells the helpers that it starts."""
+"""What a command tells the processes that it starts, and what it keeps from them."""
 
 import os
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 RUN_VARIABLE = "STALLWATCH_SUPERVISOR"
 VIEWER_VARIABLE = "STALLWATCH_VIEWER"  # the token with which a dashboard reads from the reader that it has started
 UNROUTED_VARIABLE = "STALLWATCH_UNROUTED"  # the demo's detector pages nobody, whatever the settings say
 OPENS_VARIABLE = "STALLWATCH_EXPLORER_OPENS"  # the demo's explorer opens a browser on this incident
+STAND_IN_VARIABLE = "STALLWATCH_STAND_IN_GPUS"  # private: the demo's made-up readings
+_SECRET_VARIABLES = ("STALLWATCH_WEBHOOK", "STALLWATCH_ROUTES", "STALLWATCH_TOKEN", "STALLWATCH_DATABASE")
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,8 @@ class Supervisor:
             action()
 
         threading.Thread(target=watch, name="supervisor", daemon=True).start()
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """Jobs log their environment, and a token or a route's URL would let any reader act or page."""
+    return {name: value for name, value in environment.items() if not name.upper().startswith(_SECRET_VARIABLES)}

@@ -1,12 +1,12 @@
 """The limits of the analysis."""
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from stallwatch.setting_tables import Table
 
 
-class Thresholds(BaseModel):
+class Thresholds(Table):
     """Every limit of the analysis. docs/method.md shows how they work together."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     stuck_seconds: PositiveFloat = 2.0
     """How long proof of a stuck culprit must hold. Profilers stop a process for less."""

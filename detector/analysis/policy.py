@@ -8,7 +8,8 @@ from stallwatch import wording
 from stallwatch.devices import xids
 from stallwatch.devices.status import Devices, Fault, Grade
 from stallwatch.incident import EVICTIONS, Action, Severity
-from stallwatch.settings import Override, Settings
+from stallwatch.setting_tables import Override
+from stallwatch.settings import Settings
 
 from . import saves
 from .finding import Finding

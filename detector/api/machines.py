@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stallwatch.incident import Status
 from stallwatch.messages import BATCH_LIMIT_BYTES, BATCH_VERSION, DELAY_HEADER, STANDBY_HEADER, Batch, Reply, RunNews
+from stallwatch.status import Status
 from stallwatch.tokens import Holder
 
 from ..access.admission import Refusal, exporter_of, for_sender

@@ -10,7 +10,7 @@ from stallwatch.devices.gpu_health import GpuHealth
 from stallwatch.devices.node_health import NodeHealth
 from stallwatch.devices.readings import GpuReading
 from stallwatch.devices.status import MAX_DEVICES, MAX_FAULTS, Devices, Fault, GpuStatus, Grade, Symptom
-from stallwatch.incident import FAMILIES
+from stallwatch.incident import THROTTLES
 
 from ..readers.facts import Logged, Process, Topology
 from .hosts import Host
@@ -77,7 +77,7 @@ def _states(reading: GpuReading) -> list[Fault]:
     # Some cards show a thermal reason whenever they idle.
     is_cool = values.get("throttled/idle") and values.get("temperature_celsius", _WARM_CELSIUS) < _WARM_CELSIUS
     for symptom, grade in grades.items():
-        if FAMILIES.get(symptom.cause) == "throttle" and (hertz := values.get("sm_clock_hertz")):
+        if symptom.cause in THROTTLES and (hertz := values.get("sm_clock_hertz")):
             symptom = replace(symptom, detail=f"{symptom.detail}, at {hertz / 1e6:,.0f} MHz")
         is_quirk = is_cool and symptom.cause == "thermal" and not values.get("throttled/hw_thermal")
         faults.append(

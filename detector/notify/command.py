@@ -7,11 +7,12 @@ from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
+from stallwatch.config_file import config_path
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import SEVERITIES, Incident
 from stallwatch.links import Links
 from stallwatch.routes import Route
-from stallwatch.settings import config_path, load_settings
+from stallwatch.settings import load_settings
 from stallwatch.terminal import printable
 
 from .post import Post

@@ -7,7 +7,8 @@ from pydantic import ValidationError
 
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
-from stallwatch.settings import Override, Settings
+from stallwatch.setting_tables import Override
+from stallwatch.settings import Settings
 from stallwatch.thresholds import Thresholds
 
 from ..case import parts_of, topic_of

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from stallwatch import wording
 from stallwatch.devices.status import Grade
+from stallwatch.incident import THROTTLES
 
 from ..finding import Finding
 from ..job import JobState
@@ -14,7 +15,6 @@ from .scene import Scene
 
 # On CPUs the sampled line of a slow rank is named, and that shows only where the time goes.
 _UNEXPLAINED = ("unknown", "user_code")
-_THROTTLES = ("thermal", "power_brake")
 _GPU_LINKS = ("pcie", "nvlink")
 _ONSET_SLACK_SECONDS = 15.0
 _ONSET_SLACK_STEPS = 3
@@ -43,7 +43,7 @@ def _on_gpus(
 
 def _straggler(finding: Finding, job: JobState, scene: Scene, evidence: list[Evidence], onset: float) -> Finding | None:
     others = job.ranks.keys() - finding.ranks
-    for causes in (_THROTTLES, _GPU_LINKS):
+    for causes in (THROTTLES, _GPU_LINKS):
         faults = _on_gpus(job, scene, evidence, causes)
         found = [item for item, ranks in faults if ranks & finding.ranks]
         likewise = {rank for item, ranks in faults if found and item.cause == found[0].cause for rank in ranks & others}
@@ -71,7 +71,7 @@ def _low_clock(finding: Finding, job: JobState, scene: Scene) -> Finding | None:
     clocks = {rank: gpu.sm_hertz for rank, gpu in gpus.items() if gpu.sm_hertz and not gpu.is_idle}
     peers = [clocks[rank] for rank in clocks.keys() - finding.ranks]
     limit = statistics.median(peers) * (1 - scene.limits.low_clock_ratio) if peers else 0.0
-    is_throttled = any(ranks & finding.ranks for _, ranks in _on_gpus(job, scene, scene.evidence, _THROTTLES))
+    is_throttled = any(ranks & finding.ranks for _, ranks in _on_gpus(job, scene, scene.evidence, THROTTLES))
     if is_throttled or not all(clocks.get(rank, limit) < limit for rank in finding.ranks):
         return None
     note = "The GPU asserts no fault, and one that is starved of work clocks down too."
@@ -86,7 +86,7 @@ def _low_clock(finding: Finding, job: JobState, scene: Scene) -> Finding | None:
 
 
 def _slowdown(finding: Finding, job: JobState, scene: Scene, evidence: list[Evidence], onset: float) -> Finding | None:
-    faults = _on_gpus(job, scene, evidence, _THROTTLES)
+    faults = _on_gpus(job, scene, evidence, THROTTLES)
     if 2 * len({rank for _, ranks in faults for rank in ranks}) <= job.world_size:
         return None
     found = [item for item, _ in faults]

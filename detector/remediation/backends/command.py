@@ -12,7 +12,8 @@ import msgspec
 
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
-from stallwatch.settings import Settings, without_secrets
+from stallwatch.settings import Settings
+from stallwatch.supervision import without_secrets
 
 from ..records import Intervention
 from .base import BackendError, Cordon, Stop

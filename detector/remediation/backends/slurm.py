@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
-from stallwatch.settings import Settings, without_secrets
+from stallwatch.settings import Settings
+from stallwatch.supervision import without_secrets
 
 from ..records import Intervention
 from .base import BackendError, Cordon, Stop

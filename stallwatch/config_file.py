@@ -1,0 +1,34 @@
+"""Finds and reads stallwatch.toml."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic_settings import TomlConfigSettingsSource
+
+from stallwatch.errors import StallwatchError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CONFIG_VARIABLE = "STALLWATCH_CONFIG"
+
+
+class ConfigFile(TomlConfigSettingsSource):
+    def _read_file(self, file_path: Any) -> dict[str, Any]:
+        try:
+            return tomllib.loads(decoded(file_path.read_bytes()))
+        except ValueError as error:
+            raise StallwatchError(f"{file_path}: not valid TOML: {error}") from error
+
+
+def decoded(data: bytes) -> str:
+    """Windows editors and PowerShell add a byte-order mark."""
+    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+
+
+def config_path() -> Path:
+    return Path(os.environ.get(CONFIG_VARIABLE) or "stallwatch.toml").absolute()
