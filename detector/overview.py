@@ -5,6 +5,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+import numpy as np
+
 from stallwatch.incident import Incident
 from stallwatch.overview import JobPhase, JobRow, LateRank, NodeRow, NodeState
 from stallwatch.thresholds import Thresholds
@@ -14,6 +16,7 @@ from .analysis.roles import roles_of
 from .fleet import Attempt, Fleet
 
 _LATEST = 3
+_LATEST_STEPS = 16
 _NOTABLE_RATIO = 0.02  # of a step
 
 
@@ -38,13 +41,18 @@ def job_row(attempt: Attempt, now: float, limits: Thresholds) -> JobRow:
 
 
 def _latest(job: JobState, step_seconds: float) -> list[LateRank]:
-    late = []
+    if (recent := job.history.recent()) is None:
+        return []
+    own = recent.select(slice(-_LATEST_STEPS, None)).own
+    with np.errstate(invalid="ignore"):
+        means = np.nansum(own, axis=0) / np.isfinite(own).sum(axis=0)
+    late: list[tuple[float, int]] = []
     for role in roles_of(job).members:
-        own = {rank: seconds for rank in role if (seconds := job.ranks[rank].own_seconds) is not None}
-        usual = statistics.median_low(own.values()) if own else 0.0
-        late += [
-            (seconds - usual, rank) for rank, seconds in own.items() if seconds - usual > _NOTABLE_RATIO * step_seconds
-        ]
+        ranks = np.array(role)[np.isfinite(means[role])]
+        if len(ranks):
+            excess = means[ranks] - np.quantile(means[ranks], 0.5, method="lower")
+            is_notable = excess > _NOTABLE_RATIO * step_seconds
+            late += zip(excess[is_notable].tolist(), ranks[is_notable].tolist(), strict=True)
     return [LateRank(rank, job.ranks[rank].node, seconds) for seconds, rank in heapq.nlargest(_LATEST, late)]
 
 

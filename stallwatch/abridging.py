@@ -5,29 +5,20 @@ from collections import defaultdict
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from stallwatch.messages import Frontier, RankReport, StepSummary, columns_of
+from stallwatch.messages import Frontier, RankReport
+from stallwatch.step_runs import as_runs
 
 _KEPT_OPERATIONS = 4
 
 
 def abridged(report: RankReport) -> RankReport:
     """Nothing is lost of its steps. A rank that has ended, failed or been stopped keeps all its operations too."""
-    if report.steps:
-        calls = [(t.channel, t.name, t.size, t.group_size, t.count, 0, None) for t in report.steps[0].transfers]
-        report = replace(report, steps=_as_repeats(report.steps), calls=msgpack.encode(calls))
+    samples = msgpack.encode(report.samples) if report.samples else b""
+    report = replace(report, steps=[], runs=as_runs(report.steps), samples={}, packed_samples=samples)
     frontier, is_stopped = report.frontier, report.activity.stopped_seconds is not None
     if len(frontier.recent) > _KEPT_OPERATIONS and not (report.ending or frontier.failed or is_stopped):
         report = replace(report, frontier=_with_fewer_operations(frontier))
     return report
-
-
-def _as_repeats(steps: list[StepSummary]) -> list[StepSummary]:
-    short, previous = [], None
-    for step in steps:
-        shapes, last_seqs, shortest = columns_of(step.transfers)
-        is_repeat, previous = previous in (None, shapes), shapes
-        short.append(replace(step, transfers=[], repeats=(list(last_seqs), list(shortest))) if is_repeat else step)
-    return short
 
 
 def _with_fewer_operations(frontier: Frontier) -> Frontier:

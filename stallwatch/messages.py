@@ -5,11 +5,9 @@ Messages form no cycles, and a detector holds millions, so the garbage collector
 """
 
 import signal
-from collections.abc import Sequence
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import astuple
 
 from stallwatch.devices.nccl_log import NcclFacts
 from stallwatch.devices.status import Devices
@@ -211,14 +209,19 @@ class StepSummary(Struct, frozen=True, array_like=True, omit_defaults=True, gc=F
     backward_passes: Count = 0
     device_timed: bool = False
     transfers: list[Transfer] = []
-    # In place of `transfers`, if those are the previous step's in all but their `last_seq` and `shortest_seconds`.
-    repeats: tuple[list[Count], list[Seconds | None]] | None = None
 
 
-def columns_of(transfers: list[Transfer]) -> tuple[object, Sequence[int], Sequence[float | None]]:
-    """What stays the same from step to step, the last sequence numbers, and the shortest durations."""
-    columns: list[Any] = list(zip(*map(astuple, transfers), strict=False))
-    return (columns[:-2], columns[-2], columns[-1]) if columns else ([], (), ())
+class StepRun(Struct, frozen=True, array_like=True, gc=False):
+    """Steps with the same calls, in a form that costs the detector hardly more than one. `step_runs.py` makes it."""
+
+    calls: bytes  # encoded, so that known ones need no decoding
+    source: Count
+    device_timed: bool
+    numbers: Annotated[list[Count], Meta(min_length=1, max_length=MAX_STEPS_PER_REPORT)]  # rising
+    seconds: list[Seconds]
+    positions: list[list[Count]]  # for each channel of collectives, its last sequence number in each step
+    measures: bytes  # for each step, its `MEASURES`
+    shortest: bytes  # for each step, each call's shortest duration, or NaN
 
 
 class Frame(Struct, frozen=True, array_like=True):
@@ -279,7 +282,8 @@ class RankReport(Struct, frozen=True, omit_defaults=True, gc=False):
     network: Network | None = None  # only on the job's first rank of each node
     group_titles: dict[Name, Text] = {}  # of the groups in its steps; sent now and then
     saver: Saver | None = None
-    calls: bytes = b""  # the transfers that its first step `repeats`. Encoded, so that known ones need no decoding
+    runs: Annotated[list[StepRun], Meta(max_length=MAX_STEPS_PER_REPORT)] = []  # in place of `steps`, if abridged
+    packed_samples: bytes = b""  # and in place of `samples`, which are read only for a suspect
 
 
 class Batch(Struct, frozen=True):

@@ -1,18 +1,21 @@
 """The recent steps of every rank, side by side, and the early ones as a baseline."""
 
-import struct
+from bisect import bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Final
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwatch.messages import StepSummary, Transfer, columns_of
+from stallwatch.messages import StepRun, StepSummary
+from stallwatch.step_runs import as_runs
 
-from .patterns import Call, Pattern
+from .alignment import Aligner, Channel
+from .arrivals import FIELDS, KNOWN_STEP, WARM_UP_STEP, Arrival, Arrivals
+from .patterns import Call, Pattern, pattern_of
+from .transfers import TransferTimes
 
 WINDOW_STEPS: Final = 256
 BASELINE_STEPS: Final = 64
@@ -20,46 +23,11 @@ WARM_UP_STEPS: Final = 3
 
 Matrix = NDArray[np.float64]
 
-FIELDS: Final = (
-    *("seconds", "blocked", "loader", "gc", "cpu_queue", "cpu_queue_own", "background"),
-    *("input_size", "backward_passes", "elements", "routed"),
-)
-_CELL = struct.Struct(f"{len(FIELDS)}f")
 _WORKLOAD_STEPS = 16
 _WORKLOAD_CHANGE = 0.1
 _MAX_PATTERN = 256
-
-_decode_calls = msgspec.msgpack.Decoder(list[Transfer]).decode
-
-
-@dataclass
-class _Row:
-    positions: list[tuple[str, int]] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)  # by channel, of the transfers that all have reported
-    # By a pattern's key: the shortest duration so far, the members yet to report, and the first one's transfer.
-    awaited: dict[int, list[Any]] = field(default_factory=dict)
-
-    def add(self, pattern: Pattern, shortest: Sequence[float | None]) -> None:
-        awaited = self.awaited
-        for place, key in pattern.timed:
-            if (seconds := shortest[place]) is None:
-                continue
-            if (entry := awaited.get(key)) is None:
-                item = pattern.transfers[place]
-                awaited[key] = [seconds, item.group_size - 1, item]
-                self.seconds.setdefault(item.channel, 0.0)
-                continue
-            if seconds < entry[0]:
-                entry[0] = seconds
-            entry[1] -= 1
-            if not entry[1]:
-                self.seconds[entry[2].channel] += entry[0] * entry[2].count
-                del awaited[key]
-
-    def transfer_seconds(self) -> dict[str, float]:
-        """A missing member may be the last to come, so without it nothing is known."""
-        unknown = {entry[2].channel: np.nan for entry in self.awaited.values()}
-        return self.seconds | unknown if unknown else self.seconds
+_MAX_ARRIVALS = 2048
+_GAPS = 1024
 
 
 class Steps:
@@ -135,16 +103,27 @@ def _rest(whole: Matrix, part: NDArray[np.float32]) -> Matrix:
 
 class _Table:
     def __init__(self, length: int, world_size: int) -> None:
-        self.values = np.empty((length, world_size, len(FIELDS)), np.float32)  # a slot is filled when it is taken
-        self.cells = self.values.data.cast("B")  # numpy needs several times as long to write one
-        self.numbers = [-1] * length
-        self.details = [_Row() for _ in range(length)]
+        # Each field lies together, since most are read alone. A slot is filled when it is taken.
+        self.values = np.empty((len(FIELDS), length, world_size), np.float32).transpose(1, 2, 0)
+        self.slots: dict[int, int] = {}  # by row
+        self.transfers: dict[int, TransferTimes] = {}  # by row
+        self._rows: dict[int, int] = {}  # by slot
+
+    def take(self, slot: int, row: int, values: NDArray[np.float32] | float, transfers: TransferTimes) -> None:
+        if (old := self._rows.get(slot)) is not None:
+            del self.slots[old], self.transfers[old]
+        self._rows[slot], self.slots[row], self.transfers[row], self.values[slot] = row, slot, transfers, values
+
+    def write(self, arrivals: Arrivals) -> None:
+        rows, places = np.unique(arrivals.rows, return_inverse=True)
+        slots = np.array([self.slots.get(row, -1) for row in rows.tolist()])[places]
+        kept = slots >= 0
+        self.values[slots[kept], arrivals.ranks[kept]] = arrivals.cells[kept]
 
     def steps(self, oldest: int = 0) -> Steps:
-        numbers = np.array(self.numbers, np.int64)
-        slots = np.argsort(numbers)
-        slots = slots[numbers[slots] >= max(oldest, 0)]
-        return Steps(numbers[slots], self.values, [self.details[slot].transfer_seconds() for slot in slots], slots)
+        rows = sorted(row for row in self.slots if row >= oldest)
+        slots = np.array([self.slots[row] for row in rows], np.int64)
+        return Steps(np.array(rows, np.int64), self.values, [self.transfers[row].by_channel() for row in rows], slots)
 
 
 @dataclass(slots=True)
@@ -152,12 +131,15 @@ class _Track:
     """One rank's latest step."""
 
     pattern: Pattern
+    channels: list[Channel]
     number: int = 0  # by its own count
     row: int = 0
     uncounted: int = 0  # the steps of that pattern which are not yet in `calls`
 
 
 class StepHistory:
+    """A step gets its row when it comes. Its numbers wait, and are written together with those of many others."""
+
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
         self.version = 0
@@ -168,61 +150,62 @@ class StepHistory:
         self._source = source
         self._recent: _Table | None = None
         self._early: _Table | None = None
-        self._early_slots: dict[int, int] = {}  # by row
-        self._baseline_from: int | None = None
+        self._baseline_from = 0
         self._newest = -1
         self._tracks: dict[int, _Track] = {}
-        self._row_at: dict[tuple[str, int], int] = {}
-        self._channel_head: dict[str, tuple[int, int]] = {}
-        self._gaps: deque[float] = deque(maxlen=1024)
+        self._aligner = Aligner(WINDOW_STEPS)
+        self._arrived: list[Arrival] = []
+        self._gaps: deque[float] = deque(maxlen=_GAPS)
         self._calls: defaultdict[int, Counter[Call]] = defaultdict(Counter)
         self._counted_version = self.version
         self.device_timed = False
         self.step_counts: Counter[int] = Counter()
 
-    def expect(self, rank: int, calls: bytes) -> bool:
-        """What the rank's next step repeats, as a report encodes it. Returns False if that cannot be read."""
+    def add(self, rank: int, step: StepSummary, seen_at: float) -> None:
+        self.add_run(rank, *as_runs([step]), seen_at=seen_at)
+
+    def add_run(self, rank: int, run: StepRun, seen_at: float) -> Pattern | None:
+        """Returns its calls, or None if it cannot be read. Then its steps are missing."""
         track = self._tracks.get(rank)
-        if track is None or calls != track.pattern.encoded:
-            try:
-                transfers = _decode_calls(calls)
-            except (msgspec.MsgspecError, UnicodeError, RecursionError):
-                return False
-            self._follow(rank, Pattern(transfers, columns_of(transfers)[0], calls))
-        return True
+        pattern = track.pattern if track and run.calls == track.pattern.encoded else pattern_of(run.calls)
+        if pattern is None or not pattern.fits(run):
+            return None
+        if run.source > self._source:
+            self._start_over(run.source)
+            track = None
+        if track is None or pattern is not track.pattern:
+            track = self._follow(rank, pattern)
+        if run.source == self._source:
+            self._place(rank, track, run, seen_at)
+        return pattern
 
     def _follow(self, rank: int, pattern: Pattern) -> _Track:
-        track = self._tracks.setdefault(rank, _Track(pattern))
+        channels = self._aligner.channels(pattern.channels)
+        track = self._tracks.setdefault(rank, _Track(pattern, channels))
         self._count_calls(rank, track)
-        track.pattern = pattern
+        track.pattern, track.channels = pattern, channels
         return track
 
-    def add(self, rank: int, step: StepSummary, seen_at: float) -> Pattern | None:
-        """Returns its calls, or None if it claims to repeat a step that is not known."""
-        track = self._tracks.get(rank)
-        if step.source > self._source:
-            self._start_over(step.source)
-            track = track and self._follow(rank, track.pattern)
-        last_seqs: Sequence[int]
-        shortest: Sequence[float | None]
-        if step.repeats:
-            last_seqs, shortest = step.repeats
-            if track is None or not len(last_seqs) == len(shortest) == len(track.pattern.transfers):
-                return None
-        else:
-            shapes, last_seqs, shortest = columns_of(step.transfers)
-            if track is None or shapes != track.pattern.shapes:
-                track = self._follow(rank, Pattern(step.transfers, shapes))
-        if step.source == self._source and (step.number > track.number or not track.number):
-            self._gaps.append(step.longest_gap)
-            if step.number > WARM_UP_STEPS:
-                self.version += 1
-                self.updated_at = seen_at
-                self.device_timed = step.device_timed
-                self.step_counts[rank] += 1
-                track.uncounted += 1
-                self._store(rank, step, track, track.pattern.positions(last_seqs), shortest)
-        return track.pattern
+    def _place(self, rank: int, track: _Track, run: StepRun, seen_at: float) -> None:
+        numbers, positions, rows = run.numbers, run.positions, []
+        if passed_over := bisect_right(numbers, track.number or WARM_UP_STEPS):
+            rows = [KNOWN_STEP if track.number else WARM_UP_STEP] * passed_over
+            numbers, positions = numbers[passed_over:], [seqs[passed_over:] for seqs in positions]
+        is_workload_due = False
+        if count := len(numbers):
+            own_rows = self._aligner.rows(track.number, track.row, numbers, track.channels, positions)
+            rows += own_rows
+            track.number, track.row = numbers[-1], own_rows[-1]
+            track.uncounted += count
+            self.step_counts[rank] += count
+            self.version += count
+            self.updated_at, self.device_timed = seen_at, run.device_timed
+            is_workload_due = self._make_room(own_rows)
+        self._arrived.append((rank, track.pattern, run, rows))
+        if is_workload_due:
+            self._follow_workload()
+        elif len(self._arrived) >= _MAX_ARRIVALS:
+            self._write()
 
     @property
     def calls(self) -> defaultdict[int, Counter[Call]]:
@@ -241,85 +224,57 @@ class StepHistory:
 
     def normal_gap(self) -> float:
         """The longest pause of an ordinary step."""
+        self._write()
         return float(np.quantile(self._gaps, 0.9, method="lower")) if self._gaps else 0.0
 
     def recent(self) -> Steps | None:
+        self._write()
         return self._recent.steps(self._newest - WINDOW_STEPS + 1) if self._recent else None
 
     def baseline(self) -> Steps | None:
         """The first steps since the workload last changed."""
+        self._write()
         return self._early.steps() if self._early else None
 
-    def _store(
-        self, rank: int, step: StepSummary, track: _Track, positions: dict[str, int], shortest: Sequence[float | None]
-    ) -> None:
-        pattern, row = track.pattern, self._row_of(track, step.number, positions)
-        track.number, track.row = step.number, row
-        if row <= self._newest - WINDOW_STEPS:
+    def _make_room(self, rows: list[int]) -> bool:
+        """Returns whether it is time for a look at the workload."""
+        recent = self._recent = self._recent or _Table(WINDOW_STEPS, self.world_size)
+        is_due = False
+        for row in rows:
+            if row <= self._newest - WINDOW_STEPS:
+                continue
+            if row not in recent.slots:
+                recent.take(row % WINDOW_STEPS, row, np.nan, TransferTimes())
+                is_due |= row > self._newest and row % (_WORKLOAD_STEPS // 2) == 0
+                self._newest = max(self._newest, row)
+            if self._early is None:
+                self._baseline_from, self._early = row, _Table(BASELINE_STEPS, self.world_size)
+            taken = self._early.slots
+            if len(taken) < BASELINE_STEPS and row >= self._baseline_from and row not in taken:
+                self._early.take(len(taken), row, recent.values[recent.slots[row]], recent.transfers[row])
+        return is_due
+
+    def _write(self) -> None:
+        if not self._arrived:
             return
-        table = self._recent = self._recent or _Table(WINDOW_STEPS, self.world_size)
-        slot, row_at = row % WINDOW_STEPS, self._row_at
-        if table.numbers[slot] != row:
-            for position in table.details[slot].positions:
-                row_at.pop(position, None)
-            table.numbers[slot], table.values[slot], table.details[slot] = row, np.nan, _Row()
-        table.details[slot].add(pattern, shortest)
-        _CELL.pack_into(
-            table.cells,
-            (slot * self.world_size + rank) * _CELL.size,
-            step.seconds,
-            step.blocked,
-            step.loader,
-            step.gc,
-            step.cpu_queue,
-            step.cpu_queue_own,
-            step.background,
-            step.input_size,
-            step.backward_passes,
-            pattern.elements,
-            pattern.routed,
-        )
-        for position in positions.items():
-            if (known := row_at.get(position)) != row:
-                channel, seq = position
-                if known is None:
-                    row_at[position] = row
-                    table.details[slot].positions.append(position)
-                self._channel_head[channel] = max(self._channel_head.get(channel, (0, 0)), (seq, row))
-        if len(self._early_slots) < BASELINE_STEPS or row in self._early_slots:
-            self._keep_early(table, slot, row, rank)
-        if row > self._newest:
-            self._newest = row
-            if row % (_WORKLOAD_STEPS // 2) == 0:
-                self._follow_workload()
-
-    def _row_of(self, track: _Track, number: int, positions: dict[str, int]) -> int:
-        """Step numbers drift apart when a rank skips a step or joins early. Sequence numbers do not."""
-        for position in positions.items():
-            if (row := self._row_at.get(position, 0)) > track.row:
-                return row
-        heads = [(seq, self._channel_head.get(channel, (0, 0))) for channel, seq in positions.items()]
-        return max([track.row + number - track.number, *(row + 1 for seq, (head, row) in heads if head < seq)])
-
-    def _keep_early(self, table: _Table, slot: int, row: int, rank: int) -> None:
-        if self._baseline_from is None:
-            self._baseline_from, self._early = row, _Table(BASELINE_STEPS, self.world_size)
-        assert self._early
-        early = self._early
-        if row in self._early_slots:
-            early.values[self._early_slots[row], rank] = table.values[slot, rank]
-        elif row >= self._baseline_from:
-            free = self._early_slots[row] = len(self._early_slots)
-            early.numbers[free], early.values[free], early.details[free] = row, table.values[slot], table.details[slot]
+        arrived, self._arrived = self._arrived, []
+        arrivals, transfers = Arrivals(arrived), dict[int, TransferTimes]()
+        self._gaps.extend(arrivals.gaps[-_GAPS:].tolist())
+        for table in filter(None, (self._recent, self._early)):
+            table.write(arrivals)
+            transfers |= table.transfers
+        for row, key, call, seconds, members in arrivals.shortest_durations():
+            if times := transfers.get(row):
+                times.add(key, call, seconds, members)
 
     def _follow_workload(self) -> None:
         """After a batch-size ramp the old step time is no yardstick."""
+        self._write()
         assert self._recent and self._early
         latest = self._recent.steps(self._newest - 4 * _WORKLOAD_STEPS).complete().select(slice(-_WORKLOAD_STEPS, None))
         first = self._early.steps().complete().select(slice(_WORKLOAD_STEPS))
         if min(len(latest), len(first)) == _WORKLOAD_STEPS and not first.same_workload(latest):
-            self._baseline_from = self._early = None
-            self._early_slots = {}
+            self._early = None
 
 
 class KeptHistory(StepHistory):

@@ -8,8 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from stallwatch import wording
+from stallwatch.fields import Count, Text
 from stallwatch.incident import Culprit
-from stallwatch.messages import Activity, RankReport, Stack, StepSummary
+from stallwatch.messages import Activity, RankReport, Stack, StepRun, StepSummary
+from stallwatch.step_runs import as_runs
 
 from .history import StepHistory
 
@@ -23,7 +25,14 @@ _MAX_LISTED = 4
 _TIMED_STEPS = 15
 _NEVER = float("-inf")
 
-_pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(dict[str, int]).decode
+_pack, _decode_samples = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(dict[Text, Count]).decode
+
+
+def _unpack(packed: bytes) -> dict[str, int]:
+    try:
+        return _decode_samples(packed)
+    except (msgspec.MsgspecError, UnicodeError):  # an exporter packed them, and nothing has checked them yet
+        return {}
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,7 @@ class RankView:
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
         self._samples: deque[tuple[float, bytes]] = deque(maxlen=_SAMPLE_REPORTS)  # packed, to a fifth of their size
-        self.last_step: StepSummary | None = None  # its transfers may be those of an earlier step with the same calls
-        self.own_seconds: float | None = None  # per step, smoothed; for display only
+        self.last_step: StepSummary | None = None  # only its length and its calls
         self.group_titles: dict[str, str] = {}
         self.elements: Counter[str] = Counter()  # by channel; kept only for the rank that reports its node's network
 
@@ -76,9 +84,9 @@ class RankView:
     def samples(self) -> list[tuple[float, dict[str, int]]]:
         return [(seen_at, _unpack(packed)) for seen_at, packed in self._samples]
 
-    def add_samples(self, samples: dict[str, int], seen_at: float) -> None:
+    def add_samples(self, samples: dict[str, int] | bytes, seen_at: float) -> None:
         kept = self._samples
-        kept.append((seen_at, _pack(samples)))
+        kept.append((seen_at, samples if isinstance(samples, bytes) else _pack(samples)))
         while len(kept) > _LEAST_SAMPLE_REPORTS and seen_at - kept[0][0] > _SAMPLE_SECONDS:
             kept.popleft()
 
@@ -122,7 +130,7 @@ class JobState:
                 for channel, count in report.frontier.reached.items()
             }
         # Freeing its bulk now, while that is in the processor's cache, costs a fraction of what it would later.
-        view.report, view.seen_at = replace(report, steps=[], calls=b"", samples={}), seen_at
+        view.report, view.seen_at = replace(report, steps=[], runs=[], samples={}, packed_samples=b""), seen_at
         view.frontier, view.ending = report.frontier, report.ending
         if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
             view.in_phase_at = seen_at
@@ -130,29 +138,26 @@ class JobState:
             view.stacks, view.stacks_at = report.stacks, seen_at
         elif view.stacks and report.ending is None and seen_at - activity.idle_seconds > view.stacks_at:
             view.stacks = []
-        if report.samples:
-            view.add_samples(report.samples, seen_at)
+        if samples := report.packed_samples or report.samples:
+            view.add_samples(samples, seen_at)
         if activity.starting_up:
             self.start_up_seconds = max(self.start_up_seconds, report.age)
-        if report.steps and (not report.calls or self.history.expect(rank, report.calls)):
-            self._add_steps(view, report.steps, seen_at)
+        for run in as_runs(report.steps) if report.steps else report.runs:
+            self._add_steps(view, run, seen_at)
         view.group_titles = report.group_titles or view.group_titles
         if activity.stopped_seconds is None and before.stopped_seconds is not None and self._was_suspended(view):
             self.resumed_at = seen_at
         return view
 
-    def _add_steps(self, view: RankView, steps: list[StepSummary], seen_at: float) -> None:
+    def _add_steps(self, view: RankView, run: StepRun, seen_at: float) -> None:
+        if (pattern := self.history.add_run(view.rank, run, seen_at)) is None:
+            return
+        view.last_step = StepSummary(run.numbers[-1], run.source, run.seconds[-1], 0.0, transfers=pattern.transfers)
         if view.rank == next(iter(self.ranks)):
-            self.step_seconds.extend(step.seconds for step in steps)
-        counts_elements = view.report.network and len(view.elements) < _MAX_CHANNELS
-        for step in steps:
-            pattern, own = self.history.add(view.rank, step, seen_at), step.seconds - step.blocked
-            view.own_seconds = own if view.own_seconds is None else 0.9 * view.own_seconds + 0.1 * own
-            if counts_elements and pattern:
-                for item in pattern.transfers:
-                    view.elements[item.channel] += item.size * item.count
-        if pattern:
-            view.last_step = replace(step, transfers=pattern.transfers, repeats=None)
+            self.step_seconds.extend(run.seconds)
+        if view.report.network and len(view.elements) < _MAX_CHANNELS:
+            for item in pattern.transfers:
+                view.elements[item.channel] += item.size * item.count * len(run.numbers)
 
     def _note_recovery(self, before: Activity, after: Activity) -> None:
         was_paused = before.stopped_seconds is None

@@ -1,41 +1,68 @@
 """The calls that a step is made of. Most steps repeat the one before, so what follows from them is worked out once."""
 
-from collections.abc import Sequence
+import struct
+import sys
+from operator import lt
+from typing import Final
 
-from stallwatch.messages import Transfer
-from stallwatch.ring import Lane
+import msgspec
+
+from stallwatch.messages import StepRun, Transfer
+from stallwatch.step_runs import MEASURES, NUMBER, Calls, is_of_collectives
 
 Call = tuple[str, str, int]
 """Channel, op and group size."""
 
+UNTIMED: Final = 0
+
 _ALL_MEMBERS_WORK = ("all_reduce", "all_gather", "reduce_scatter")  # in others a member can leave early
-_COLLECTIVES = f"/{Lane.COLLECTIVES}"
+_NUMBER_BYTES = struct.calcsize(NUMBER)
+_MEASURES_BYTES = len(MEASURES) * _NUMBER_BYTES
+
+_decode = msgspec.msgpack.Decoder(Calls).decode
 
 
 class Pattern:
-    __slots__ = ("_collectives", "calls", "elements", "encoded", "routed", "shapes", "timed", "transfers")
+    __slots__ = ("_shape", "channels", "encoded", "keys", "totals", "transfers")
 
-    def __init__(self, transfers: list[Transfer], shapes: object, encoded: bytes = b"") -> None:
-        self.transfers, self.shapes, self.encoded = transfers, shapes, encoded
-        self.calls: set[Call] = set()
-        self.timed: list[tuple[int, int]] = []  # a transfer's place, and a key that the members of its group share
-        self._collectives: list[tuple[int, str]] = []  # its place and its channel
-        elements = routed = 0
-        for place, item in enumerate(transfers):
-            self.calls.add((item.channel, item.name, item.group_size))
-            elements += item.size * item.count
-            if item.channel.endswith(_COLLECTIVES):
-                self._collectives.append((place, item.channel))
-            if item.name.startswith("all_to_all"):
-                routed += item.size * item.count
-            elif item.name.startswith(_ALL_MEMBERS_WORK) and item.group_size > 1:
-                self.timed.append((place, hash((item.channel, item.name, item.size))))
-        self.elements, self.routed = float(min(elements, 1e30)), float(min(routed, 1e30))
+    def __init__(self, transfers: list[Transfer], encoded: bytes) -> None:
+        self.transfers, self.encoded = transfers, encoded
+        self.channels = list(dict.fromkeys(item.channel for item in transfers if is_of_collectives(item.channel)))
+        # For each call, a number that the members of its group share.
+        self.keys = struct.pack(f"{len(transfers)}q", *map(_key, transfers))
+        elements = sum(item.size * item.count for item in transfers)
+        routed = sum(item.size * item.count for item in transfers if item.name.startswith("all_to_all"))
+        self.totals = struct.pack("2d", min(elements, 1e30), min(routed, 1e30))
+        self._shape = (len(self.channels), len(transfers) * _NUMBER_BYTES)
 
-    def positions(self, last_seqs: Sequence[int]) -> dict[str, int]:
-        """The last sequence number in each channel of collectives."""
-        positions: dict[str, int] = {}
-        for place, channel in self._collectives:
-            if channel not in positions or last_seqs[place] > positions[channel]:
-                positions[channel] = last_seqs[place]
-        return positions
+    @property
+    def calls(self) -> set[Call]:
+        return {(item.channel, item.name, item.group_size) for item in self.transfers}
+
+    def fits(self, run: StepRun) -> bool:
+        """An exporter packed it, so its parts may be of any length."""
+        numbers, count = run.numbers, len(run.numbers)
+        channels, shortest_bytes = self._shape
+        return (
+            len(run.seconds) == count
+            and len(run.measures) == count * _MEASURES_BYTES
+            and len(run.shortest) == count * shortest_bytes
+            and list(map(len, run.positions)) == [count] * channels
+            and all(map(lt, numbers, numbers[1:]))
+        )
+
+
+def pattern_of(encoded: bytes) -> Pattern | None:
+    """None if it cannot be read."""
+    try:
+        calls = list(zip(*_decode(encoded), strict=True))
+    except (msgspec.MsgspecError, ValueError):
+        return None
+    # Thousands of ranks make the same few calls.
+    shared = [Transfer(sys.intern(channel), sys.intern(name), *rest, 0, None) for channel, name, *rest in calls]
+    return Pattern(shared, encoded)
+
+
+def _key(item: Transfer) -> int:
+    is_timed = item.name.startswith(_ALL_MEMBERS_WORK) and item.group_size > 1
+    return hash((item.channel, item.name, item.size)) if is_timed else UNTIMED

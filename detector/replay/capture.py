@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from stallwatch.settings import Settings
 
 from ..analysis import Investigation, JobState, NodeView, RankView, Scene
-from ..analysis.history import FIELDS, Steps
+from ..analysis.arrivals import FIELDS
+from ..analysis.history import Steps
 from ..analysis.roles import roles_of
 from ..case import Case
 from .snapshot import FaultRecord, HindsightRecord, JobRecord, Memory, NodeRecord, RankRecord, Snapshot, StepsRecord

@@ -6,9 +6,10 @@ import numpy as np
 from msgspec.structs import astuple
 
 from ..analysis import Hardware, Hindsight, Investigation, JobState, RankView
+from ..analysis.arrivals import FIELDS
 from ..analysis.devices.hardware import Evidence
 from ..analysis.devices.transport import Totals
-from ..analysis.history import FIELDS, KeptHistory, Steps
+from ..analysis.history import KeptHistory, Steps
 from .snapshot import JobRecord, Memory, NodeRecord, RankRecord, StepsRecord
 
 _NEVER = float("-inf")

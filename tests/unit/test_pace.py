@@ -77,7 +77,7 @@ def test_abridged_steps_make_the_same_history_though_their_calls_change():
 
     reports = [report(r, 4, steps=[step(i + k, r) for k in range(4)]) for i in range(0, 40, 4) for r in range(4)]
     short = [sent(abridged(item)) for item in reports]
-    assert sum(step.repeats is not None for item in short for step in item.steps) > 100
+    assert {len(run.numbers) for item in short for run in item.runs} == {1, 2, 3, 4}
     whole, same = (job_of(items).history for items in (reports, short))
     assert (same.calls, same.recent().transfers) == (whole.calls, whole.recent().transfers)
     assert whole.calls[0] == {("g/all", "all_reduce", 4): 40, ("log/all", "all_gather", 4): 6}
@@ -86,11 +86,48 @@ def test_abridged_steps_make_the_same_history_though_their_calls_change():
         assert np.array_equal(same.recent()[name], whole.recent()[name])
 
 
-@pytest.mark.parametrize("calls", [b"", b"\xc1", msgspec.msgpack.encode([]), msgspec.msgpack.encode([["g", "x", -1]])])
-def test_steps_that_repeat_unknown_calls_are_missing(calls):
-    short = abridged(report(0, 1, steps=[summary(0, 1, 1, 1)]))
-    assert len(job_of([short]).history.recent()) == 1
-    assert job_of([replace(short, calls=calls)]).history.recent() is None
+@pytest.mark.parametrize(
+    "damage",
+    [
+        *({"calls": calls} for calls in (b"", b"\xc1", msgspec.msgpack.encode([["g"], ["x"], [1], [1], []]))),
+        *({name: b"\0" * 8} for name in ("measures", "shortest")),
+        {"numbers": [5, 4]},
+        {"seconds": [1.0]},
+        {"positions": []},
+        {"positions": [[1]]},
+    ],
+)
+def test_steps_of_a_run_that_cannot_be_read_are_missing(damage):
+    short = abridged(report(0, 1, steps=[summary(index, 1, 1, 1) for index in range(2)]))
+    assert len(job_of([short]).history.recent()) == 2
+    assert job_of([replace(short, runs=[replace(short.runs[0], **damage)])]).history.recent() is None
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e300])
+def test_step_with_an_impossible_number_is_missing(value):
+    steps = [summary(0, 1, 1, 1), replace(summary(1, 1, 1, 1), longest_gap=value)]
+    history = job_of([sent(abridged(report(0, 1, steps=steps)))]).history
+    assert np.isfinite(history.recent()["seconds"][:, 0]).tolist() == [True, False]
+    assert history.normal_gap() == steps[0].longest_gap
+
+
+def test_packed_samples_are_read_when_they_are_needed_and_damaged_ones_are_missing():
+    short = sent(abridged(replace(report(0, 1), samples={"train.py:7": 3})))
+    damaged = [replace(short, packed_samples=packed) for packed in (b"\xc1", msgspec.msgpack.encode({"x": -1}))]
+    assert job_of([short, *damaged, short]).ranks[0].samples_since(-1.0) == {"train.py:7": 6}
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_runs_are_lined_up_by_sequence_number_after_a_rank_miscounts(first):
+    def reported(rank, indices):
+        steps = [summary(index, 1 + index, 50, 2) for index in indices if (rank, index) != (1, 10)]
+        steps = [replace(step, number=step.number - (rank == 1 and step.seconds - step.blocked > 11)) for step in steps]
+        return sent(abridged(report(rank, 2, steps=steps)))
+
+    # The two nodes send at different moments, so their runs overlap.
+    spans = [(start % 2 ^ first, range(max(2 * start - 2, 0), 2 * start + 2)) for start in range(15)]
+    own = job_of([reported(rank, indices) for rank, indices in spans]).history.recent().own
+    assert own[14:26].round(3).tolist() == [[index + 1.0] * 2 for index in range(14, 26)]
 
 
 def queued_behind(item: RankReport):

@@ -1,0 +1,34 @@
+"""How long the collectives of one step took even for the member that came last."""
+
+import math
+from dataclasses import dataclass
+
+from stallwatch.messages import Transfer
+
+
+@dataclass(slots=True)
+class _Awaited:
+    call: Transfer
+    shortest_seconds: float
+    members: int  # yet to report
+
+
+class TransferTimes:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}  # by channel, of the calls that all have reported
+        self._awaited: dict[int, _Awaited] = {}  # by a pattern's key
+
+    def add(self, key: int, call: Transfer, seconds: float, members: int) -> None:
+        """`seconds` is the shortest duration that so many members have reported."""
+        so_far, missing = self._seconds.setdefault(call.channel, 0.0), call.group_size - members
+        if known := self._awaited.pop(key, None):
+            call, seconds, missing = known.call, min(seconds, known.shortest_seconds), known.members - members
+        if missing > 0:
+            self._awaited[key] = _Awaited(call, seconds, missing)
+        else:
+            self._seconds[call.channel] = so_far + seconds * call.count
+
+    def by_channel(self) -> dict[str, float]:
+        """A missing member may be the last to come, so without it nothing is known."""
+        unknown = {entry.call.channel: math.nan for entry in self._awaited.values()}
+        return self._seconds | unknown if unknown else self._seconds
