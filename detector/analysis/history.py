@@ -162,7 +162,7 @@ class StepHistory:
         self.step_counts: Counter[int] = Counter()
 
     def add(self, rank: int, step: StepSummary, seen_at: float) -> None:
-        self.add_run(rank, *as_runs([step]), seen_at=seen_at)
+        self.add_run(rank, as_runs([step])[0], seen_at)
 
     def add_run(self, rank: int, run: StepRun, seen_at: float) -> Pattern | None:
         """Returns its calls, or None if it cannot be read. Then its steps are missing."""

@@ -59,7 +59,10 @@ def pattern_of(encoded: bytes) -> Pattern | None:
     except (msgspec.MsgspecError, ValueError):
         return None
     # Thousands of ranks make the same few calls.
-    shared = [Transfer(sys.intern(channel), sys.intern(name), *rest, 0, None) for channel, name, *rest in calls]
+    shared = [
+        Transfer(sys.intern(channel), sys.intern(name), size, members, count, 0, None)
+        for channel, name, size, members, count in calls
+    ]
     return Pattern(shared, encoded)
 
 
