@@ -8,7 +8,7 @@ import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Final
 
@@ -18,7 +18,7 @@ from .facts import Unreadable
 
 MAX_FILES: Final = 500_000
 MAX_NESTING: Final = 6  # archives and compressions, one inside another
-MAX_WHOLE_BYTES: Final = 4 << 30  # of a file that must be held in memory
+_MAX_WHOLE_BYTES: Final = 4 << 30  # of a file that must be held in memory
 MAX_RATIO: Final = 500  # logs shrink 10 to 50 times, and a bomb 1,000 times or more
 HEAD_BYTES: Final = 1 << 16
 _FREE_BYTES = 64 << 20
@@ -83,12 +83,17 @@ class Source(io.RawIOBase):
         return data + more if data else more
 
     def whole(self) -> bytes:
-        parts, size = [], 0
-        while part := self.read(16 << 20):
-            parts.append(part)
-            if (size := size + len(part)) > MAX_WHOLE_BYTES:
-                raise Unreadable(f"it is over the limit of {MAX_WHOLE_BYTES >> 30} GiB for this kind of file")
-        return b"".join(parts)
+        return gathered(iter(lambda: self.read(16 << 20), b""))
+
+
+def gathered(parts: Iterable[bytes]) -> bytes:
+    """For a file that can only be read whole. Raises Unreadable if it is too large for that."""
+    whole = io.BytesIO()
+    for part in parts:
+        whole.write(part)
+        if whole.tell() > _MAX_WHOLE_BYTES:
+            raise Unreadable(f"it is over the limit of {_MAX_WHOLE_BYTES >> 30} GiB for this kind of file")
+    return whole.getvalue()
 
 
 class Unpacker:

@@ -2,15 +2,14 @@
 
 import codecs
 import functools
-import io
 import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Final
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from .facts import Facts, Unreadable
-from .sources import MAX_WHOLE_BYTES, Source
+from .facts import Facts
+from .sources import Source, gathered
 
 MAX_LINE_BYTES: Final = 8192  # the rest of a longer line is passed over
 _CHUNK_BYTES = 1 << 20
@@ -59,12 +58,7 @@ def json_from(text: bytes) -> bytes | None:
 
 
 def json_text(source: Source) -> bytes:
-    parts = io.BytesIO()
-    for chunk in chunks(source):
-        parts.write(chunk)
-        if parts.tell() > MAX_WHOLE_BYTES:
-            raise Unreadable(f"it is over the limit of {MAX_WHOLE_BYTES >> 30} GiB for this kind of file")
-    text = parts.getvalue()
+    text = gathered(chunks(source))
     return json_from(_COLOUR.sub(b"", text) if b"\x1b" in text else text) or b""
 
 

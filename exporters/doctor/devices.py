@@ -177,7 +177,7 @@ def check_topology(node: Node) -> Iterator[Check]:
         else:
             fix = "Put an adapter on each GPU's PCIe switch. In a virtual machine, give NCCL a topology file."
             yield Check("topology", "warning", f"{message}: too far for GPUDirect RDMA", fix, "no_gpudirect", key)
-    if gpus and any(port.reading.is_active for port in node.health.ports.values()) and not topology.nearest:
+    if gpus and node.health.has_active_port and not topology.nearest:
         yield Check("topology", "blind", "sysfs does not place the GPUs and adapters", "Mount the host's /sys.")
     for domain in dict.fromkeys(topology.domains.values()):
         indices = ", ".join(str(gpus[key].reading.index) for key, own in topology.domains.items() if own == domain)

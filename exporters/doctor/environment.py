@@ -64,7 +64,7 @@ def check_permissions(node: Node, settings: Settings) -> Iterator[Check]:
     elif scope == "3" or (scope in ("1", "2") and os.geteuid()):
         message = f"kernel.yama.ptrace_scope is {scope}, so a stopped rank has no stack"
         yield Check("permissions", "blind", message, "Run the exporter with CAP_SYS_PTRACE.")
-    if not any(port.reading.is_active for port in node.health.ports.values()):
+    if not node.health.has_active_port:
         return
     verbs = listed(str(settings.sysfs / "class/infiniband_verbs"))
     devices = [Path("/dev/infiniband", name) for name in verbs if name.startswith("uverbs")]

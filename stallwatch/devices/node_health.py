@@ -25,6 +25,10 @@ class NodeHealth:
         self._events = Ledger()
         self._driver = Ledger()
 
+    @property
+    def has_active_port(self) -> bool:
+        return any(port.reading.is_active for port in self.ports.values())
+
     def take_gpu(self, reading: GpuReading, now: float) -> str:
         """Returns its key in `gpus`."""
         nameless = f"index-{reading.index}"

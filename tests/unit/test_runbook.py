@@ -10,8 +10,10 @@ from stallwatch import cli, metrics, wording
 from stallwatch.dashboards.runbook_command import runbook
 from stallwatch.detector.notify.channels import CHANNELS
 from stallwatch.detector.notify.records import Letter
+from stallwatch.devices.remedies import remedy
+from stallwatch.devices.status import Grade, Symptom
 from stallwatch.errors import StallwatchError
-from stallwatch.incident import CAUSES
+from stallwatch.incident import CAUSES, FAMILIES
 from stallwatch.routes import Route
 from stallwatch.runbook import areas, look_up
 from stallwatch.settings import load_settings
@@ -37,6 +39,16 @@ def test_entries_name_only_commands_and_metrics_that_exist():
     assert set(re.findall(r"`stallwatch ([\w-]+)", text)) - cli.COMMANDS.keys() == set()
     known = {metric.name for metric in (*metrics.EXPORTER_METRICS, *metrics.DETECTOR_METRICS)}
     assert set(re.findall(r"stallwatch_\w+", text)) - known == set()
+
+
+@pytest.mark.parametrize("cause", FAMILIES)
+def test_verdicts_next_step_for_a_device_names_only_commands_that_its_entry_explains(cause):
+    def step(cause):
+        return remedy(Symptom(cause, Grade.FATAL, "", ""))
+
+    assert step(cause) != step("a cause with no step of its own")
+    entry = " ".join(look_up(cause)[1].values())
+    assert [command for command in re.findall(r"nvidia-smi.*|nvidia-\S+sh", step(cause)) if command not in entry] == []
 
 
 @pytest.mark.parametrize("kind", TO_PEOPLE)
