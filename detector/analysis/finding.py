@@ -1,8 +1,12 @@
 """What the analysis concludes about one job at one moment."""
 
 from dataclasses import dataclass, field
+from typing import Final
 
 from stallwatch.incident import SEVERITIES, Action, Culprit, Kind, Owner, Severity
+
+NOTABLE_SHARE: Final = 0.02
+"""Of a step: the least that a slow rank or a slow path must cost."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Finding:
     lost_share: float = 1.0  # of the job's GPU time
     involved: frozenset[int] = frozenset()  # the ranks of the groups that are slow or stuck
     while_ending: bool = False  # found after ranks began to die or were asked to stop
+    rests_on_silence: bool = False  # its nodes are named though nothing on them is seen
     xid: int | None = None  # of the fault that leads
     repeats: int = 0  # earlier attempts in a row that failed at this step
 

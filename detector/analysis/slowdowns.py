@@ -11,7 +11,7 @@ from stallwatch.incident import Culprit
 from stallwatch.thresholds import Thresholds
 
 from . import advice, statistics
-from .finding import Finding
+from .finding import NOTABLE_SHARE, Finding
 from .history import Matrix, Steps
 from .job import JobState
 
@@ -21,6 +21,7 @@ _FIRST_GUESS_STEPS = 12
 _BLOCK_STEPS = 8
 _NO_PEERS_MULTIPLE = 3  # with no peers to cancel shared noise, a change must be this much longer and larger
 _TRANSFER_RATIO = 0.5
+_PLAIN_MULTIPLE = 2  # of that ratio and of `slow_steps`
 _CONTENDED_SHARE = 0.05
 
 
@@ -118,6 +119,15 @@ def _by_channel(steps: Steps, channels: list[str]) -> Matrix:
     return np.fromiter(seconds, np.float64, len(steps) * len(channels)).reshape(-1, len(channels))
 
 
+def _is_plainly_the_path(change: _Change, extra: float, limits: Thresholds) -> bool:
+    """A path that carries little of a job's traffic costs little, so a small cost needs more proof."""
+    slowest = [np.median(np.nanmax(part.own, axis=1)) for part in (change.before, change.after)]
+    has_lasted = len(change.after) >= _PLAIN_MULTIPLE * limits.slow_steps
+    return bool(
+        change.at_least >= _PLAIN_MULTIPLE * _TRANSFER_RATIO and has_lasted and slowest[1] - slowest[0] < extra / 2
+    )
+
+
 def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
     channels = list(dict.fromkeys(chain.from_iterable(steps.transfers)))
     if not channels:
@@ -131,7 +141,8 @@ def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thre
     # A duration also grows when the compute that it overlaps does. Then the rank that waits least waits no longer.
     least_blocked = [np.median(np.nanmin(part["blocked"], axis=1)) for part in (change.before, change.after)]
     extra = float(least_blocked[1] - least_blocked[0])
-    if not _costs_enough(change, extra, limits.slowdown_ratio / 2, limits):
+    is_plain = job.history.device_timed and _is_plainly_the_path(change, extra, limits)
+    if not _costs_enough(change, extra, NOTABLE_SHARE if is_plain else limits.slowdown_ratio / 2, limits):
         return None
     if not job.history.device_timed and extra < _NO_PEERS_MULTIPLE * np.nanmean(
         change.after["cpu_queue"]
@@ -146,6 +157,7 @@ def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thre
         f"last to arrive, up from {wording.duration(item.was)}."
         for channel, item in list(slow.items())[:4]
     ]
+    evidence.append(f"Even the rank that waits least waits {wording.duration(extra)} longer per step.")
     nodes = {channel: {job.ranks[rank].node for rank in members[channel]} for channel in channels}
     shared = set.intersection(*(nodes[channel] for channel in slow))
     shared -= {

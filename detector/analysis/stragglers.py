@@ -11,7 +11,7 @@ from stallwatch.incident import Severity
 from stallwatch.thresholds import Thresholds
 
 from . import advice, statistics
-from .finding import Finding
+from .finding import NOTABLE_SHARE, Finding
 from .history import Matrix, Steps
 from .job import JobState
 from .roles import Roles
@@ -24,7 +24,6 @@ _MAX_MENTIONED = 16
 _BLOCK_STEPS = 8
 _MIN_BLOCKS = 4
 _MIN_BASELINE_STEPS = 10
-_MIN_LOST_SHARE = 0.02
 _ORDINARY_QUEUEING = 0.05
 _CONTENTION_WEIGHT = 0.4  # ranks that share CPUs also share caches, so they differ by more than their queueing
 
@@ -132,7 +131,7 @@ class StragglerJudge:
             now, without = slowest(run.length)
             whole = without if on_gpus else np.nanmedian(step_seconds[run.steps])
             return bool(
-                now - without >= _MIN_LOST_SHARE * whole
+                now - without >= NOTABLE_SHARE * whole
                 and self._peers_waited(suspect)
                 and statistics.has_lasted(step_seconds[run.steps], limits.slow_seconds)
             )

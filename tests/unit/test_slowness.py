@@ -85,6 +85,27 @@ def test_slower_transfers_are_a_slow_network_and_a_stragglers_waiting_time_is_no
     assert {finding.kind for _, finding in slowness(own, 10)} == {"straggler"}
 
 
+@pytest.mark.parametrize(
+    ("is_on_gpus", "before", "after", "more_compute", "expected"),
+    [
+        (True, 0.001, 0.005, 1, {"slow_network"}),
+        (False, 0.001, 0.005, 1, set()),
+        (True, 0.0002, 0.001, 1, set()),
+        (True, 0.006, 0.01, 1, set()),
+        (True, 0.001, 0.005, 1.1, set()),
+    ],
+    ids=["plain", "on CPUs", "costs under 2%", "not doubled", "compute grew too"],
+)
+def test_slow_path_that_costs_little_is_a_ticket_only_if_it_is_plain(is_on_gpus, before, after, more_compute, expected):
+    own = noisy(6, 120, 4, noise=0.003)
+    own[60:] *= more_compute
+    found = list(
+        slowness(own, 5, lambda step, rank: {"transfer": before if step < 60 else after, "device_timed": is_on_gpus})
+    )
+    assert {finding.kind for _, finding in found} == expected
+    assert all(step >= 90 and finding.slowdown == pytest.approx(1.04, abs=0.005) for step, finding in found)
+
+
 def test_steps_are_aligned_by_sequence_number_after_a_rank_has_sat_some_out():
     history = StepHistory(2)
     for index in range(30):
