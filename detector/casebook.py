@@ -219,5 +219,7 @@ def _knows_better(incident: Incident, finding: Finding) -> bool:
         # The stop itself can take the proof away, as when it wakes a stopped process.
         return incident.severity == "page" and (incident.cause != finding.cause or finding.severity != "page")
     if finding.kind == "hang":
-        return bool(incident.culprits) and not finding.culprits and incident.severity == "page"
+        # A node that was named only for its silence is cleared when it is heard again.
+        is_known = any(culprit.rank is not None or incident.cause != "unknown" for culprit in incident.culprits)
+        return is_known and not finding.culprits and incident.severity == "page"
     return finding.urgency < SEVERITIES.index(incident.severity)

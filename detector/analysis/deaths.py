@@ -12,7 +12,7 @@ from .diagnosis import diagnose_ending, has_left
 from .finding import Finding
 from .hangs import RESTART, HangJudge
 from .job import JobState, RankView
-from .standings import standings_at_death
+from .standings import standings_at_death, without_stale
 from .wait_graph import WaitGraph
 
 _TOGETHER_SECONDS = 0.05  # a launcher needs longer than this to answer one death with others
@@ -188,7 +188,9 @@ def _gave_up(job: JobState, victims: list[RankView], first: float, limits: Thres
     """Only victims have failed, so the graph must say whom they failed on."""
     graph = WaitGraph(standings_at_death(job, None))
     leavers = _leavers(job, graph, victims)
-    judge = HangJudge(job, graph if leavers else WaitGraph(standings_at_death(job, first)), limits, timed_out=True)
+    if not leavers:
+        graph = WaitGraph(without_stale(job, standings_at_death(job, first), first, limits.silent_seconds))
+    judge = HangJudge(job, graph, limits, timed_out=True)
     finding = judge.absentees(leavers) if leavers else judge.judge()
     if finding and (finding.culprits or finding.lasted_seconds >= limits.stuck_seconds):
         return replace(finding, evidence=[*finding.evidence, _tell_victims(victims)])

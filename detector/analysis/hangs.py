@@ -13,6 +13,7 @@ from .diagnosis import Diagnosis, State, diagnose, tell_stacks
 from .finding import Finding
 from .job import JobState, shortened
 from .mismatch import find_mismatch
+from .silence import find_silence
 from .wait_graph import Meeting, WaitGraph, counterparts
 
 RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang restart` does that by itself."
@@ -165,7 +166,9 @@ class HangJudge:
         pages = self._is_past_quiet_limit(stall, self._seconds_held_by_unseen(ranks, stall))
         finding = self._finding(stall, "unknown", headline, pages, may_restart=False)
         steps = [f"Check that the nodes of {wording.ranks(ranks)} are up, and that their exporters reach the detector."]
-        return replace(finding, owner="unknown", next_steps=steps)
+        finding = replace(finding, owner="unknown", next_steps=steps)
+        silence = find_silence(self._job, self._graph, stall.waiters, self._limits)
+        return silence.named_in(finding) if silence else finding
 
     def _seconds_held_by_unseen(self, ranks: list[int], stall: Stall) -> float:
         """An exporter may fall silent during an evaluation. The wait that a seen rank explained does not count."""

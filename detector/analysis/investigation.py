@@ -13,7 +13,8 @@ from .saves import find_failed_save
 from .slowness import find_slowness
 from .stops import find_stop
 
-_TRANSPORT_SECONDS = 1.0
+_TRANSPORT_SECONDS = (1.0, 30.0)  # between looks at a small job and at a huge one; what they find does not change
+_TRANSPORT_RANKS_PER_SECOND = 64
 _SAME_SLOWNESS_SECONDS = 30.0
 
 Subject = tuple[str, frozenset[int]]
@@ -48,7 +49,9 @@ class Investigation:
             self._version, self._slowness = job.history.version, find_slowness(job, scene.limits)
             self._explained = {}
             self._note_onsets()
-        if may_search and (scene.now - self._transport_at >= _TRANSPORT_SECONDS or job.is_closed):
+        least, most = _TRANSPORT_SECONDS
+        pause = min(max(len(job.ranks) / _TRANSPORT_RANKS_PER_SECOND, least), most)
+        if may_search and (scene.now - self._transport_at >= pause or job.is_closed):
             self._transport_at, self._misconfigurations = scene.now, self.transport.judge(scene)
         slow = [self._explain(place, found, scene) for place, found in enumerate(self._slowness)]
         return [

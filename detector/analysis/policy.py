@@ -50,7 +50,8 @@ def apply(finding: Finding, job: JobState | None, settings: Settings) -> Finding
 def _overridden(finding: Finding, subject: str, override: Override) -> Finding:
     is_early = finding.severity == "info" and finding.kind != "device_fault"  # it may well be nothing
     action = override.action or finding.action
-    can_evict = finding.owner != "infrastructure" and any(culprit.node for culprit in finding.culprits)
+    has_node = any(culprit.node for culprit in finding.culprits) and not finding.rests_on_silence
+    can_evict = finding.owner != "infrastructure" and has_node
     if (is_early and action != "none") or (action in EVICTIONS and not can_evict):
         action = finding.action
     severity: Severity = (

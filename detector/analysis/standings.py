@@ -13,8 +13,9 @@ SETTLED_SECONDS = 1.0
 
 
 def live_standings(job: JobState, views: list[RankView]) -> dict[int, Standing]:
-    standings = {view.rank: _live(job, view, view.frontier.wait) for view in views}
-    if not any(view.frontier.wait for view in views):
+    if any(view.frontier.wait for view in views):
+        standings = {view.rank: _live(job, view, view.frontier.wait) for view in views}
+    else:
         # A job can wait where no hook sees it, on a future or by polling. Then what is pending is the best guide.
         standings = {view.rank: _live(job, view, _oldest_pending(view)) for view in views}
     return _without_leavers_waits(standings)
@@ -29,10 +30,11 @@ def _live(job: JobState, view: RankView, wait: Wait | None) -> Standing:
 
 
 def _oldest_pending(view: RankView) -> Wait | None:
+    if view.report.identity.gpu_model is not None:
+        return None  # only on the host does `pending` mean that it has not finished
     pending = [op for op in view.frontier.recent if op.state == "pending" and op.lane == Lane.COLLECTIVES]
     oldest = max((op for op in pending if not op.side_thread), key=lambda op: op.age, default=None)
-    is_on_host = view.report.identity.gpu_model is None  # only there does `pending` mean that it has not finished
-    return Wait([oldest], oldest.age) if oldest and is_on_host else None
+    return Wait([oldest], oldest.age) if oldest else None
 
 
 def _without_leavers_waits(standings: dict[int, Standing]) -> dict[int, Standing]:
@@ -71,3 +73,18 @@ def standings_at_death(job: JobState, time: float | None) -> dict[int, Standing]
         if view.report.recording:
             standings[rank] = Standing(view, reached, wait, max(0.0, until - began) if wait else 0.0, is_frozen)
     return standings
+
+
+def without_stale(
+    job: JobState, standings: dict[int, Standing], time: float, silent_seconds: float
+) -> dict[int, Standing]:
+    """A report from before `time` does not say where a rank stood then, if it was still moving or has been silent."""
+    if job.hindsight:
+        return standings
+    now = max(view.seen_at for view in job.ranks.values())
+
+    def is_stale(view: RankView) -> bool:
+        was_moving = view.activity.idle_seconds < SETTLED_SECONDS
+        return view.seen_at < time and not view.ending and (was_moving or job.is_silent(view, now, silent_seconds))
+
+    return {rank: standing for rank, standing in standings.items() if not is_stale(standing.view)}

@@ -292,6 +292,15 @@ def test_strikes_follow_a_gpu_and_propose_only_under_another_rank_or_user(locati
     assert (site.run(), site.requeued, site.out) == (["failed"], ["job"], set()), "it did not help, so it is released"
 
 
+def test_node_that_is_named_for_its_silence_gets_no_strike(location):
+    site = Site(location)
+    silent = {"kind": "hang", "cause": "unknown", "owner": "unknown", "action": "none", "slowdown": None}
+    for name in "abc":
+        site.verdicts = {name: verdict_on("n1", name, culprits=[Culprit(node="n1")], **silent)}
+        assert site.run() == []
+    assert list(site.store.load().strikes) == []
+
+
 def test_dismissal_withdraws_the_strike_and_a_software_cause_does_too(location):
     site = Site(location)
     strike(site, "a", "n1", 3)

@@ -128,7 +128,7 @@ def _by_network(
         return links.blame(paged, suspects, job, scene, "evict", onset)
     if partition := find_partition(paged, job, scene):
         return partition
-    if suspects:
+    if suspects and not finding.rests_on_silence:  # the peers of a lost node retransmit
         return links.blame(paged, suspects, job, scene, "evict", onset)
     errors = [
         f"NCCL on {view.node} logged {error.text}."
@@ -139,6 +139,8 @@ def _by_network(
     ]
     if not errors:
         return None
+    if finding.rests_on_silence:
+        return telling.with_coverage(replace(paged, evidence=[*finding.evidence, *shortened(errors)]), job, scene)
     note = "Whoever logs such an error may be the victim, and no port shows a fault, so no node is blamed."
     logged = replace(paged, culprits=[], evidence=[*shortened(errors), note, *finding.evidence])
     if not job.unseen_ranks(scene.now, scene.limits.silent_seconds):  # else the peer may simply be dead

@@ -116,6 +116,7 @@ def blame(
         finding,
         cause=lead.cause,
         xid=lead.symptom.xid,
+        rests_on_silence=False,
         owner="infrastructure" if many else "node",
         action=action,
         severity="page" if evicts and not many and finding.kind != "device_fault" else finding.severity,
