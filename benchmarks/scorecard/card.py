@@ -1,9 +1,8 @@
-"""The scorecard as data, and as text."""
+"""The scorecard as data."""
 
-import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Final
 
@@ -15,7 +14,7 @@ from .trial import STALLWATCH, Outcome
 
 METHODS: Final = (STALLWATCH, *baselines.NAMES)
 TARGETS: Final = {"precision": 0.99, "recall": 0.98, "cause_accuracy": 0.95}
-_STEPS = 200
+STEPS_TO_FIND: Final = 200
 _FOUND_SHARE = 0.9
 _SMALLEST_PERCENT = 5
 
@@ -78,7 +77,7 @@ def _slowness(outcomes: list[Outcome]) -> dict[str, Any]:
 
     def is_found(outcome: Outcome) -> bool:
         found = first_right(outcome, STALLWATCH)
-        return found is not None and found.step - outcome.onset_step <= _STEPS
+        return found is not None and found.step - outcome.onset_step <= STEPS_TO_FIND
 
     parts = _split(outcomes, lambda outcome: outcome.name)
     shares = {name: Share(sum(map(is_found, part)), len(part)) for name, part in parts.items()}
@@ -99,32 +98,3 @@ def _hours(outcomes: list[Outcome]) -> dict[str, Any]:
         "false_alarms": total.false_alarms,
         "pages_a_day_at_most": bound,
     }
-
-
-def _cell(share: dict[str, Any]) -> str:
-    low, high = share["interval"]
-    return f"{share['count']}/{share['of']} [{math.floor(low * 100) / 100:.2f}, {math.ceil(high * 100) / 100:.2f}]"
-
-
-def lines(card: dict[str, Any]) -> Iterator[str]:
-    yield "All of this is simulated. In brackets are 95% confidence intervals."
-    yield f"\n{'':12}{'precision':>24}{'recall':>24}{'cause':>24}{'false alarms':>14}"
-    for method, row in card["all"].items():
-        shares = "".join(f"{_cell(row[name]):>24}" for name in TARGETS)
-        yield f"{method:12}{shares}{row['false_alarms']:14}"
-    yield f"\n{'Runs with the right verdict':28}" + "".join(f"{method:>22}" for method in METHODS) + "  median s"
-    rows = card["by_kind"] | {f"faults at {ranks} ranks": row for ranks, row in card["by_ranks"].items()}
-    for name, row in (rows | {"the fleet's mix": card["fleet_mix"]}).items():
-        right = (item["recall"] if item["recall"]["of"] else item["quiet"] for item in row.values())
-        seconds = row[STALLWATCH]["median_seconds"]
-        yield f"{name:28}" + "".join(f"{_cell(item):>22}" for item in right) + (f"{seconds:10.0f}" if seconds else "")
-    yield f"\nStragglers found within {_STEPS} steps, under 3% noise"
-    yield from (f"{name:>5} {_cell(share)}" for name, share in card["smallest_straggler"]["found"].items())
-    if (job := card["healthy_job"])["hours"]:
-        yield (
-            f"\n{job['false_pages']} false pages and {job['false_alarms'] - job['false_pages']} false tickets in "
-            f"{job['hours']:.0f} h of a 512-rank job: under {job['pages_a_day_at_most']:.1f} pages a day, at 95%"
-        )
-    yield f"{card['wrong_evictions']} evictions were recommended for a healthy node"
-    yield from (["\nWhat Stallwatch got wrong", *card["mistakes"]] if card["mistakes"] else [])
-    yield f"\nMISSED: {', '.join(card['missed'])}" if card["missed"] else "\nEvery target is met."

@@ -15,7 +15,7 @@ from .trial import Plan
 KINDS: Final = [*software.KINDS, *hardware.KINDS, *lookalikes.KINDS]
 SLOWNESS: Final = (0.03, 0.04, 0.05, 0.07, 0.1)
 SEEDS_APART: Final = 1000
-"""The runs of `--seed N` have the seeds from N times this. Those of 0 and 1 are for tuning."""
+"""The runs of `--seed N` have the seeds from N times this. Those of 0 to 9 are for tuning."""
 
 _HOUR = 3600.0
 

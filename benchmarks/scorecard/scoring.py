@@ -55,7 +55,7 @@ def mistakes(outcome: Outcome, method: str) -> list[str]:
 def score(outcomes: Iterable[Outcome], method: str) -> Score:
     total: Counter[str] = Counter()
     for outcome in outcomes:
-        total.update(_count(outcome, method))
+        total += _count(outcome, method)
     return Score(
         total["runs"],
         Share(total["right"], total["claims"]),

@@ -73,10 +73,10 @@ class Direct:
             unfinished = list(dict.fromkeys([*unfinished, awaited := call.origin if call.mode == "wait" else left]))
         recent = {index: self._operation(step, rank, index, now) for index in unfinished}
         if arrived > left:
-            wait = Wait([recent[awaited]], now - float(step.reached[left, rank]))
+            wait = Wait([recent[awaited]], now - step.reached.item(left, rank))
             reached.setdefault(recent[awaited].channel, recent[awaited].seq)  # a stray call may be a channel's first
         groups = (self._channel(rank, program.calls[index].axis)[0] for index in unfinished)
-        is_behind = program.counts[issued] != counts
+        is_behind = program.counts[issued].total() != counts.total()
         return Frontier(reached, wait, None, 0.0, list(recent.values()), {g.key: g for g in groups}, is_behind)
 
     def _operation(self, step: Step, rank: int, index: int, now: float) -> Operation:
@@ -84,12 +84,12 @@ class Direct:
         call = program.calls[index]
         group, lane, _ = self._channel(rank, call.axis)
         seq = done * self._layout.program_of(rank).counts[-1][call.axis] + program.counts[index + 1][call.axis]
-        age = now - float(step.issued[index, rank])
+        age = now - step.issued.item(index, rank)
         return Operation(group.key, lane, seq, call.name, age, size_of(call, step.load, rank), DTYPE, done, LOCATION)
 
     def _activity(self, step: Step, rank: int, now: float, seen_until: float, idle: float) -> Activity:
         doing, pulse_at, moved_at = host_state(step, rank, seen_until)
-        number = step.load.number - bool(step.counted[rank] > seen_until)
+        number = step.load.number - (step.counted.item(rank) > seen_until)
         return Activity(
             step=number,
             starting_up=step.load.number == 1,

@@ -124,11 +124,11 @@ class Job:
         """Adds what the exporter learns from the rank's process."""
         frontier, activity, steps = sight
         ending = None
-        if (age := now - float(self._ended_at[rank])) >= 0:
+        if rank in self._endings and (age := now - float(self._ended_at[rank])) >= 0:
             planned = self._endings[rank]
             gone = replace(planned, age=age, gone_age=age - planned.age)
             ending = gone if age >= planned.age else Ending(age, exit_code=planned.exit_code, raised=planned.raised)
-        elif (stopped := now - float(self._hushed_at[rank])) > 0.3:
+        elif (stopped := now - self._hushed_at.item(rank)) > 0.3:
             activity = replace(activity, stopped_seconds=stopped)
         head = (f"ring-{rank}", self._identities[rank], now, 1000 + rank)
         return RankReport(*head, frontier, activity, ending, steps, nccl_settings=self.nccl_settings)

@@ -57,7 +57,7 @@ class Layout:
     experts: int = 1  # replicas in an expert group
     microbatches: int = 4
 
-    @property
+    @cached_property
     def per_node(self) -> int:
         return min(8, self.world // 2)
 
@@ -65,7 +65,7 @@ class Layout:
     def nodes(self) -> int:
         return self.world // self.per_node
 
-    @property
+    @cached_property
     def per_stage(self) -> int:
         return self.world // self.stages
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from stallwatch.notes import Notes
 from stallwatch.reduction import RankReduction
@@ -15,6 +16,7 @@ from .timing import Step
 _TEXTS = ["", DTYPE, LOCATION, PHASE, "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"]
 _TEXTS += ["send", "recv"]
 _AXES = ["", "tensor", "expert", "data", "world", *PEER_STAGE]
+_ALIKE = (_TEXTS.index(DTYPE), _TEXTS.index(LOCATION))  # in every call
 _SPANS = {"compile": Span.COMPILE, "phase": Span.PHASE}
 
 Entry = tuple[float, int, int, float, tuple[int, ...]]
@@ -36,13 +38,13 @@ class RecordedRank:
         self._written = 0
 
     def add(self, step: Step) -> None:
-        number = step.load.number
-        for time, kind, flags, value, fields in sorted(self._entries(step), key=lambda entry: entry[0]):
-            self._written += 1
-            value = self._local(time) if flags & Flag.ECHO else value
-            at_step = number if kind == Kind.STEP else number - 1
-            record = Record._make((self._written, self._local(time), value, *fields, at_step, kind, flags))
-            self._queue.append((time, record))
+        number, (start, pace), echo, boundary = step.load.number, self._clock, Flag.ECHO, Kind.STEP
+        entries = sorted(self._entries(step), key=itemgetter(0))
+        for written, (time, kind, flags, value, fields) in enumerate(entries, self._written + 1):
+            local, at_step = start + pace * time, number if kind == boundary else number - 1
+            values = (written, local, local if flags & echo else value, *fields, at_step, kind, flags)
+            self._queue.append((time, tuple.__new__(Record, values)))
+        self._written += len(entries)
 
     def sight(self, steps: Sequence[Step], now: float, hushed_at: float, has_ended: bool) -> Sight:
         seen_until, records = min(now, hushed_at), []
@@ -85,8 +87,7 @@ class RecordedRank:
         for index, (call, issued, reached, left) in enumerate(zip(program.calls, *times, strict=False)):
             origin = call.origin if call.mode == "wait" else index
             seq = (step.load.number - 1) * per_step[call.axis] + program.counts[origin + 1][call.axis]
-            names = (_TEXTS.index(text) for text in (call.name, DTYPE, LOCATION))
-            fields = (seq, size_of(call, step.load, rank), _AXES.index(call.axis), *names)
+            fields = (seq, size_of(call, step.load, rank), _AXES.index(call.axis), _TEXTS.index(call.name), *_ALIKE)
             yield issued, Kind.WAIT if call.mode == "wait" else Kind.ISSUE, Flag.ON_DEVICE, 0.0, fields
             yield issued, Kind.RETURN, Flag.ON_DEVICE, 0.0, fields
             if call.mode != "wait":

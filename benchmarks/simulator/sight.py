@@ -17,12 +17,12 @@ Sight = tuple[Frontier, Activity, list[StepSummary]]
 
 
 def size_of(call: Call, load: Load, rank: int) -> int:
-    return int(call.size * load.routed[rank]) if call.axis == "expert" else call.size
+    return int(call.size * load.routed.item(rank)) if call.axis == "expert" else call.size
 
 
 def host_state(step: Step, rank: int, now: float) -> tuple[str | None, float, float]:
     """What keeps the host from queueing work, when its side thread last ran, and when its stack last moved."""
-    load, begin, launch = step.load, float(step.begin[rank]), float(step.launch[rank])
+    load, begin, launch = step.load, step.begin.item(rank), step.launch.item(rank)
     if now >= launch:
         return None, now, launch
     loads_at = begin + float(load.pause[rank])

@@ -58,7 +58,7 @@ class Timing:
 
     def step(self, load: Load, begin: Floats) -> Step:
         layout = self._layout
-        programs = [layout.program_of(rank) for rank in range(layout.world)]
+        programs = [program for program in layout.programs for _ in range(layout.per_stage)]
         for rank, (index, call) in load.strays.items():
             programs[rank] = programs[rank].with_call(index, call)
         launch = begin + load.pause + load.loader + load.gc
@@ -89,26 +89,29 @@ class Timing:
         links = {axis: self._link(axis, load) for axis in {call.axis for p in layout.programs for call in p.calls}}
         sent: dict[tuple[int, str], list[Floats]] = {}
         clock, arrival, stream = launch.copy(), np.zeros(layout.world), np.zeros(layout.world)
-        for stages, from_end in self._order:
+        factors = OF_TRANSFERS.draw(self._random, len(self._order)).tolist()
+        may_die = bool(np.isfinite(self.dead_at).any())
+        for (stages, from_end), by_chance in zip(self._order, factors, strict=True):
             places = [(layout.ranks_of(stage), len(layout.programs[stage].calls) + from_end) for stage in stages]
             call = layout.programs[stages[0]].calls[from_end]
             astray = [r for r, (at, _) in load.strays.items() for s, i in places if at == i and s.start <= r < s.stop]
             for ranks, index in places:
                 clock[ranks] += call.work * load.compute[ranks]
-                reached[index, ranks] = arrival[ranks] = np.where(
-                    clock[ranks] > self.dead_at[ranks], np.inf, clock[ranks]
-                )
-            arrival[astray] = np.inf
-            seconds = call.transfer * self._compute_seconds * OF_TRANSFERS.draw(self._random, 1)[0]
+                if may_die:
+                    clock[ranks][clock[ranks] > self.dead_at[ranks]] = np.inf
+                reached[index, ranks] = arrival[ranks] = clock[ranks]
+            if astray:
+                arrival[astray] = np.inf
+            seconds = call.transfer * self._compute_seconds * by_chance
             for stage, (ranks, index) in zip(stages, places, strict=True):
                 if call.mode == "wait":
                     done[index, ranks] = done[call.origin, ranks]
                 else:
                     start = np.maximum(self._all_there(call.axis, stage, arrival, sent), stream[ranks])
-                    factor, fails_at = (values[ranks] for values in links[call.axis])
-                    finish = start + seconds * factor
-                    done[index, ranks] = np.where(finish > fails_at, np.inf, finish)
-                    stream[ranks] = done[index, ranks]
+                    factor, fails_at = links[call.axis]
+                    finish = start + seconds * factor[ranks]
+                    finish[finish > fails_at[ranks]] = np.inf
+                    done[index, ranks] = stream[ranks] = finish
                 waited = 0.0 if call.mode == "start" else done[index, ranks]
                 left[index, ranks] = clock[ranks] = np.maximum(arrival[ranks], waited)
         return reached, left
