@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from threading import get_ident
+from time import monotonic
 from typing import Any
 
 import torch
@@ -68,14 +69,14 @@ class Recorder:
                 self._boundary()
             steps.operations += 1
             self.moves += 1
-            if self._cpu_queue.contended:
-                self._cpu_queue.mark()
         if self.outstanding.polled:
             self.poll(all_of_them=False)
         channel.seq = seq = channel.seq + 1
         operation = Operation()
         operation.flags, operation.fields = flags, (channel.id, seq, op, size, dtype, site)
-        self._write_operation(Kind.ISSUE, flags, operation.fields)
+        now = self._write_operation(Kind.ISSUE, flags, operation.fields)
+        if now >= self._cpu_queue.due_at and not flags & Flag.SIDE_THREAD:
+            self._cpu_queue.mark(now)
         if self.device:
             self._echo_start(Kind.ISSUE, [operation])
         return operation
@@ -125,9 +126,9 @@ class Recorder:
         for index, operation in enumerate(operations):
             operation.flags = operation.flags & ~Flag.SIDE_THREAD | (Flag.SIDE_THREAD if on_side else 0)
             operation.work = None  # the wait will tell how it ends
-            self._write_operation(Kind.WAIT, operation.flags | (Flag.BATCHED if index else 0), operation.fields)
-        if self._cpu_queue.contended and not on_side:
-            self._cpu_queue.mark()
+            now = self._write_operation(Kind.WAIT, operation.flags | (Flag.BATCHED if index else 0), operation.fields)
+        if now >= self._cpu_queue.due_at and not on_side:
+            self._cpu_queue.mark(now)
         if self.device:
             self._echo_start(Kind.WAIT, operations)
         return operations
@@ -150,11 +151,11 @@ class Recorder:
             self._leave(Kind.FAIL, operation)
 
     def _leave(self, kind: int, operation: Operation, flags: int = 0) -> None:
-        self._write_operation(kind, operation.flags | flags, operation.fields)
+        now = self._write_operation(kind, operation.flags | flags, operation.fields)
         if not operation.flags & Flag.SIDE_THREAD:
             self.moves += 1
-            if self._cpu_queue.contended:
-                self._cpu_queue.discount()
+            if now >= self._cpu_queue.due_at:
+                self._cpu_queue.discount(now)
             if self.device and not operation.flags & Flag.ON_DEVICE:
                 self.device.time_block(Kind.END)
 
@@ -205,8 +206,8 @@ class Recorder:
         elif unwaited:
             self._finish_in_scope(unwaited)
         was_waited = bool(unwaited) and not raised and unwaited[-1].work is None
-        if was_waited and self._cpu_queue.contended:
-            self._cpu_queue.discount()
+        if was_waited and (now := monotonic()) >= self._cpu_queue.due_at:
+            self._cpu_queue.discount(now)
         self._write(Kind.END, op=Span.SCOPE, size=was_waited)
 
     def _finish_in_scope(self, operations: list[Operation]) -> None:

@@ -75,13 +75,14 @@ class RingWriter:
         body = _pack_body(number, now, value, seq, size, channel, op, dtype, site, step, kind, flags)
         _pack_record(self._memory, _RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE, body, crc32(body))
 
-    def write_operation(self, kind: int, flags: int, fields: tuple[int, int, int, int, int, int]) -> None:
-        """`write`, spelled out for the records that every collective makes."""
+    def write_operation(self, kind: int, flags: int, fields: tuple[int, int, int, int, int, int]) -> float:
+        """`write`, spelled out for the records that every collective makes. Returns the record's time."""
         channel, seq, op, size, dtype, site = fields
         now = monotonic()
         self.written = number = next(self._numbers)
         body = _pack_body(number, now, 0.0, seq, size, channel, op, dtype, site, self.step, kind, flags)
         _pack_record(self._memory, _RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE, body, crc32(body))
+        return now
 
     def pulse(self, pulse: ring.Pulse) -> None:
         self._put(ring.PULSE_OFFSET, ring.PULSE.pack(*pulse))
