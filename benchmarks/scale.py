@@ -27,12 +27,12 @@ from stallwatch.sockets import allow_many_files
 
 from .harness import STALLWATCH, Figure, clean_environment, publish
 from .scale_feed import Exporter
-from .scale_job import GPUS, STAGES, Job, Node
+from .scale_job import GPUS, SLOWNESS, STAGES, Job, Node
 from .scale_traffic import real_traffic
 
 _WARM_SECONDS = 260.0  # a detector keeps 256 steps
 _SCRAPE_SECONDS = 15.0
-_HANG_PATIENCE_SECONDS = 60.0
+_PATIENCE_SECONDS = 90.0
 _AFTER_HANG_SECONDS = 16.0  # its evidence is stored and drawn in that time, which needs memory too
 _MOST_KILOBYTES = 20
 _MOST_LAG = 1.05
@@ -51,6 +51,7 @@ class Result:
     node_bytes_per_second: float
     slowest_scrape_seconds: float
     feed_cores: float
+    straggler_seconds: float | None = None
 
 
 @contextlib.contextmanager
@@ -71,8 +72,8 @@ def detector(token: str) -> Iterator[tuple[psutil.Process, int]]:
 
 
 class Trial:
-    def __init__(self, ranks: int, process: psutil.Process, port: int, token: str) -> None:
-        self._job, self._process = Job(ranks), process
+    def __init__(self, ranks: int, process: psutil.Process, port: int, token: str, with_straggler: bool) -> None:
+        self._job, self._process, self._with_straggler = Job(ranks), process, with_straggler
         nodes = [Node(self._job, number) for number in range(ranks // GPUS)]
         self._exporters = [Exporter(node, port, tokens.mint(token, "node", node.name)) for node in nodes]
         headers = {"Authorization": f"Bearer {tokens.mint(token, 'viewer', 'benchmark')}"}
@@ -80,6 +81,7 @@ class Trial:
             base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False
         )
         self._scrapes: list[float] = []
+        self._named: set[str] = set()
         self._began_at = time.monotonic()
 
     async def run(self, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
@@ -104,9 +106,10 @@ class Trial:
         await asyncio.sleep(seconds)
         elapsed, cpu, feed_cpu, batches, sent = (b - a for a, b in zip(before, self._totals(), strict=True))
         unseen_ranks = await self._unseen_ranks()
+        straggler_seconds = await self._slow_down(after_hang_seconds) if self._with_straggler else None
         hung_at, hung_cpu = self._totals()[:2]
         self._job.hung_at = hung_at - self._began_at
-        hang_seconds = await self._named_at(hung_at + _HANG_PATIENCE_SECONDS) - hung_at
+        hang_seconds = await self._named_at(("hang", "user_code"), hung_at + _PATIENCE_SECONDS) - hung_at
         await asyncio.sleep(after_hang_seconds)
         ended_at, ended_cpu = self._totals()[:2]
         await self._check_for_errors()
@@ -122,7 +125,16 @@ class Trial:
             node_bytes_per_second=sent / elapsed / len(self._exporters),
             slowest_scrape_seconds=max(self._scrapes),
             feed_cores=feed_cpu / elapsed,
+            straggler_seconds=straggler_seconds,
         )
+
+    async def _slow_down(self, after_seconds: float) -> float:
+        """Returns how long the straggler took to name."""
+        slowed_at = time.monotonic()
+        self._job.slow_from = slowed_at - self._began_at
+        seconds = await self._named_at(("straggler", "unknown"), slowed_at + _PATIENCE_SECONDS) - slowed_at
+        await asyncio.sleep(after_seconds)
+        return seconds
 
     def _totals(self) -> tuple[float, float, float, int, int]:
         batches, sent = sum(e.batches for e in self._exporters), sum(e.sent_bytes for e in self._exporters)
@@ -152,22 +164,29 @@ class Trial:
         if not errors or any(map(float, errors)):
             raise RuntimeError(f"the detector counts errors of its own: {errors}")
 
-    async def _named_at(self, deadline: float) -> float:
-        """When the API first shows the hang, with its culprit and nobody else; infinity if it never does."""
+    async def _named_at(self, verdict: tuple[str, str], deadline: float) -> float:
+        """When the API first shows that kind and cause, with its culprit and nobody else; infinity if it never does."""
         while time.monotonic() < deadline:
             for incident in (await self._get("/api/v1/incidents")).json()["incidents"]:
+                if incident["id"] in self._named:
+                    continue
                 named = (incident["kind"], incident["cause"], [culprit["rank"] for culprit in incident["culprits"]])
-                if named != ("hang", "user_code", [self._job.culprit]):
+                if named != (*verdict, [self._job.culprit]):
                     raise RuntimeError(f"a wrong verdict: {incident['summary']}")
+                self._named.add(incident["id"])
                 return time.monotonic()
             await asyncio.sleep(0.1)
         return float("inf")
 
 
-def measured(ranks: int, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
+def measured(
+    ranks: int, warm_seconds: float, seconds: float, after_hang_seconds: float, with_straggler: bool = False
+) -> Result:
     token = secrets.token_hex(32)
     with detector(token) as (process, port):
-        return uvloop.run(Trial(ranks, process, port, token).run(warm_seconds, seconds, after_hang_seconds))
+        return uvloop.run(
+            Trial(ranks, process, port, token, with_straggler).run(warm_seconds, seconds, after_hang_seconds)
+        )
 
 
 def figures_of(result: Result) -> Iterator[Figure]:
@@ -175,6 +194,8 @@ def figures_of(result: Result) -> Iterator[Figure]:
     yield Figure("  not seen at the end of that", "ranks", [result.unseen_ranks], 0)
     yield Figure("  its peak memory", "GB", [result.memory_bytes / 1e9], 2)
     yield Figure("  a quiet culprit named", "s", [result.hang_seconds], 15)
+    if result.straggler_seconds is not None:
+        yield Figure(f"  a rank {SLOWNESS:.0%} slower named", "s", [result.straggler_seconds], None)
     yield Figure("  while the job hangs", "cores", [result.hung_cores], None)
     yield Figure("  slowest scrape", "s", [result.slowest_scrape_seconds], None)
     # One process can hardly pass one core. A detector that needs more shows it by answering late.
@@ -190,18 +211,19 @@ def main() -> None:
     parser.add_argument("--warm-seconds", type=float, default=_WARM_SECONDS)
     parser.add_argument("--seconds", type=float, default=60, help="over which CPU and traffic are measured")
     parser.add_argument("--skip", choices=["tenth", "real-node"], action="append", default=[])
+    parser.add_argument("--straggler", action="store_true", help="the culprit is slow before it hangs")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.ranks < 2 * _PIPELINE or options.ranks % _PIPELINE:
         parser.error(f"--ranks must be a multiple of {_PIPELINE}, and at least {2 * _PIPELINE}")
     allow_many_files()
     times = (options.warm_seconds, options.seconds, _AFTER_HANG_SECONDS)
-    large = measured(options.ranks, *times)
+    large = measured(options.ranks, *times, options.straggler)
 
     def figures() -> Iterator[Figure]:
         yield from figures_of(large)
         if "tenth" not in options.skip and (tenth := options.ranks // 10 // _PIPELINE * _PIPELINE) > _PIPELINE:
-            small = measured(tenth, *times)
+            small = measured(tenth, *times, options.straggler)
             yield from figures_of(small)
             title = f"{large.ranks / small.ranks:.1f} times the ranks"
             yield Figure(f"{title}: CPU", "times", [large.cores / small.cores], 12)

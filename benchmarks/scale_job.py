@@ -37,6 +37,7 @@ from stallwatch.ring import WORLD_TITLE, Lane, StepSource
 GPUS: Final = 8
 STAGES: Final = 8
 STEP_SECONDS: Final = 1.0
+SLOWNESS: Final = 0.3
 
 _PORTS = 9
 _MICROBATCHES = 16
@@ -80,6 +81,7 @@ class Job:
 
     world_size: int
     hung_at: float = float("inf")
+    slow_from: float = float("inf")  # then the culprit's own time grows, within the time that it used to wait
 
     @property
     def culprit(self) -> int:
@@ -167,6 +169,8 @@ class _Rank:
             for channel, name, size, members, times, ends_at, took in self._shapes
         ]
         own = 0.6 * STEP_SECONDS * (1 + _NOISE * noise)
+        if number * STEP_SECONDS > self._job.slow_from and self._rank == self._job.culprit:
+            own *= 1 + SLOWNESS
         usage = (0.002 * jitter, 0.0, 3e-4 * jitter, 2e-4 * jitter, 0.0, 0.15 * jitter)
         return StepSummary(
             number, StepSource.OPTIMIZER, seconds, seconds - own, *usage, 8192, _MICROBATCHES, True, transfers

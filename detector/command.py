@@ -31,8 +31,6 @@ from .service import Service
 from .store import Database, location_of, presence
 from .store.lease import NoLease, lease_on
 
-_YOUNG_OBJECTS = 10_000  # at Python's 700, one look at a large job sets off collections of the whole heap
-
 
 def detector(
     *,
@@ -127,7 +125,6 @@ def _serve_a_site(settings: Settings) -> None:
     if token is None and is_loopback(host) and settings.mode == "auto" and settings.backend != "local":
         say("warning: with no STALLWATCH_TOKEN, any user of this machine can report a fault that gets a node evicted")
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
     serve(_endpoints(duty, gate, settings), gate, listener, None, settings if has_tls else None, duty.running)
 
 

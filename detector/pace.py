@@ -18,6 +18,8 @@ _BATCHES_PER_SECOND = 512
 _LOOKED_PER_SECOND = 12_000  # ranks
 _SEARCHED_PER_SECOND = 1280  # ranks
 _RANKS_PER_JOB = 64  # what a job costs whatever its size
+_YOUNG_OBJECTS = 10_000
+_YOUNG_OBJECTS_PER_RANK = 48
 
 
 def batch_seconds(exporters: int) -> float:
@@ -34,6 +36,11 @@ def with_patience(limits: Thresholds, batch_seconds: float) -> Thresholds:
 def look_seconds(jobs: Iterable[JobState]) -> float:
     """The pause between two looks for hangs, crashes and faults."""
     return min(max(sum(map(_weight, jobs)) / _LOOKED_PER_SECOND, LOOK_SECONDS), SLOWEST_LOOK_SECONDS)
+
+
+def young_objects(jobs: Iterable[JobState]) -> int:
+    """The garbage collector's threshold: more than one look makes. At less, its passes cost much and free nothing."""
+    return _YOUNG_OBJECTS + _YOUNG_OBJECTS_PER_RANK * sum(len(job.ranks) for job in jobs)
 
 
 class SearchBudget:

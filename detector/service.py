@@ -1,6 +1,7 @@
 """Runs the engine on a clock, and lets the store, remediation and the notifier follow what it finds."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -95,6 +96,7 @@ class Service:
 
     async def judge_forever(self) -> None:
         while True:
+            gc.set_threshold(pace.young_objects(attempt.job for attempt in self.engine.fleet.attempts))
             try:
                 self._judge()
                 self._problems.pop("analysis", None)

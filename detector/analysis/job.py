@@ -23,7 +23,6 @@ _MAX_SURVIVED = 1024
 _MAX_CHANNELS = 1024
 _MAX_LISTED = 4
 _TIMED_STEPS = 15
-_NEVER = float("-inf")
 
 _pack, _decode_samples = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(dict[Text, Count]).decode
 
@@ -46,6 +45,11 @@ class Hindsight:
 
 
 class RankView:
+    __slots__ = (
+        *("activity", "ending", "frontier", "rank", "report", "seen_at", "advanced_at", "exporter", "in_phase_at"),
+        *("_samples", "elements", "from_files", "group_titles", "is_numbered", "last_step", "stacks", "stacks_at"),
+    )
+
     def __init__(self, report: RankReport, seen_at: float, hindsight: Hindsight | None = None) -> None:
         self.report = report
         # Copies of what every look reads, since in a large job each step to another object misses the cache.
@@ -79,6 +83,14 @@ class RankView:
     @property
     def gone_at(self) -> float | None:
         return self.seen_at - self.ending.gone_age if self.ending and self.ending.gone_age is not None else None
+
+    def note_advances(self, reached: dict[str, int], seen_at: float) -> None:
+        advanced_at, earlier = self.advanced_at, self.frontier.reached
+        for channel, count in reached.items():
+            if earlier.get(channel) != count:
+                advanced_at[channel] = seen_at
+        if len(advanced_at) > len(reached):
+            self.advanced_at = {channel: time for channel, time in advanced_at.items() if channel in reached}
 
     @property
     def samples(self) -> list[tuple[float, dict[str, int]]]:
@@ -124,11 +136,7 @@ class JobState:
             if before.quiet_seconds > _NOTABLE_PAUSE_SECONDS:
                 self._note_recovery(before, activity)
             view.activity = activity
-        if (earlier := view.frontier.reached) != report.frontier.reached:
-            view.advanced_at = {
-                channel: view.advanced_at.get(channel, _NEVER) if earlier.get(channel) == count else seen_at
-                for channel, count in report.frontier.reached.items()
-            }
+        view.note_advances(report.frontier.reached, seen_at)
         # Freeing its bulk now, while that is in the processor's cache, costs a fraction of what it would later.
         view.report, view.seen_at = replace(report, steps=[], runs=[], samples={}, packed_samples=b""), seen_at
         view.frontier, view.ending = report.frontier, report.ending

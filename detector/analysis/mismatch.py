@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from operator import attrgetter
 
 from stallwatch import wording
 from stallwatch.messages import Group, Operation
@@ -13,6 +14,8 @@ from .wait_graph import WaitGraph
 _MAY_BE_UNEVEN = ("all_to_all", "all_to_all_single", "all_gather", "reduce_scatter")
 
 _Calls = dict[int, Operation]
+
+_form = attrgetter("name", "dtype", "size")  # calls of one form have one signature, and this is quicker to compare
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,18 @@ def find_mismatch(graph: WaitGraph) -> Mismatch | None:
     unfinished = {(c.seq, c.group) for rank in graph.meetings_of for c in known[rank] if c.state != "finished"}
     seqs = {seq for seq, _ in unfinished}
     for rank, own in known.items():
-        for call in [call for call in own if call.seq in seqs and (call.seq, call.group) in unfinished]:
-            if call.group in groups and (call.lane == Lane.COLLECTIVES or call.peer is not None):
-                positions[call.seq, call.group, _pair(rank, call)][rank] = call
-    for (_, group, pair), calls in sorted(positions.items(), key=lambda item: item[0][0]):
+        for call in own:
+            if call.seq in seqs and (call.seq, call.group) in unfinished and call.group in groups:
+                if call.lane == Lane.COLLECTIVES:
+                    positions[call.seq, call.group, None][rank] = call
+                elif (peer := call.peer) is not None:
+                    pair = (rank, peer) if call.lane.startswith(Lane.SEND) else (peer, rank)
+                    positions[call.seq, call.group, pair][rank] = call
+    varied = [item for item in positions.items() if len(set(map(_form, item[1].values()))) > 1]
+    for (_, group, ends), calls in sorted(varied, key=lambda item: item[0][0]):
         is_awaited = any(rank in graph.meetings_of and call.state != "finished" for rank, call in calls.items())
         # Tags let sends and receives match out of order, so two sizes differ for sure only if both sides wait.
-        if is_awaited and (pair is None or all(_waits_in(graph, rank, call) for rank, call in calls.items())):
+        if is_awaited and (ends is None or all(_waits_in(graph, rank, call) for rank, call in calls.items())):
             sides: defaultdict[tuple[object, ...], _Calls] = defaultdict(dict)
             for rank, call in sorted(calls.items()):
                 sides[_signature(call)][rank] = call
@@ -88,12 +96,6 @@ def _waits_in(graph: WaitGraph, rank: int, call: Operation) -> bool:
     return call.state == "finished" or bool(
         wait and any((op.channel, op.seq) == (call.channel, call.seq) for op in wait.operations)
     )
-
-
-def _pair(rank: int, call: Operation) -> tuple[int, int] | None:
-    if call.peer is None:
-        return None
-    return (rank, call.peer) if call.lane.startswith(Lane.SEND) else (call.peer, rank)
 
 
 def _signature(call: Operation) -> tuple[object, ...]:

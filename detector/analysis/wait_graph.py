@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -16,11 +18,11 @@ from .job import RankView
 
 _CLEAR_MAJORITY = 4  # against one
 _CATCH_UP_SECONDS = 0.5
+_OF_ALL = (Lane.COLLECTIVES, Lane.MAKE, Lane.DESTROY)  # the other lanes are of pairs
 
 
-@dataclass(frozen=True)
-class Standing:
-    """A rank at the moment that is judged."""
+class Standing(Struct, frozen=True, gc=False):
+    """A rank at the moment that is judged. Each look at a stalled job makes one for every rank."""
 
     view: RankView
     reached: Mapping[str, int]
@@ -35,7 +37,7 @@ class Standing:
         )
 
 
-@dataclass
+@dataclass(slots=True)
 class Meeting:
     """One operation that ranks wait in."""
 
@@ -86,15 +88,16 @@ class WaitGraph:
         self.standings = standings
         self.meetings_of: defaultdict[int, list[Meeting]] = defaultdict(list)
         self.missed_by: defaultdict[int, list[Meeting]] = defaultdict(list)
-        meetings: dict[tuple[str, int, int], Meeting] = {}
+        self._frozen = {rank for rank, standing in standings.items() if standing.is_frozen}
+        meetings: dict[tuple[str, str, int, int], Meeting] = {}
         for rank, standing in standings.items():
             for operation in standing.wait.operations if standing.wait and not standing.is_frozen else ():
-                is_pairwise = operation.peer is not None or operation.lane == Lane.ANY_SOURCE
-                key = (operation.channel, operation.seq, rank if is_pairwise else -1)
-                if key not in meetings:
-                    meetings[key] = self._meeting(rank, operation, standing.view.frontier.groups[operation.group])
-                meetings[key].waiters.append(rank)
-                self.meetings_of[rank].append(meetings[key])
+                key = (operation.group, operation.lane, operation.seq, -1 if operation.lane in _OF_ALL else rank)
+                if (meeting := meetings.get(key)) is None:
+                    group = standing.view.frontier.groups[operation.group]
+                    meeting = meetings[key] = self._meeting(rank, operation, group)
+                meeting.waiters.append(rank)
+                self.meetings_of[rank].append(meeting)
         self.meetings = list(meetings.values())
         for meeting in self.meetings:
             for rank in meeting.absent:
@@ -178,11 +181,11 @@ class WaitGraph:
         others = [other for other in others if other != rank]
         if self.standings[rank].view.from_files and self._was_held(others, operation):
             return Meeting(operation, group, was_held=True)
-        absent = [other for other in others if not self._has_reached(other, channel, operation)]
+        peers, seq = self.standings, operation.seq
+        behind = [other for other in others if other not in peers or peers[other].reached.get(channel, 0) < seq]
+        absent = [other for other in behind if not self._takes_any_sender(other, operation)]
         frozen_inside = [
-            other
-            for other in others
-            if (peer := self.standings.get(other)) and peer.is_frozen and not peer.has_finished(channel, operation.seq)
+            other for other in self._frozen.intersection(others) if not peers[other].has_finished(channel, seq)
         ]
         return Meeting(operation, group, absent=sorted({*absent, *frozen_inside}))
 
@@ -190,15 +193,13 @@ class WaitGraph:
         peers = (self.standings[other] for other in others if other in self.standings)
         return needs_everyone(operation.name) and any(s.has_finished(operation.channel, operation.seq) for s in peers)
 
-    def _has_reached(self, rank: int, channel: str, operation: Operation) -> bool:
-        standing = self.standings.get(rank)
-        if standing is None:
+    def _takes_any_sender(self, rank: int, operation: Operation) -> bool:
+        if rank not in self.standings or not operation.lane.startswith(Lane.SEND):
             return False
-        takes_any = operation.lane.startswith(Lane.SEND) and any(
+        return any(
             op.lane == Lane.ANY_SOURCE and op.group == operation.group and op.state == "pending"
-            for op in standing.view.frontier.recent
+            for op in self.standings[rank].view.frontier.recent
         )
-        return takes_any or standing.reached.get(channel, 0) >= operation.seq
 
     def _possible_senders(self, rank: int, operation: Operation, group: Group) -> list[int]:
         others = [other for other in group.members if other != rank]

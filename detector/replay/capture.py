@@ -77,11 +77,11 @@ def _sampled_ranks(job: JobState, culprits: frozenset[int]) -> set[int]:
 def _rank(view: RankView, job: JobState, with_steps: bool, with_samples: bool) -> RankRecord:
     calls = job.history.calls.get(view.rank) if with_steps else None
     return RankRecord(
-        replace(view.report, steps=[], samples={}, stacks=[]),
+        replace(view.report, stacks=[]) if view.report.stacks else view.report,
         view.seen_at,
         None if view.activity is view.report.activity else view.activity,
         _finite(view.in_phase_at),
-        {channel: at for channel, at in view.advanced_at.items() if math.isfinite(at)},
+        dict(view.advanced_at),
         view.stacks,
         view.samples if with_samples else [],
         view.last_step,

@@ -1,23 +1,51 @@
 """Reads and writes the raw evidence of each incident's verdict."""
 
+import io
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 import sqlalchemy as sa
 
 from stallwatch.errors import StallwatchError
 
-from ..replay.snapshot import Snapshot
+from ..replay.snapshot import JobRecord, Snapshot, StepsRecord
 from .database import Database
 from .schema import evidence
 
 NO_EVIDENCE = b"null"
 
+_ITEMS_PER_PIECE = 1024
+
 
 def packed(snapshots: Mapping[str, Snapshot]) -> dict[str, bytes]:
     """Apart from writing, since a large job's takes a while and the database must not wait for that."""
-    return {name: zlib.compress(msgspec.json.encode(snapshot), 1) for name, snapshot in snapshots.items()}
+    return {name: _compressed(_json_pieces(snapshot)) for name, snapshot in snapshots.items()}
+
+
+def _compressed(pieces: Iterable[bytes]) -> bytes:
+    packer, body = zlib.compressobj(1), io.BytesIO()
+    for piece in pieces:
+        body.write(packer.compress(piece))
+    body.write(packer.flush())
+    return body.getvalue()
+
+
+def _json_pieces(value: object) -> Iterator[bytes]:
+    """A large job's JSON has hundreds of megabytes, and to make it at once would keep the detector's thread waiting."""
+    if isinstance(value, Snapshot | JobRecord | StepsRecord):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict) and value:
+        for place, (key, item) in enumerate(value.items()):
+            yield (b"," if place else b"{") + msgspec.json.encode(str(key)) + b":"
+            yield from _json_pieces(item)
+        yield b"}"
+    elif isinstance(value, list) and value:
+        for start in range(0, len(value), _ITEMS_PER_PIECE):
+            yield (b"," if start else b"[") + msgspec.json.encode(value[start : start + _ITEMS_PER_PIECE])[1:-1]
+        yield b"]"
+    else:
+        yield msgspec.json.encode(value)
 
 
 class EvidenceStore:
