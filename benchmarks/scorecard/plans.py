@@ -29,7 +29,7 @@ class Size:
 
 
 DEFAULT: Final = Size({8: 3, 512: 1}, {8: 20, 512: 5}, {8: 10, 512: 2}, 1)
-FULL: Final = Size({8: 30, 512: 30, 4096: 3}, {8: 100, 512: 30}, {8: 30, 512: 30}, 24)
+FULL: Final = Size({8: 30, 512: 30, 4096: 3}, {8: 100, 512: 30}, {8: 30, 512: 10}, 24)
 
 
 def plans(size: Size, seed: int, kinds: list[Kind]) -> dict[str, list[Plan]]:

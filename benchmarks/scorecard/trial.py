@@ -9,6 +9,7 @@ from benchmarks.simulator.job import Job
 from benchmarks.simulator.layout import layouts
 from benchmarks.simulator.truth import Kind, Truth
 from stallwatch.detector.engine import Engine
+from stallwatch.detector.exhibits import Curator
 from stallwatch.incident import EVICTIONS, Incident
 from stallwatch.settings import Settings
 
@@ -53,6 +54,16 @@ class Outcome:
     alarms: dict[str, dict[str, list[Verdict]]] = field(default_factory=dict)
 
 
+class _NoPictures(Curator):
+    """They change no verdict, and nobody looks at them here."""
+
+    def trace(self, node: object) -> None:
+        pass
+
+    def review(self, case: object, scene: object, wall_clock: object) -> None:
+        pass
+
+
 def stage(plan: Plan, is_recorded: bool | None = None) -> tuple[Job, Truth, float]:
     """The job, what is to happen to it, and when."""
     kind = plan.kind
@@ -69,6 +80,7 @@ def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
     job, truth, onset = stage(plan, is_recorded)
     outcome = Outcome(plan.kind.name, plan.world, job.layout.per_node, plan.seed, truth, onset)
     engine, baselines = Engine(Settings.model_construct()), Baselines()  # the defaults, in any shell
+    engine.curator = _NoPictures()
     told = outcome.alarms[STALLWATCH] = {}
     while not _is_over(plan, job, outcome):
         for delay, batch in job.tick():

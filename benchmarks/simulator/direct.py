@@ -64,7 +64,7 @@ class Direct:
         issued, arrived, left = place
         program, done = step.programs[rank], step.load.number - 1
         counts = program.counts[arrived]
-        reached = {key: seq for key, axis, count in self._regular[rank] if (seq := done * count + counts[axis])}
+        reached = {key: seq for key, axis, count in self._regular[rank] if (seq := done * count + counts.get(axis, 0))}
         if not is_detailed:
             return Frontier(reached)
         unfinished, wait = list(program.started[left]), None

@@ -65,7 +65,7 @@ class Node:
         if self._is_hurried and now - self._looked_at < _CALM_LOOK_SECONDS:
             return self._devices
         health = self._health
-        for ago in (1.0, 0.0):  # a look a second, also where reports are rarer
+        for ago in (0.0,) if self._is_hurried else (1.0, 0.0):  # a look a second, also where reports are rarer
             if now - ago - self._looked_at > 0.99:
                 self._look(now - ago)
         nics = [[port.device] for port in self.ports]

@@ -18,6 +18,8 @@ from .history import StepHistory
 _SAMPLE_REPORTS = 240
 _SAMPLE_SECONDS = 120.0  # what that many reports span at the quickest pace
 _LEAST_SAMPLE_REPORTS = 40
+_MANY_RANKS = 4096
+_SAMPLE_REPORTS_OF_MANY = 16  # each costs a job of 16,384 ranks 6 MB
 _NOTABLE_PAUSE_SECONDS = 2.0
 _MAX_SURVIVED = 1024
 _MAX_CHANNELS = 1024
@@ -63,7 +65,8 @@ class RankView:
         self.exporter = ""
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
-        self._samples: deque[tuple[float, bytes]] = deque(maxlen=_SAMPLE_REPORTS)  # packed, to a fifth of their size
+        reports = _SAMPLE_REPORTS if report.identity.world_size <= _MANY_RANKS else _SAMPLE_REPORTS_OF_MANY
+        self._samples: deque[tuple[float, bytes]] = deque(maxlen=reports)  # packed, to a fifth of their size
         self.last_step: StepSummary | None = None  # only its length and its calls
         self.group_titles: dict[str, str] = {}
         self.elements: Counter[str] = Counter()  # by channel; kept only for the rank that reports its node's network

@@ -51,7 +51,8 @@ def _changes(
 ) -> dict[int, _Change]:
     """The columns of `series` that have risen above their level in `past`."""
     typical = np.nanmedian if block == 1 else np.nanmean
-    guess = typical(past[:_FIRST_GUESS_STEPS], axis=0)
+    first = past[:_FIRST_GUESS_STEPS]
+    guess = statistics.row_medians(first.T) if block == 1 else np.nanmean(first, axis=0)
     log_ratios = np.log(statistics.block_means(series, block) / guess)
     changes = {}
     for run in statistics.slow_runs(log_ratios, _MARGINS, limits, max(limits.slow_steps // block, 4)):
