@@ -121,9 +121,7 @@ def test_buffer_is_bounded_and_keeps_the_newest():
     assert (delivered, sender.dropped) == (list(range(40, 50)), 40)
 
 
-@pytest.mark.parametrize("is_hung", [False, True])
-@pytest.mark.thorough(but=("True",))
-def test_silent_exporter_is_a_blind_spot_and_never_a_guilty_rank(bench, is_hung):
+def job_on_two_nodes(bench):
     detector = bench.detector()
     exporters = []
     for rank in range(2):
@@ -131,6 +129,24 @@ def test_silent_exporter_is_a_blind_spot_and_never_a_guilty_rank(bench, is_hung)
         exporters.append(start_exporter(bench, detector.url, f"node-{rank}", bench.rings / str(rank)))
     bench.start(*bench.job("hangs.py", "one_rank_per_node", ranks=2, steps=5000))
     wait_for(lambda: [job for job in get(detector, "status")["jobs"] if job["step"] > 5], "training")
+    return detector, exporters
+
+
+@pytest.mark.thorough
+def test_node_that_freezes_whole_is_named_with_no_rank_and_no_action(bench):
+    detector, exporters = job_on_two_nodes(bench)
+    exporters[1].popen.send_signal(signal.SIGSTOP)
+    (bench.folder / "hang-now").touch()
+    incident = wait_for_page(detector)
+    assert (incident["cause"], incident["action"]) == ("unknown", "none")
+    assert [(culprit["rank"], culprit["node"]) for culprit in incident["culprits"]] == [(None, "node-1")]
+    assert "exporter of node-1" in incident["blind_spots"][0]
+
+
+@pytest.mark.parametrize("is_hung", [False, True])
+@pytest.mark.thorough(but=("True",))
+def test_silent_exporter_is_a_blind_spot_and_never_a_guilty_rank(bench, is_hung):
+    detector, exporters = job_on_two_nodes(bench)
     exporters[1].popen.send_signal(signal.SIGSTOP)
     wait_for(
         lambda: "exporter of node-1" in bench.stallwatch("incidents", "--detector", detector.url).err, "a blind spot"

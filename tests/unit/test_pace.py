@@ -1,5 +1,7 @@
 """A detector with many nodes asks for fewer and shorter batches, and comes to the same verdicts."""
 
+import zlib
+
 import msgspec
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ from stallwatch.abridging import abridged
 from stallwatch.detector.analysis import find_stop, investigation
 from stallwatch.detector.engine import Engine
 from stallwatch.detector.pace import SearchBudget
+from stallwatch.detector.replay.snapshot import Snapshot
+from stallwatch.detector.store import packed
 from stallwatch.devices.status import Devices, Fault, Grade, Symptom
 from stallwatch.exporters.cadence import Cadence
 from stallwatch.messages import Batch, Ending, Operation, RankReport, Saver, Transfer
@@ -158,6 +162,20 @@ def test_hang_of_a_job_in_three_dimensions_is_named_at_the_slowest_pace():
     (incident,) = engine.incidents()
     assert (incident.cause, [culprit.rank for culprit in incident.culprits]) == ("user_code", [job.culprit])
     assert not engine.errors
+
+
+def test_evidence_of_a_job_too_large_to_pack_at_once_is_stored_whole():
+    engine, job = Engine(Settings()), Job(2112, hung_at=1.0)
+    nodes = [Node(job, number) for number in range(job.world_size // GPUS)]
+    for now in (0.5, 12.0):
+        for node in nodes:
+            engine.take(sent(node.batch(now, is_paced=True)), 0.0, now)
+        engine.judge(now)
+    (snapshot,), (body,) = engine.unsaved_snapshots.values(), packed(engine.unsaved_snapshots).values()
+    stored, whole = (
+        msgspec.json.decode(text, type=Snapshot) for text in (zlib.decompress(body), msgspec.json.encode(snapshot))
+    )
+    assert (len(stored.subject.ranks), stored == whole) == (2112, True)
 
 
 FAULTY = Devices(faults=[Fault(Symptom("ecc", Grade.FATAL, "has an error"), 0.0)])
