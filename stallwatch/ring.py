@@ -46,6 +46,8 @@ PROGRESS: Final = struct.Struct("<Q")  # steps done, as the job's checkpoints co
 LOSS: Final = struct.Struct("<d")
 STACKS_HEAD: Final = struct.Struct("<dI")  # time, length of the JSON that follows
 RECORD_BODY: Final = struct.Struct("<QddQQIHHIIBB2x")
+OPERATION_FIELDS: Final = struct.Struct("<8xQQIHHI")  # from `value` to `site`, which an operation's records share
+OPERATION_BODY: Final = struct.Struct(f"<Qd{OPERATION_FIELDS.size}sIBB2x")  # RECORD_BODY, given those packed
 RECORD: Final = struct.Struct(RECORD_BODY.format + "4x")
 
 ORDER_OFFSET: Final = 32

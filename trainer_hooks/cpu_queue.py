@@ -1,19 +1,17 @@
 """How long the training thread waited for a CPU, so that a busy machine is not taken for a slow rank."""
 
-import math
 import os
 from time import monotonic
 
 _CONTENDED_SHARE = 0.01
 _MIN_STEP_SECONDS = 0.001  # under this, reading the counter would itself show in the step
-_MIN_READ_GAP_SECONDS = 0.0001  # a read takes 2 µs, and a thread cannot have queued for longer than has passed
 
 
 class CpuQueue:
     """Make it on the training thread."""
 
     def __init__(self) -> None:
-        self.due_at = math.inf  # before then, `mark` and `discount` are not worth their system call
+        self.contended = False  # only then is the counter read around each wait
         self._descriptor: int | None
         try:
             self._descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
@@ -23,28 +21,26 @@ class CpuQueue:
         self._step_time = monotonic()
         self._while_blocked = 0.0
 
-    def mark(self, now: float) -> None:
+    def mark(self) -> None:
         self._at_mark = self._read()
-        self.due_at = now + _MIN_READ_GAP_SECONDS
 
-    def discount(self, now: float) -> None:
+    def discount(self) -> None:
         """Since the last mark the thread was waiting for peers anyway."""
-        before = self._at_mark
-        self.mark(now)
-        self._while_blocked += self._at_mark - before
+        now = self._read()
+        self._while_blocked += now - self._at_mark
+        self._at_mark = now
 
     def end_step(self) -> tuple[float, float]:
         """Seconds queued in this step: all of them, and those outside waits."""
         now = monotonic()
         step_seconds = now - self._step_time
         if step_seconds < _MIN_STEP_SECONDS:
-            self.due_at = math.inf
+            self.contended = False
             return 0.0, 0.0
         counter = self._read()
         queued = max(0.0, counter - self._at_step)
         own = max(0.0, queued - self._while_blocked)
-        is_contended = queued > _CONTENDED_SHARE * step_seconds  # only then is the counter read around waits
-        self.due_at = now + _MIN_READ_GAP_SECONDS if is_contended else math.inf
+        self.contended = queued > _CONTENDED_SHARE * step_seconds
         self._at_step = self._at_mark = counter
         self._step_time, self._while_blocked = now, 0.0
         return queued, own

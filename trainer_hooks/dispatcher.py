@@ -10,23 +10,9 @@ from stallwatch.ring import Lane
 
 from .guard import tell
 from .operations import Operation
+from .operators import Operator
 from .patching import hide_from_compiler
 from .recorder import Recorder
-
-_NAMES = {
-    "allreduce_": "all_reduce",
-    "allreduce_coalesced_": "all_reduce_coalesced",
-    "allgather_": "all_gather",
-    "_allgather_base_": "all_gather_into_tensor",
-    "allgather_coalesced_": "all_gather_coalesced",
-    "allgather_into_tensor_coalesced_": "all_gather_into_tensor_coalesced",
-    "_reduce_scatter_base_": "reduce_scatter_tensor",
-    "alltoall_": "all_to_all",
-    "alltoall_base_": "all_to_all_single",
-    "recv_any_source_": "recv",
-}
-_PEER_ARGUMENTS = {"dst": Lane.SEND, "src": Lane.RECEIVE}
-_SET_UP_OPERATIONS = ("broadcast", "scatter")  # these repeat while a model is loaded, so they mark no steps
 
 _unbox_group, _unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
 _key_of: Callable[[Any], Any] = getattr(torch._C.DispatchKeySet, "raw_repr", repr)
@@ -34,50 +20,35 @@ _key_of: Callable[[Any], Any] = getattr(torch._C.DispatchKeySet, "raw_repr", rep
 _libraries: list[Any] = []  # the kernels last as long as these do
 
 
-class _Operator:
+class _Reader:
     """Reads one operator's arguments. Their places come from its schema, which varies with the version."""
 
     def __init__(self, name: str, arguments: list[str]) -> None:
-        self.name = _NAMES.get(name, name.strip("_"))
+        self._operator = Operator(name)
         self._group_at = arguments.index("process_group")
-        # The tensors whose size all members share: the input of a gather, otherwise the first argument.
-        self._tensors_at = 1 if "gather" in name else 0
-        self._has_payload = "barrier" not in name
         self._async_at = next((arguments.index(flag) for flag in ("async_op", "asyncOp") if flag in arguments), None)
-        self._peer = next(
-            ((arguments.index(key), lane) for key, lane in _PEER_ARGUMENTS.items() if key in arguments), None
-        )
-        self._lane = Lane.ANY_SOURCE if name == "recv_any_source_" else Lane.COLLECTIVES
-        self._is_collective = self._peer is None and self._lane == Lane.COLLECTIVES
-        self._in_loop = self.name not in _SET_UP_OPERATIONS
-        self._recorder: Recorder | None = None
-        self._op_id = 0
-        self._dtype_ids: dict[torch.dtype, int] = {}
+        self._peer_at = next((arguments.index(peer) for peer in ("dst", "src") if peer in arguments), None)
+        self._is_collective = self._operator.lane == Lane.COLLECTIVES
+        self._is_from_any_source = self._operator.lane == Lane.ANY_SOURCE
 
     def issue(self, recorder: Recorder, args: tuple[Any, ...]) -> Operation | None:
-        if recorder is not self._recorder:
-            self._meet(recorder)
-        group = recorder.groups.of(_unbox_group(args[self._group_at]))
-        if group is None:
-            return None
-        first = tensors = args[self._tensors_at]
+        operator = self._operator
+        first = tensors = args[operator.tensors_at]
         if type(tensors) is list:
             if not tensors:
                 return None
             first = tensors[0]
-        if self._peer:
-            channel = group.peer_channel(self._peer[1], args[self._peer[0]])
-            if channel is None:
-                return None
-        else:
-            channel = group.channels.get(self._lane) or group.channel(self._lane)
-        size = dtype = 0
-        if self._has_payload:
+        process_group = _unbox_group(args[self._group_at])
+        ids = operator.ids(recorder, process_group, first, None if self._peer_at is None else args[self._peer_at])
+        if ids is None:
+            return None
+        channel, op, dtype = ids
+        size = 0
+        if operator.has_payload:
             size = first.numel() if first is tensors or len(tensors) == 1 else sum(map(torch.Tensor.numel, tensors))
-            dtype = self._dtype_ids.get(first.dtype) or self._name_dtype(recorder, first.dtype)
-        operation = recorder.issue(channel, self._op_id, size, dtype, first.is_cuda, self._in_loop)
-        if operation and self._lane is Lane.ANY_SOURCE:
-            operation.group = group
+        operation = recorder.issue(channel, op, size, dtype, first.is_cuda, operator.in_loop)
+        if self._is_from_any_source and operation:
+            operation.group = recorder.groups.of(process_group)
         return operation
 
     def returned(self, recorder: Recorder, operation: Operation, args: tuple[Any, ...], result: Any) -> None:
@@ -93,16 +64,6 @@ class _Operator:
             outputs = [item for item in candidates if type(item) is torch.Tensor and item.layout is torch.strided]
             recorder.returned(operation, work, False, outputs)
 
-    def _meet(self, recorder: Recorder) -> None:
-        self._op_id, self._dtype_ids, self._recorder = recorder.ring.text(self.name), {}, recorder
-        first, recorder.before_first_operation = recorder.before_first_operation, None
-        if first:
-            first()
-
-    def _name_dtype(self, recorder: Recorder, dtype: torch.dtype) -> int:
-        self._dtype_ids[dtype] = recorder.ring.text(str(dtype).removeprefix("torch."))
-        return self._dtype_ids[dtype]
-
 
 def install() -> None:
     c10d = torch.library.Library("c10d", "IMPL")
@@ -114,7 +75,7 @@ def install() -> None:
             overload = getattr(torch.ops.c10d, name).default
             arguments = [argument.name for argument in overload._schema.arguments]
             if "process_group" in arguments:
-                c10d.impl(name, _kernel(overload, _Operator(name, arguments)), "BackendSelect", with_keyset=True)
+                c10d.impl(name, _kernel(overload, _Reader(name, arguments)), "BackendSelect", with_keyset=True)
     wait_tensor = _wait_kernel(torch.ops._c10d_functional.wait_tensor.default)
     functional.impl("wait_tensor", wait_tensor, "BackendSelect", with_keyset=True)
 
@@ -138,8 +99,8 @@ _routes = _Routes()
 hide_from_compiler(_Routes.learn)
 
 
-def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
-    redispatch, issue, returned = overload._handle.redispatch_boxed, operator.issue, operator.returned
+def _kernel(overload: Any, reader: _Reader) -> Callable[..., Any]:
+    redispatch, issue, returned = overload._handle.redispatch_boxed, reader.issue, reader.returned
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         below, is_real = _routes.get(_key_of(keyset)) or _routes.learn(keyset)

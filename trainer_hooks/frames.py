@@ -42,41 +42,49 @@ def user_roots() -> list[str]:
     return ["<string>", "<stdin>", *([script] if script else [])]
 
 
+class _Memo(dict[Any, Any]):
+    def __init__(self, work_out: Callable[[Any], Any]) -> None:
+        self._work_out = work_out
+
+    def __missing__(self, key: Any) -> Any:
+        return self.setdefault(key, self._work_out(key))
+
+
 class Locator:
     def __init__(self, ring: RingWriter) -> None:
         self._ring = ring
         self._libraries = tuple(library_roots())
         self._users = tuple(user_roots())
-        self._is_users: dict[str, bool] = {}
-        self._sites: dict[tuple[str, int], int] = {}
+        self._sites = _Memo(self._sites_of)  # by file and then line; None for a library's file
 
     def is_users(self, file: str) -> bool:
-        verdict = self._is_users.get(file)
-        if verdict is None:
-            generated = "/torchinductor_" in file
-            verdict = file.startswith(self._users) or not (file.startswith(self._libraries) or generated)
-            self._is_users[file] = verdict
-        return verdict
+        return self._sites[file] is not None
 
-    def site(self, frame: FrameType | None) -> int:
-        """The id of the innermost line of the user's code on the calling thread's own stack; 0 if there is none."""
-        known = self._is_users
+    def site(self, skipped: int) -> int:
+        """The id of the innermost line of the user's code on the calling thread's own stack; 0 if there is none.
+
+        `skipped` frames, this one included, are known to be the hooks' own.
+        """
+        try:
+            frame: FrameType | None = sys._getframe(skipped)
+        except ValueError:
+            return 0  # as on autograd's thread for a GPU, where DDP calls from C++
+        sites = self._sites
         while frame is not None:
-            file = frame.f_code.co_filename
-            verdict = known.get(file)
-            if verdict or (verdict is None and self.is_users(file)):
-                key = (file, frame.f_lineno)
-                return self._sites.get(key) or self._new_site(key)
+            by_line: dict[int, int] | None = sites[frame.f_code.co_filename]
+            if by_line is not None:
+                return by_line[frame.f_lineno]
             frame = frame.f_back
         return 0
 
     def site_in(self, stack: "list[Place]") -> int:
-        key = next(((file, line) for file, line, _ in stack if self.is_users(file)), None)
-        return (self._sites.get(key) or self._new_site(key)) if key else 0
+        return next((self._sites[file][line] for file, line, _ in stack if self.is_users(file)), 0)
 
-    def _new_site(self, key: tuple[str, int]) -> int:
-        self._sites[key] = self._ring.text(_location(*key))
-        return self._sites[key]
+    def _sites_of(self, file: str) -> _Memo | None:
+        generated = "/torchinductor_" in file
+        if file.startswith(self._users) or not (file.startswith(self._libraries) or generated):
+            return _Memo(lambda line: self._ring.text(_location(file, line)))
+        return None
 
     def raised_at(self, traceback: TracebackType | None) -> str | None:
         location = None

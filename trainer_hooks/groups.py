@@ -46,6 +46,7 @@ class Groups:
         self.ring = ring
         self.channel_ids = itertools.count(1)
         self.by_name: dict[str, Group | None] = {}
+        self.routes: dict[Any, Any] = {}  # what `plain_calls` has worked out since the groups last changed
         self._uses: Counter[str] = Counter()
 
     def add(self, name: str, ranks: list[int], title: str, timeout_seconds: float | None) -> Group:
@@ -55,7 +56,16 @@ class Groups:
         key = hashlib.blake2s(f"{identity} {self._uses[identity]}".encode(), digest_size=5).hexdigest()
         self.ring.note(group={"key": key, "title": title[:100], "ranges": ranges, "timeout_seconds": timeout_seconds})
         group = self.by_name[name] = Group(self, key, ranks)
+        self.routes.clear()
         return group
+
+    def forget(self, name: str | None) -> None:
+        """None stands for all."""
+        if name is None:
+            self.by_name.clear()
+        else:
+            self.by_name.pop(name, None)
+        self.routes.clear()
 
     def of(self, process_group: Any) -> Group | None:
         try:

@@ -58,14 +58,14 @@ class Heartbeat:
             self._moves, self._idle_since, self._stack = recorder.moves, now, []
         if now - self._chores_at >= _CHORES_SECONDS:
             self._do_chores(recorder, now)
-        if recorder.ring.written - self._counts_written_at > recorder.ring.capacity // 4:
-            self._repeat_counts(recorder)
         if state.on_order and (order := recorder.ring.order()):
             state.on_order(order)
         stack = frames.thread_stacks(only=recorder.training_thread).get(recorder.training_thread, [])
         site = recorder.locator.site_in(stack)
         waits_for_child = now > self._idle_since and self._watch_stack(stack, now)
         recorder.ring.write(Kind.SAMPLE, site=site)
+        if recorder.ring.written - self._counts_written_at > recorder.ring.capacity // 4:
+            self._repeat_counts(recorder)
         recorder.ring.pulse(Pulse(now, self._moved_at, site, waits_for_child))
         if now - max(self._idle_since, self._stacks_at) >= _STACKS_SECONDS:
             self._stacks_at = now

@@ -33,6 +33,9 @@ from .ring_writer import RingWriter, remove_litter
 _INSIDE_RANK = "STALLWATCH_INSIDE_RANK"
 """Set while a rank has its groups. A helper that it starts, say for saving, is not a new attempt of the job."""
 
+_DIRECT_VERSIONS = r"2\.13\.\d+(\+.*)?"
+"""Those on which `tests/live/test_direct.py` has passed. In 2.14 the operators also run a group's own hooks."""
+
 _OPTIONAL_HOOKS: dict[str, Callable[[], None]] = {
     "backward passes": waits.install_backward,
     "DDP's own waits": waits.install_ddp,
@@ -101,6 +104,9 @@ def _hook() -> None:
         _Process.fallback = FlightRecorder()
         state.off = False
         _go_blind(f"only the Flight Recorder is read, so slowness, sends and receives are not seen ({error})")
+    else:
+        if re.fullmatch(_DIRECT_VERSIONS, str(torch.__version__)):
+            _go_direct()
     for subject, install_hook in _OPTIONAL_HOOKS.items():
         try:
             install_hook()
@@ -109,6 +115,20 @@ def _hook() -> None:
     imports.after_import("torch._dynamo.callback", lambda: tell(lambda recorder: pauses.keep_compile_callbacks()))
     if not version or version[1] != "2":
         guard.warn(f"torch {torch.__version__} is unknown to this Stallwatch, but the hooks passed their self-test")
+
+
+def _go_direct() -> None:
+    """Without this the kernels see the same calls, at a higher cost. So a failure needs no warning."""
+    try:
+        from . import direct
+    except Exception:
+        return
+    try:
+        direct.install()
+        self_test.run()
+    except Exception:
+        direct.uninstall()
+        state.off = False
 
 
 def _go_blind(spot: str) -> None:
@@ -264,11 +284,9 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(process_group, dist.ProcessGroup):
             return []
         operations = _issue(recorder, recorder.groups.of(process_group), Lane.DESTROY, ring.DESTROY_GROUP)
+        recorder.groups.forget(None if is_world else process_group.group_name)
         if is_world:
-            recorder.groups.by_name.clear()
             os.environ.pop(_INSIDE_RANK, None)
-        else:
-            recorder.groups.by_name.pop(process_group.group_name, None)
         return operations
 
     def destroy_process_group(group: Any = None) -> Any:

@@ -29,10 +29,29 @@ def hide_from_compiler(function: Function, with_callees: bool = False) -> Functi
     return function
 
 
+def out_of_sight(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a function and all that it calls. For a hook that cannot afford `tell`, and catches errors itself."""
+    if _CAN_HIDE_CALLEES:
+        return hide_from_compiler(function, with_callees=True)
+
+    def with_compiler_off(*args: Any) -> Any:
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    return hide_from_compiler(with_compiler_off)
+
+
 def hide_guard() -> None:
     hide_from_compiler(guard.tell, with_callees=True)
     if not _CAN_HIDE_CALLEES:
         guard.state.swap_compiler = _frames.set_eval_frame
+
+
+def is_native(method: Any) -> bool:
+    return not hasattr(method, "__code__")
 
 
 def wrap(owner: Any, name: str, make_wrapper: Callable[[Any], Callable[..., Any]]) -> None:

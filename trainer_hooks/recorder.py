@@ -1,6 +1,5 @@
 """Turns what the hooks observe into records."""
 
-import sys
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from time import monotonic
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stallwatch.ring import Flag, Kind, Lane, Span, StepSource, Usage
+from stallwatch.ring import OPERATION_FIELDS, Flag, Kind, Lane, Span, StepSource, Usage
 
 from .cpu_queue import CpuQueue
 from .device_timeline import DeviceTimeline
@@ -19,6 +18,15 @@ from .ring_writer import RingWriter
 from .steps import StepCounter
 
 _MAX_IN_SCOPE = 4096
+_HOOK_FRAMES = 4  # at least: `site`, `issue`, its caller, and a wrapper or `tell`
+_CATCH_UP_SECONDS = 0.00015
+_OVERDUE_SECONDS = 0.00005  # reading the CPU queue is a system call, and a thread that keeps writing is not queued
+
+# Those that every collective needs. Python looks up a global several times faster than a class's attribute.
+_ISSUE, _RETURN, _WAIT, _DONE = Kind.ISSUE, Kind.RETURN, Kind.WAIT, Kind.DONE
+_ON_DEVICE, _SIDE_THREAD, _BATCHED = Flag.ON_DEVICE, Flag.SIDE_THREAD, Flag.BATCHED
+_REPEAT = StepSource.REPEAT
+_pack_fields = OPERATION_FIELDS.pack
 
 
 class Recorder:
@@ -34,9 +42,10 @@ class Recorder:
         self.device: DeviceTimeline | None = None
         self.before_first_operation: Callable[[], None] | None = None
         self.on_first_device_operation: Callable[[], None] | None = None
-        self._write, self._write_operation = ring.write, ring.write_operation
+        self._write = ring.write
         self._make_timeline = make_timeline
         self._cpu_queue = CpuQueue()
+        self._due_at = 0.0
         self._scope_depth = 0
         self._in_scope: list[Operation] = []
         self._batches: dict[int, list[Operation]] = {}
@@ -56,108 +65,110 @@ class Recorder:
                 self._start_device()
             if self.device and self.device.is_capturing():
                 return None  # nothing runs now, and a replay passes no hook
-            flags = Flag.ON_DEVICE
+            flags = _ON_DEVICE
             channel.on_device = True
-        # Above the hooks' own frames. There is none on autograd's thread for a GPU, where DDP calls from C++.
-        site = self.locator.site(sys._getframe(3).f_back)
-        if get_ident() != self.training_thread and torch._C._current_graph_task_id() == -1:
-            flags |= Flag.SIDE_THREAD
+        site = self.locator.site(_HOOK_FRAMES)
+        operation = Operation()
+        operation.thread = thread = get_ident()
+        if thread != self.training_thread and torch._C._current_graph_task_id() == -1:
+            flags |= _SIDE_THREAD
         else:
             steps = self.steps
-            may_mark_step = steps.source <= StepSource.REPEAT and in_loop and not self._scope_depth
+            may_mark_step = steps.source <= _REPEAT and in_loop and not self._scope_depth
             if may_mark_step and steps.at_operation((site, channel.id, op)):
                 self._boundary()
             steps.operations += 1
-            self.moves += 1
         if self.outstanding.polled:
             self.poll(all_of_them=False)
         channel.seq = seq = channel.seq + 1
-        operation = Operation()
         operation.flags, operation.fields = flags, (channel.id, seq, op, size, dtype, site)
-        now = self._write_operation(Kind.ISSUE, flags, operation.fields)
-        if now >= self._cpu_queue.due_at and not flags & Flag.SIDE_THREAD:
-            self._cpu_queue.mark(now)
+        operation.packed = packed = _pack_fields(seq, size, channel.id, op, dtype, site)
+        operation.finished = operation.in_call = False
+        operation.has_handle = operation.group = None
+        if self.ring.write_operation(_ISSUE, flags, packed) >= self._due_at:
+            self._catch_up(flags, was_waiting=False)
         if self.device:
-            self._echo_start(Kind.ISSUE, [operation])
+            self._echo_start(_ISSUE, [operation])
         return operation
 
     def returned(self, operation: Operation, work: Any, is_sync: bool, outputs: Sequence[Any] | None) -> None:
         """`outputs` is None for a send or a receive: those are not polled, and posting one is never a wait."""
-        on_device = operation.flags & Flag.ON_DEVICE
-        batch = self._batches.get(get_ident()) if self._batches else None
-        if batch is not None and (on_device or work is None):
+        flags = operation.flags
+        on_device = flags & _ON_DEVICE
+        if self._batches and (on_device or work is None) and (batch := self._batches.get(get_ident())) is not None:
             batch.append(operation)
-            self._leave(Kind.RETURN, operation)
-            return
-        if work is None:
+        elif work is None:
             if self.device and on_device:
-                self.device.follow(Kind.WAIT, operation)
+                self.device.follow(_WAIT, operation)
             self.waited([operation])
             return
-        self.outstanding.add(work, [operation])
-        if is_sync and not on_device:
+        elif is_sync and not on_device:
+            self.outstanding.add(work, [operation], None, False)
             operation.in_call = True
             return
-        flags = 0
-        if outputs is not None:
-            for output in outputs:
-                self.outstanding.add_output(output.data_ptr(), operation)
-            if not on_device:
-                self.outstanding.poll_later(work, operation)
-            if self._scope_depth and not operation.flags & Flag.SIDE_THREAD and len(self._in_scope) < _MAX_IN_SCOPE:
-                self._in_scope.append(operation)
-                flags = Flag.IN_SCOPE
-        self._leave(Kind.RETURN, operation, flags)
-
-    def begin_work_wait(self, work: Any) -> list[Operation] | None:
-        operations = self.outstanding.of_work(work)
-        if operations and not operations[0].in_call:
-            return self._begin_wait(operations)
-        return operations
+        else:
+            self.outstanding.add(work, [operation], outputs, not on_device)
+            if self._scope_depth and outputs is not None and not flags & _SIDE_THREAD:
+                flags |= self._add_to_scope(operation)
+        if self.ring.write_operation(_RETURN, flags, operation.packed) >= self._due_at:
+            self._catch_up(flags, was_waiting=True)
+        if self.device:
+            self._echo_return(operation)
 
     def begin_tensor_wait(self, tensor: torch.Tensor) -> list[Operation] | None:
         operation = self.outstanding.of_output(tensor.data_ptr())
-        return self._begin_wait([operation]) if operation else None
+        return self._begin_wait([operation], get_ident()) if operation else None
 
-    def _begin_wait(self, operations: list[Operation]) -> list[Operation] | None:
+    def begin_work_wait(self, work: Any) -> list[Operation] | None:
+        operations = self.outstanding.of_work(work, thread := get_ident())
+        if operations and not operations[0].in_call:
+            return self._begin_wait(operations, thread)
+        return operations
+
+    def _begin_wait(self, operations: list[Operation], thread: int) -> list[Operation] | None:
         if operations[0].finished:
             return None
-        on_side = get_ident() != self.training_thread and torch._C._current_graph_task_id() == -1
-        for index, operation in enumerate(operations):
-            operation.flags = operation.flags & ~Flag.SIDE_THREAD | (Flag.SIDE_THREAD if on_side else 0)
-            operation.work = None  # the wait will tell how it ends
-            now = self._write_operation(Kind.WAIT, operation.flags | (Flag.BATCHED if index else 0), operation.fields)
-        if now >= self._cpu_queue.due_at and not on_side:
-            self._cpu_queue.mark(now)
+        on_side = thread != self.training_thread and torch._C._current_graph_task_id() == -1
+        batched = 0
+        for operation in operations:
+            operation.flags = flags = operation.flags | _SIDE_THREAD if on_side else operation.flags & _ON_DEVICE
+            self.outstanding.polled.pop(operation, None)  # the wait will tell how it ends
+            if self.ring.write_operation(_WAIT, flags | batched, operation.packed) >= self._due_at:
+                self._catch_up(flags, was_waiting=False)
+            batched = _BATCHED
         if self.device:
-            self._echo_start(Kind.WAIT, operations)
+            self._echo_start(_WAIT, operations)
         return operations
 
     def waited(self, operations: list[Operation], work: Any = None) -> None:
         for operation in operations:
             operation.finished = True
-            if operation.flags & Flag.ON_DEVICE and self.device:
-                self._leave(Kind.RETURN, operation)
-                self.device.mark(Kind.DONE, operation)
-            else:
-                self._leave(Kind.DONE, operation)
+            kind = _RETURN if operation.flags & _ON_DEVICE else _DONE  # only a GPU's echo says that it is done
+            if self.ring.write_operation(kind, operation.flags, operation.packed) >= self._due_at:
+                self._catch_up(operation.flags, was_waiting=True)
+            if self.device:
+                self._echo_return(operation, is_done=True)
             if operation.group and work is not None:
                 self._count_source(operation, work)
 
     def failed(self, operations: list[Operation]) -> None:
         for operation in operations:
             operation.finished = True
-            operation.work = None
-            self._leave(Kind.FAIL, operation)
+            self.outstanding.polled.pop(operation, None)
+            self.ring.write_operation(Kind.FAIL, operation.flags, operation.packed)
+            self._catch_up(operation.flags, was_waiting=True)
+            if self.device:
+                self._echo_return(operation)
 
-    def _leave(self, kind: int, operation: Operation, flags: int = 0) -> None:
-        now = self._write_operation(kind, operation.flags | flags, operation.fields)
-        if not operation.flags & Flag.SIDE_THREAD:
-            self.moves += 1
-            if now >= self._cpu_queue.due_at:
-                self._cpu_queue.discount(now)
-            if self.device and not operation.flags & Flag.ON_DEVICE:
-                self.device.time_block(Kind.END)
+    def _catch_up(self, flags: int, was_waiting: bool) -> None:
+        """What follows a record of the training thread, unless it was done a moment ago."""
+        if flags & _SIDE_THREAD:
+            return
+        now = monotonic()
+        if self._cpu_queue.contended and now > self._due_at + _OVERDUE_SECONDS:
+            (self._cpu_queue.discount if was_waiting else self._cpu_queue.mark)()
+        self._due_at = now + _CATCH_UP_SECONDS
+        self.moves += 1
 
     def _count_source(self, operation: Operation, work: Any) -> None:
         """A receive from any source has matched: from now on it counts as one from that peer."""
@@ -166,9 +177,8 @@ class Recorder:
             self._write(Kind.COUNT, 0, channel.id, channel.seq)
 
     def poll(self, all_of_them: bool) -> None:
-        for operation in self.outstanding.newly_finished(all_of_them):
-            operation.work = None
-            self._write_operation(Kind.SEEN_DONE, operation.flags, operation.fields)
+        for operation in self.outstanding.take_finished(all_of_them):
+            self.ring.write_operation(Kind.SEEN_DONE, operation.flags, operation.packed)
 
     # Coalesced batches
 
@@ -178,8 +188,8 @@ class Recorder:
     def end_batch(self, work: Any) -> None:
         operations = self._batches.pop(get_ident(), None)
         if operations and work is not None:
-            self.outstanding.add(work, operations)
-        elif operations and self._begin_wait(operations):
+            self.outstanding.add(work, operations, None, False)
+        elif operations and self._begin_wait(operations, get_ident()):
             self.waited(operations)
 
     # Scopes: calls, such as `backward`, that wait in C++ for what was issued inside them
@@ -194,6 +204,12 @@ class Recorder:
         self._scope_depth += 1
         return True
 
+    def _add_to_scope(self, operation: Operation) -> int:
+        if len(self._in_scope) >= _MAX_IN_SCOPE:
+            return 0
+        self._in_scope.append(operation)
+        return Flag.IN_SCOPE
+
     def end_scope(self, raised: bool) -> None:
         self._scope_depth -= 1
         if self._scope_depth:
@@ -201,13 +217,14 @@ class Recorder:
         issued, self._in_scope = self._in_scope, []
         self.outstanding.let_go_of_all()
         unwaited = [operation for operation in issued if not operation.finished]
+        polled = self.outstanding.polled
         if raised and unwaited:
-            self.failed([next((operation for operation in unwaited if operation.work is not None), unwaited[-1])])
+            self.failed([next((operation for operation in unwaited if operation in polled), unwaited[-1])])
         elif unwaited:
             self._finish_in_scope(unwaited)
-        was_waited = bool(unwaited) and not raised and unwaited[-1].work is None
-        if was_waited and (now := monotonic()) >= self._cpu_queue.due_at:
-            self._cpu_queue.discount(now)
+        was_waited = bool(unwaited) and not raised and unwaited[-1] not in polled
+        if was_waited and self._cpu_queue.contended:
+            self._cpu_queue.discount()
         self._write(Kind.END, op=Span.SCOPE, size=was_waited)
 
     def _finish_in_scope(self, operations: list[Operation]) -> None:
@@ -287,3 +304,11 @@ class Recorder:
                 self.device.mark(kind, operation, batched=len(operations) > 1)
             elif not operation.flags & Flag.SIDE_THREAD:
                 self.device.time_block(Kind.BEGIN)  # a wait on the host leaves the GPU idle too
+
+    def _echo_return(self, operation: Operation, is_done: bool = False) -> None:
+        assert self.device
+        if operation.flags & _ON_DEVICE:
+            if is_done:
+                self.device.mark(_DONE, operation)
+        elif not operation.flags & _SIDE_THREAD:
+            self.device.time_block(Kind.END)

@@ -15,8 +15,8 @@ from zlib import crc32
 from stallwatch import ring
 
 _pack_body = ring.RECORD_BODY.pack
+_pack_operation = ring.OPERATION_BODY.pack
 _pack_record = struct.Struct(f"<{ring.RECORD_BODY.size}sI").pack_into
-_RECORDS_OFFSET = ring.RECORDS_OFFSET
 _RECORD_SIZE = ring.RECORD.size
 _MAX_TEXTS = 20000
 _MAX_TEXT_LENGTH = 300
@@ -27,10 +27,11 @@ class RingWriter:
         self.descriptor = descriptor
         self.capacity = capacity
         self.step = 0
-        self.written = 0
+        self.written = 0  # as of the last `write`
         size = ring.notes_offset(capacity)
         os.posix_fallocate(descriptor, 0, size)  # on a full tmpfs this raises; a later page fault would be a SIGBUS
         self._memory = mmap.mmap(descriptor, size)
+        self._records = memoryview(self._memory)[ring.RECORDS_OFFSET :]
         self._numbers = itertools.count(1)
         self._text_ids = itertools.count(1)
         self._texts: dict[str, int] = {}
@@ -73,15 +74,14 @@ class RingWriter:
         self.written = number = next(self._numbers)
         step = self.step if step is None else step
         body = _pack_body(number, now, value, seq, size, channel, op, dtype, site, step, kind, flags)
-        _pack_record(self._memory, _RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE, body, crc32(body))
+        _pack_record(self._records, number % self.capacity * _RECORD_SIZE, body, crc32(body))
 
-    def write_operation(self, kind: int, flags: int, fields: tuple[int, int, int, int, int, int]) -> float:
-        """`write`, spelled out for the records that every collective makes. Returns the record's time."""
-        channel, seq, op, size, dtype, site = fields
+    def write_operation(self, kind: int, flags: int, packed: bytes) -> float:
+        """`write`, for the records that every collective makes, given its `OPERATION_FIELDS`. Returns the time."""
         now = monotonic()
-        self.written = number = next(self._numbers)
-        body = _pack_body(number, now, 0.0, seq, size, channel, op, dtype, site, self.step, kind, flags)
-        _pack_record(self._memory, _RECORDS_OFFSET + number % self.capacity * _RECORD_SIZE, body, crc32(body))
+        number = next(self._numbers)
+        body = _pack_operation(number, now, packed, self.step, kind, flags)
+        _pack_record(self._records, number % self.capacity * _RECORD_SIZE, body, crc32(body))
         return now
 
     def pulse(self, pulse: ring.Pulse) -> None:

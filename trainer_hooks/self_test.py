@@ -7,6 +7,7 @@ import torch
 
 from . import cuda
 from .guard import state
+from .operations import Operation
 from .recorder import Recorder
 from .ring_writer import RingWriter
 
@@ -14,10 +15,11 @@ _NAME = "stallwatch-self-test"
 
 
 class _Witness(Recorder):
-    saw_wait = False
+    awaited: Operation | None = None
 
-    def _leave(self, kind: int, operation: Any, flags: int = 0) -> None:
-        self.saw_wait |= operation.finished
+    def _begin_wait(self, operations: list[Operation], thread: int) -> list[Operation] | None:
+        self.awaited = operations[0]
+        return super()._begin_wait(operations, thread)
 
 
 def run() -> None:
@@ -32,7 +34,7 @@ def run() -> None:
         state.recorder = None
         witness.close()
         os.close(descriptor)
-    if not witness.saw_wait:
+    if not (witness.awaited and witness.awaited.finished):
         raise RuntimeError("a test all_reduce did not pass through the hooks")
 
 

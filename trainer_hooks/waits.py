@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .guard import tell
+from .guard import state, tell, turn_off
 from .operations import Operation
-from .patching import is_being_traced, wrap
+from .patching import is_being_traced, is_native, out_of_sight, wrap
 from .pauses import count_input
 from .recorder import Recorder
 
@@ -22,7 +22,7 @@ from .recorder import Recorder
 def install_work_waits() -> None:
     work_classes: list[Any] = [dist.Work, *dist.Work.__subclasses__()]
     for work_class in work_classes:
-        if "wait" in vars(work_class) and work_class.__module__.startswith("torch.") and _is_native(work_class.wait):
+        if "wait" in vars(work_class) and work_class.__module__.startswith("torch.") and is_native(work_class.wait):
             wrap(work_class, "wait", _wait)
     wrap(dist.ProcessGroup, "_start_coalescing", _begin_batch)
     wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
@@ -50,21 +50,27 @@ def counted(operations: list[Operation] | None) -> Iterator[None]:
     tell(Recorder.waited, operations or [])
 
 
-def _is_native(method: Any) -> bool:
-    return not hasattr(method, "__code__")
-
-
 def _wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    begin, end, give_up = out_of_sight(Recorder.begin_work_wait), out_of_sight(Recorder.waited), out_of_sight(turn_off)
+
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        operations = None if is_being_traced() else tell(Recorder.begin_work_wait, self)
+        operations = None
+        if not is_being_traced() and (recorder := state.recorder):
+            try:
+                operations = begin(recorder, self)
+            except Exception as error:
+                give_up(error)
         if operations is None:
             return original(self, *args, **kwargs)
         try:
-            result = original(self, *args, **kwargs)
+            result = original(self, *args, **kwargs) if args or kwargs else original(self)  # the second is faster
         except BaseException:
             tell(Recorder.failed, operations)
             raise
-        tell(Recorder.waited, operations, self)
+        try:
+            end(recorder, operations, self)
+        except Exception as error:
+            give_up(error)
         return result
 
     return wait

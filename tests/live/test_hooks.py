@@ -158,7 +158,7 @@ import _thread, time, torch, torch.distributed as dist
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 from stallwatch.trainer_hooks.guard import state
 channel = state.recorder.groups.of(dist.group.WORLD).channel("all")
-_thread.start_new_thread(dist.ProcessGroup.allreduce, (dist.group.WORLD, [torch.ones(1)]))
+_thread.start_new_thread(dist.ProcessGroup.allreduce_coalesced, (dist.group.WORLD, [torch.ones(1)]))
 while state.recorder and not channel.seq:
     time.sleep(0.01)
 time.sleep(0.2)

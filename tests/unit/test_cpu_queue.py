@@ -6,18 +6,17 @@ import pytest
 
 from stallwatch.exporters.ring_reader import RingReader
 from stallwatch.ring import Kind, Lane, Usage
-from stallwatch.trainer_hooks import cpu_queue, ring_writer
-from stallwatch.trainer_hooks.recorder import Recorder
+from stallwatch.trainer_hooks import cpu_queue, recorder, ring_writer
 
 
 class BusyRank:
     def __init__(self, folder, monkeypatch):
         self.now, self.queued, self.reads = 1.0, 0.0, 0
-        monkeypatch.setattr(cpu_queue, "monotonic", lambda: self.now)
-        monkeypatch.setattr(ring_writer, "monotonic", lambda: self.now)
+        for module in (cpu_queue, recorder, ring_writer):
+            monkeypatch.setattr(module, "monotonic", lambda: self.now)
         monkeypatch.setattr(cpu_queue.CpuQueue, "_read", self._read)
         writer = ring_writer.RingWriter.create(folder, identity={"job": "job", "rank": 0, "world_size": 1})
-        self.recorder = Recorder(writer, None)
+        self.recorder = recorder.Recorder(writer, None)
         self.channel = self.recorder.groups.add("0", [0], "the default group", 600).channel(Lane.COLLECTIVES)
         self.reader = RingReader(next(folder.iterdir()), Counter())
 
@@ -61,10 +60,10 @@ def test_queueing_inside_waits_is_told_from_the_rest_even_among_short_collective
     assert rank.step() == pytest.approx((0.021, 0.006))
 
 
-def test_burst_of_short_collectives_does_not_cost_system_calls_for_each(rank):
+def test_burst_of_short_collectives_costs_no_system_calls(rank):
     for _ in range(1000):
         rank.all_reduce(0.00001)
-    assert 90 <= rank.reads <= 100
+    assert rank.reads <= 1
 
 
 def test_counter_is_read_once_a_step_when_the_cpu_is_not_contended(rank):

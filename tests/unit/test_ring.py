@@ -42,6 +42,15 @@ def overwrite(path, offset, data):
         file.write(data)
 
 
+def test_record_of_an_operation_reads_like_any_other(tmp_path):
+    writer, path = make(tmp_path)
+    writer.step = 9
+    writer.write(Kind.ISSUE, 8, channel=1, seq=2, op=3, size=4, dtype=5, site=6)
+    writer.write_operation(Kind.ISSUE, 8, ring.OPERATION_FIELDS.pack(2, 4, 1, 3, 5, 6))
+    ((first, second),) = RingReader(path, Counter()).read_records(0.0)
+    assert second == first._replace(number=2, time=second.time)
+
+
 def test_record_fills_one_cache_line():
     assert ring.RECORD.size == 64
 
