@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
+import torch.distributed as dist
+
 _MAX_HELD = 256
 _MAX_BY_TENSOR = 4096
 
@@ -87,6 +89,19 @@ class Outstanding:
             if work is not None and work.is_completed() and self.polled.pop(operation, None) is not None:
                 finished.append(operation)
         return finished
+
+    def take_if_result_is_out(self, operation: Operation) -> bool:
+        """Gloo completes its future, which ends DDP's wait, a moment before it marks the Work as done."""
+        work = self.polled.get(operation)
+        if type(work) is not dist.Work:
+            return False
+        try:
+            future = work.get_future()
+            # On an accelerator a future is complete as soon as its operation is queued.
+            is_out = future.done() and future.value()[0].is_cpu
+        except Exception:  # it has no future, has failed, or gives no tensors
+            return False
+        return is_out and self.polled.pop(operation, None) is not None
 
     def _oldest(self, count: int | None) -> list[Operation]:
         # `chain` starts to iterate only inside `list`, where no other thread can change the dict.

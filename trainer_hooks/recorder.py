@@ -229,6 +229,8 @@ class Recorder:
 
     def _finish_in_scope(self, operations: list[Operation]) -> None:
         self.poll(all_of_them=True)
+        for operation in filter(self.outstanding.take_if_result_is_out, operations):
+            self.ring.write_operation(Kind.SEEN_DONE, operation.flags, operation.packed)
         if self.device and not self.device.is_capturing():
             # A Work that the job still holds will be waited for later, in plain sight.
             waited = [op for op in operations if op.flags & Flag.ON_DEVICE and not (op.has_handle and op.has_handle())]

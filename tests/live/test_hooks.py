@@ -168,6 +168,19 @@ print(channel.seq)
     assert (process.wait(), process.out, process.err) == (0, "1\n", "")
 
 
+def test_ddps_wait_is_seen_although_gloo_has_not_yet_marked_its_work_as_done(bench):
+    script = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+dist.Work.is_completed = lambda self: False
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+model(torch.ones(2)).sum().backward()
+"""
+    process = bench.start(JOB_PYTHON, "-c", script, env=ATTACHED)
+    assert (process.wait(), process.err) == (0, "")
+    assert scrape(bench, "stallwatch_collective_duration_seconds_count")[0, "all_reduce"] == 1
+
+
 def test_attaching_imports_neither_torch_nor_any_library(bench):
     program = "import sys; print([m for m in ('torch', 'msgspec', 'numpy', 'psutil') if m in sys.modules])"
     process = bench.start(sys.executable, "-c", f"import stallwatch.trainer_hooks as h; h.attach(); {program}")
