@@ -1,11 +1,13 @@
 """Times all_reduce on the fake backend, bare and hooked. Prints microseconds as JSON.
 
 The machine's speed drifts, so a forked, unhooked twin and this process take turns on one core.
+With `--kernel` every call passes the dispatcher kernel, as calls from C++ do.
 """
 
 import json
 import multiprocessing
 import os
+import sys
 import time
 from multiprocessing.connection import Connection
 
@@ -43,6 +45,8 @@ if __name__ == "__main__":
     multiprocessing.get_context("fork").Process(target=twin, args=(theirs,), daemon=True).start()
     attach()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    if "--kernel" in sys.argv and (direct := sys.modules.get("stallwatch.trainer_hooks.direct")):
+        direct.uninstall()
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     bare, hooked = [], []
     for _ in range(ROUNDS):

@@ -12,19 +12,25 @@ from pathlib import Path
 from .harness import JOBS, STALLWATCH, Figure, clean_environment, publish
 
 
+def collective_costs(*flags: str) -> dict[str, list[float]]:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as rings:
+        command = [sys.executable, str(Path(__file__).with_name("collective_cost.py")), *flags]
+        output = subprocess.check_output(command, env=clean_environment() | {"STALLWATCH_RING_DIR": rings})
+        if not any(Path(rings).iterdir()):
+            raise RuntimeError("the hooks did not attach")
+    costs: dict[str, list[float]] = json.loads(output)
+    return costs | {"added": [hooked - bare for hooked, bare in zip(costs["hooked"], costs["bare"], strict=True)]}
+
+
 def per_collective(runs: int) -> Iterator[Figure]:
-    results = []
-    for _ in range(runs):
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as rings:
-            command = [sys.executable, str(Path(__file__).with_name("collective_cost.py"))]
-            output = subprocess.check_output(command, env=clean_environment() | {"STALLWATCH_RING_DIR": rings})
-            if not any(Path(rings).iterdir()):
-                raise RuntimeError("the hooks did not attach")
-        results.append(json.loads(output))
+    usual = [collective_costs() for _ in range(runs)]
+    by_kernel = [collective_costs("--kernel") for _ in range(runs)]
     for index, name in enumerate(("all_reduce", "all_reduce(async_op=True) with its wait")):
-        yield Figure(f"Bare {name}", "µs", [result["bare"][index] for result in results], None)
-        added = [result["hooked"][index] - result["bare"][index] for result in results]
-        yield Figure("  added by the hooks", "µs", added, 12, judged_by_median=True)
+        yield Figure(f"Bare {name}", "µs", [costs["bare"][index] for costs in usual], None)
+        yield Figure(
+            "  added by the hooks", "µs", [costs["added"][index] for costs in usual], 12, judged_by_median=True
+        )
+        yield Figure("  added if it passes the kernel", "µs", [costs["added"][index] for costs in by_kernel], None)
 
 
 def seconds_to_first_step(is_watched: bool) -> float:
