@@ -15,7 +15,7 @@ from stallwatch.step_runs import as_runs
 from .alignment import Aligner, Channel
 from .arrivals import FIELDS, KNOWN_STEP, WARM_UP_STEP, Arrival, Arrivals
 from .patterns import Call, Pattern, pattern_of
-from .transfers import TransferTimes
+from .transfers import LOST_SHARE, TransferTimes
 
 WINDOW_STEPS: Final = 256
 BASELINE_STEPS: Final = 64
@@ -82,8 +82,15 @@ class Steps:
 
     def complete(self) -> "Steps":
         """Only the steps that most ranks have reported."""
-        present = np.count_nonzero(np.isfinite(self["seconds"]), axis=1)
-        return self.select(present >= max(1, np.median(present))) if len(self) else self
+        if not len(self):
+            return self
+        heard = np.isfinite(self["seconds"])
+        present = np.count_nonzero(heard, axis=1)
+        needed = np.full(len(self), max(1.0, np.median(present)))
+        # A rank that has not been heard since a step may be the very one that matters. One that has, lost it by chance.
+        is_past = np.logical_or.accumulate(heard[::-1], axis=0)[::-1].all(axis=1)
+        needed[is_past] *= 1 - LOST_SHARE
+        return self.select(present >= needed)
 
     def same_workload(self, other: "Steps") -> bool:
         for name in ("input_size", "backward_passes", "elements"):
@@ -120,10 +127,12 @@ class _Table:
         kept = slots >= 0
         self.values[slots[kept], arrivals.ranks[kept]] = arrivals.cells[kept]
 
-    def steps(self, oldest: int = 0) -> Steps:
+    def steps(self, oldest: int = 0, all_heard: int = 0) -> Steps:
+        """`all_heard` is the newest row that every rank has come to."""
         rows = sorted(row for row in self.slots if row >= oldest)
         slots = np.array([self.slots[row] for row in rows], np.int64)
-        return Steps(np.array(rows, np.int64), self.values, [self.transfers[row].by_channel() for row in rows], slots)
+        transfers = [self.transfers[row].by_channel(row <= all_heard) for row in rows]
+        return Steps(np.array(rows, np.int64), self.values, transfers, slots)
 
 
 @dataclass(slots=True)
@@ -229,12 +238,15 @@ class StepHistory:
 
     def recent(self) -> Steps | None:
         self._write()
-        return self._recent.steps(self._newest - WINDOW_STEPS + 1) if self._recent else None
+        return self._recent.steps(self._newest - WINDOW_STEPS + 1, self._all_heard()) if self._recent else None
 
     def baseline(self) -> Steps | None:
         """The first steps since the workload last changed."""
         self._write()
-        return self._early.steps() if self._early else None
+        return self._early.steps(0, self._all_heard()) if self._early else None
+
+    def _all_heard(self) -> int:
+        return min(track.row for track in self._tracks.values()) if len(self._tracks) == self.world_size else 0
 
     def _make_room(self, rows: list[int]) -> bool:
         """Returns whether it is time for a look at the workload."""

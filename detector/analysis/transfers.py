@@ -2,8 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Final
 
 from stallwatch.messages import Transfer
+
+LOST_SHARE: Final = 0.1
+"""Of the reports of one step. Among hundreds of nodes, few steps would be left if none could be lost."""
 
 
 @dataclass(slots=True)
@@ -28,7 +32,13 @@ class TransferTimes:
         else:
             self._seconds[call.channel] = so_far + seconds * call.count
 
-    def by_channel(self) -> dict[str, float]:
-        """A missing member may be the last to come, so without it nothing is known."""
-        unknown = {entry.call.channel: math.nan for entry in self._awaited.values()}
-        return self._seconds | unknown if unknown else self._seconds
+    def by_channel(self, is_past: bool) -> dict[str, float]:
+        """A missing member may be the last to come, so without it nothing is known.
+
+        `is_past`: every rank has told of a later step. Then a few were lost by chance, and hardly change the shortest.
+        """
+        seconds = dict(self._seconds) if self._awaited else self._seconds
+        for entry in self._awaited.values():
+            is_known = is_past and entry.members <= LOST_SHARE * entry.call.group_size
+            seconds[entry.call.channel] += entry.shortest_seconds * entry.call.count if is_known else math.nan
+        return seconds

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stallwatch.incident import Incident
 from stallwatch.messages import Ending, Saver, Seat
@@ -12,8 +12,7 @@ from .records import Intervention
 Condition = Literal["moving", "hung", "failed", "ended", "blind"]
 
 
-@dataclass(frozen=True)
-class RankFacts:
+class RankFacts(NamedTuple):
     ring: str
     node: str
     exporter: str

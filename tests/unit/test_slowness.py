@@ -106,6 +106,30 @@ def test_slow_path_that_costs_little_is_a_ticket_only_if_it_is_plain(is_on_gpus,
     assert all(step >= 90 and finding.slowdown == pytest.approx(1.04, abs=0.005) for step, finding in found)
 
 
+def lossy_history(is_lost):
+    """Of 80 ranks, the first comes last."""
+    history = StepHistory(80)
+    for index in range(20):
+        for rank in (rank for rank in range(80) if not is_lost(index, rank)):
+            history.add(rank, summary(index, 0.1 if rank else 0.2, 0.2, 80), 0.0)
+    steps = history.recent().complete()
+    return len(steps), [round(row["g/all"], 3) for row in steps.transfers]
+
+
+def test_steps_of_a_large_job_count_though_one_nodes_batch_was_lost():
+    assert lossy_history(lambda step, rank: step in (3, 9) and rank // 8 == step) == (20, [0.002] * 20)
+
+
+def test_step_that_lacks_more_than_a_tenth_of_the_ranks_is_left_out():
+    assert lossy_history(lambda step, rank: step == 3 and rank > 70) == (19, [0.002] * 19)
+
+
+@pytest.mark.parametrize("since", [0, 5])
+def test_wait_for_a_rank_that_is_no_longer_heard_is_not_taken_for_a_transfer(since):
+    _, transfers = lossy_history(lambda step, rank: step >= since and rank == 0)
+    assert (transfers[:since], np.isnan(transfers[since:]).all(), len(transfers)) == ([0.002] * since, True, 20)
+
+
 def test_steps_are_aligned_by_sequence_number_after_a_rank_has_sat_some_out():
     history = StepHistory(2)
     for index in range(30):
