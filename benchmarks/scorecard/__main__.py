@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from .card import card
-from .plans import DEFAULT, FULL, KINDS, Size, plans
+from .plans import DEFAULT, FULL, KINDS, SEEDS_APART, Size, plans
 from .tables import lines
 from .trial import play
 
@@ -30,6 +30,7 @@ def main() -> None:
         "--kind", action="append", choices=[kind.name for kind in KINDS], metavar="NAME", help="only it"
     )
     parser.add_argument("--ranks", type=int, choices=sorted(FULL.of_each_kind), help="of the kinds, only at this size")
+    parser.add_argument("--runs", action="append", type=_runs, default=[], metavar="RANKS=N", help="of each kind")
     parser.add_argument("--workers", type=int, help="processes; one for each core by default")
     options = parser.parse_args()
     if options.seed < 0:
@@ -49,13 +50,23 @@ def main() -> None:
     sys.exit(bool(result["missed"]))
 
 
+def _runs(text: str) -> tuple[int, int]:
+    ranks, _, count = text.partition("=")
+    if ranks not in map(str, FULL.of_each_kind) or not count.isdecimal() or int(count) > SEEDS_APART:
+        raise argparse.ArgumentTypeError(f"give 8, 512 or 4096 ranks and up to {SEEDS_APART:,} runs, as in 512=10")
+    return int(ranks), int(count)
+
+
 def _run(options: argparse.Namespace) -> dict[str, Any]:
     size = FULL if options.full else DEFAULT
+    size = replace(size, of_each_kind=size.of_each_kind | dict(options.runs))
     if options.kind or options.ranks:
         size = Size(size.of_each_kind, {}, {}, 0)
     if options.ranks:
         size = replace(size, of_each_kind={options.ranks: size.of_each_kind.get(options.ranks, 1)})
     wanted = plans(size, options.seed, [kind for kind in KINDS if not options.kind or kind.name in options.kind])
+    if not any(wanted.values()):
+        sys.exit("these options leave nothing to run")
     with ProcessPoolExecutor(options.workers, initializer=_collect_seldom) as workers:
         # The last tables have the longest runs, so they start first.
         runs = {table: [workers.submit(play, plan) for plan in wanted[table]] for table in reversed(wanted)}

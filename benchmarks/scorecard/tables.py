@@ -39,7 +39,7 @@ def lines(card: dict[str, Any]) -> Iterator[str]:
     if card["mistakes"]:
         yield "\nWhat Stallwatch got wrong:\n"
         yield from (f"- {mistake}" for mistake in card["mistakes"])
-    yield f"\nMISSED: {', '.join(card['missed'])}" if card["missed"] else "\nEvery target is met."
+    yield f"\nMISSED: {', '.join(card['missed'])}" if card["missed"] else "\nThese runs miss no target."
 
 
 def _by_kind(kinds: dict[str, Row], mix: dict[str, Row]) -> Iterator[str]:

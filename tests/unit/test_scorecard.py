@@ -85,3 +85,13 @@ def test_command_gives_the_same_card_for_the_same_seed():
     result = json.loads(first)
     assert [result[name] for name in ("precision", "recall", "cause_accuracy", "wrong_evictions")] == [1, 1, 1, 0]
     assert first == second
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("runs", "status", "said"), [("8=1", 0, "1/1"), ("8=0", 1, "nothing to run"), ("9=1", 2, "as in 512=10")]
+)
+def test_number_of_runs_can_be_chosen(runs, status, said):
+    command = [sys.executable, "-m", "benchmarks.scorecard", "--kind=TCP fallback", "--ranks=8", f"--runs={runs}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, said in done.stdout + done.stderr) == (status, True), done.stderr
