@@ -9,7 +9,6 @@ from benchmarks.simulator.job import Job
 from benchmarks.simulator.layout import layouts
 from benchmarks.simulator.truth import Kind, Truth
 from stallwatch.detector.engine import Engine
-from stallwatch.detector.exhibits import Curator
 from stallwatch.incident import EVICTIONS, Incident
 from stallwatch.settings import Settings
 
@@ -54,14 +53,13 @@ class Outcome:
     alarms: dict[str, dict[str, list[Verdict]]] = field(default_factory=dict)
 
 
-class _NoPictures(Curator):
-    """They change no verdict, and nobody looks at them here."""
+class _NoPictures:
+    """In place of the engine's curator: its pictures change no verdict, and nobody looks at them here."""
 
-    def trace(self, node: object) -> None:
+    def trace(self, *_: object) -> None:
         pass
 
-    def review(self, case: object, scene: object, wall_clock: object) -> None:
-        pass
+    review = forget = trace
 
 
 def stage(plan: Plan, is_recorded: bool | None = None) -> tuple[Job, Truth, float]:
