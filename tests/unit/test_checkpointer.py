@@ -1,18 +1,25 @@
 """The Checkpointer in one process, with no Stallwatch service."""
 
 import errno
+import itertools
 import json
 import os
 import random
+import shutil
 import threading
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from stallwatch.trainer_hooks import Checkpointer
+from stallwatch.trainer_hooks.checkpoints.ballot import Abandoned, World
+from stallwatch.trainer_hooks.checkpoints.contents import Snapshot
+from stallwatch.trainer_hooks.checkpoints.team import Team
+from stallwatch.trainer_hooks.checkpoints.writing import Write
 
 
 class Net(nn.Module):
@@ -117,6 +124,40 @@ def test_full_disk_is_a_warning_and_the_next_save_tries_again(tmp_path, capsys, 
     Job(tmp_path).train(4)
     assert "the save at step 2 failed, and training goes on: rank 0: [Errno 28] No space" in capsys.readouterr().err
     assert steps(tmp_path) == [4]
+
+
+def test_rank_whose_draft_is_removed_under_it_gives_the_first_failure_as_the_reason(tmp_path, monkeypatch):
+    store, remove, reasons = torch.distributed.HashStore(), shutil.rmtree, {}
+    removed, told = threading.Event(), threading.Event()
+
+    def write_data(writer, plan, planner):
+        if threading.current_thread().name == "1":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        assert removed.wait(30)
+        (writer.path / "late").touch()
+
+    def remove_and_linger(path, **options):
+        remove(path, **options)
+        if not removed.is_set():
+            removed.set()
+            assert told.wait(30)
+
+    def save(rank):
+        team = Team()
+        team.world = World(store, rank, 2)
+        with pytest.raises(Abandoned) as failure, team.task():
+            Write(Snapshot({"weight": torch.ones(2)}, set(), None, ()), rank == 0).run(team, tmp_path, None, 2)
+        reasons[rank] = str(failure.value)
+        told.set()
+
+    monkeypatch.setattr("stallwatch.trainer_hooks.checkpoints.team._teams", itertools.repeat(0))  # as in two processes
+    monkeypatch.setattr(FileSystemWriter, "write_data", write_data)
+    monkeypatch.setattr(shutil, "rmtree", remove_and_linger)
+    threads = [threading.Thread(target=save, args=(rank,), name=str(rank), daemon=True) for rank in range(2)]
+    for act in (threading.Thread.start, threading.Thread.join):
+        list(map(act, threads))
+    assert reasons == dict.fromkeys(range(2), "rank 1: [Errno 28] No space left on device")
+    assert os.listdir(tmp_path) == []
 
 
 def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(tmp_path, monkeypatch):

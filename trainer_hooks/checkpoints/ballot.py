@@ -70,8 +70,10 @@ class Ballot:
         """Returns the outcome, which is another if somebody decided first."""
         return _read(self._settle(f"={value}"))
 
-    def veto(self, reason: str) -> None:
-        self._settle(f"!{reason}")
+    def veto(self, reason: str) -> str:
+        """Returns the reason of the first veto."""
+        outcome = self._settle(f"!{reason}")
+        return outcome[1:].decode(errors="replace") if outcome.startswith(b"!") else reason
 
     def result(self) -> int | None:
         outcome = self._outcome()

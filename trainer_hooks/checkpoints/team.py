@@ -51,13 +51,14 @@ class Team:
             self.share(None, lambda _: None)
             self._are_all_here = True
             yield
-        except Abandoned as error:
-            Ballot(self.world, self._task).veto(str(error))
-            raise
         except Exception as error:
-            reason = f"rank {self.world.rank}: {describe(error)}"
-            Ballot(self.world, self._task).veto(reason)
-            raise Abandoned(reason) from error
+            raise Abandoned(self.give_up(error)) from error
+
+    def give_up(self, error: BaseException) -> str:
+        """Ends the task. Returns the reason of the rank that failed first, since later errors may follow from it."""
+        assert self._task
+        reason = str(error) if isinstance(error, Abandoned) else f"rank {self.world.rank}: {describe(error)}"
+        return Ballot(self.world, self._task).veto(reason)
 
     def consult(self, part: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
         """Rank 0 turns all the ranks' parts into an answer for each."""

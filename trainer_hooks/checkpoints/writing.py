@@ -44,8 +44,11 @@ class Write:
                 for name, expected in files.items():
                     folder.move(stage / name, draft / name, expected)
             team.share((results, files), lambda parts: self._finish(draft, step, parts))
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)  # the disk may be full of it
+        except BaseException as error:
+            try:
+                team.give_up(error)  # first, or a rank that is still writing would give the missing draft as the reason
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)  # the disk may be full of it
             raise
         finally:
             if stage:
