@@ -65,7 +65,7 @@ class Site:
                 saver = Saver(step=9, saved_step=9, request=order.request, stage=self.answer, reason="no room")
             elif saver and saver.stage == Stage.HOLDING and orders.verbs.get(saver.request, Verb.GO_ON) == Verb.GO_ON:
                 saver = replace(saver, stage=Stage.WENT_ON)
-            ranks = [dataclasses.replace(rank, saver=saver) for rank in job.ranks]
+            ranks = [rank._replace(saver=saver) for rank in job.ranks]
             self.jobs[place] = dataclasses.replace(job, ranks=ranks)
 
     def ask(self, verb, subject="", reason="why"):
@@ -91,7 +91,7 @@ class Site:
         self._may("restart")
         for place, job in enumerate(list(self.jobs)):
             if job.rings.intersection(work.targets) and not job.is_over:
-                ranks = [dataclasses.replace(rank, ending=Ending(0, 0, 75, cancelled=True)) for rank in job.ranks]
+                ranks = [rank._replace(ending=Ending(0, 0, 75, cancelled=True)) for rank in job.ranks]
                 self.jobs[place] = dataclasses.replace(job, ranks=ranks, condition="ended")
                 self.requeued.append(job.name)
                 self.start(f"n{19 - len(self.requeued)}", job.name, self.next_step_seconds)
