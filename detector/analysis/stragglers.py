@@ -66,6 +66,8 @@ class StragglerJudge:
             return self._finding(suspects)
         if suspects := self._suspects("own_running", _BLOCK_STEPS):
             finding = self._finding(suspects)
+            if finding.cause == "gc" and finding.lost_share < NOTABLE_SHARE:
+                return None  # where some rank collects in every step, one will have a streak that delays nothing
             if finding.cause in ("data_loader", "gc") or finding.kind != "straggler":
                 return finding
             note = "It is slow in some steps only, as a rank that evaluates, logs or saves alone would be."

@@ -60,6 +60,15 @@ def test_finding_ends_soon_after_the_rank_recovers():
     assert 100 <= max(steps for steps, _ in tickets(slowness(own))) <= 110
 
 
+@pytest.mark.parametrize(("others_collect", "expected"), [(False, [("gc", {3})]), (True, [])])
+def test_rank_that_collects_most_often_gets_a_ticket_only_if_that_costs_time(others_collect, expected):
+    steps, gc = np.arange(96), np.zeros((96, 64))
+    gc[steps % 3 == 0, 3] = 0.1
+    gc[steps, 8 + steps % 48] = 0.1 * others_collect
+    found = slowness(noisy(6, 96, 64) + gc, 96, lambda step, rank: {"gc": gc[step, rank]})
+    assert [(finding.cause, finding.ranks) for _, finding in tickets(found)] == expected
+
+
 def test_rank_that_waits_for_a_cpu_is_only_an_info():
     own = noisy(4, 60, 4)
     own[:, 2] += 0.05
