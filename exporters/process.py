@@ -4,11 +4,12 @@ import contextlib
 import fcntl
 import os
 import select
-import signal
 import struct
 from pathlib import Path
 
 import psutil
+
+from stallwatch.kernel_calls import pidfd_open, pidfd_send_signal
 
 from .oom import OomCounter
 
@@ -36,8 +37,8 @@ class RankProcess:
         self._folder = Path(f"/proc/{pid}")
         self.oom = OomCounter(self._folder)
         self.pidfd: int | None = None
-        with contextlib.suppress(OSError, AttributeError):  # Linux 5.3, and not in every build of Python
-            self.pidfd = os.pidfd_open(pid)
+        with contextlib.suppress(OSError):  # before Linux 5.3
+            self.pidfd = pidfd_open(pid)
         self._io: tuple[int, int] | None = None
         self._child_cpu: tuple[float, float] | None = None
         self._switches: tuple[float, float] | None = None
@@ -132,7 +133,7 @@ class RankProcess:
                 if self.pidfd is None:
                     self._process.send_signal(number)
                 else:
-                    signal.pidfd_send_signal(self.pidfd, number)
+                    pidfd_send_signal(self.pidfd, number)
                 return True
         return False
 

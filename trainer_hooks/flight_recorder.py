@@ -24,7 +24,7 @@ class FlightRecorder:
         native = torch._C._distributed_c10d
         self._dumps: list[Callable[..., bytes]] = [getattr(native, name) for name in _DUMPS if hasattr(native, name)]
         if not self._dumps:
-            raise RuntimeError("this torch has no Flight Recorder either")
+            raise RuntimeError("this torch has no Flight Recorder to fall back on")
         for variable in _BUFFER_VARIABLES:
             os.environ.setdefault(variable, "2000")  # the default differs between versions, and may be 0
         self._names: dict[tuple[int, str], str] = {}

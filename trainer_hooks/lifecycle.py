@@ -101,7 +101,10 @@ def _hook() -> None:
         self_test.run()
     except Exception as error:
         dispatcher.uninstall()
-        _Process.fallback = FlightRecorder()
+        try:
+            _Process.fallback = FlightRecorder()
+        except RuntimeError as lack:
+            raise RuntimeError(f"{error}, and {lack}") from None
         state.off = False
         _go_blind(f"only the Flight Recorder is read, so slowness, sends and receives are not seen ({error})")
     else:

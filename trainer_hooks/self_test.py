@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from stallwatch.kernel_calls import memory_file
+
 from . import cuda
 from .guard import state
 from .operations import Operation
@@ -24,7 +26,7 @@ class _Witness(Recorder):
 
 def run() -> None:
     """Raises if the hooks do not work. Touches no real group and no network."""
-    descriptor = os.memfd_create(_NAME)
+    descriptor = memory_file(_NAME)
     witness = _Witness(RingWriter(descriptor, capacity=16), cuda.make_timeline)
     witness.groups.add(_NAME, [0], _NAME, None)
     state.recorder = witness

@@ -102,6 +102,7 @@ def end_scope(self, raised):
 Recorder.end_scope = end_scope
 """
 NO_DISPATCHER = "import torch; torch._C._dispatch_get_all_op_names = lambda: []"
+NO_RECORDER = "vars(torch._C._distributed_c10d).pop('_dump_fr_trace_json', None)"
 
 
 @pytest.mark.parametrize(
@@ -111,8 +112,9 @@ NO_DISPATCHER = "import torch; torch._C._dispatch_get_all_op_names = lambda: []"
         ("import torch; torch.__version__ = type(torch.__version__)('3.1.0')", "torch 3.1.0 is unknown"),
         ("import torch; torch.__version__ = type(torch.__version__)('2.3.1')", "older than 2.4"),
         (NO_DISPATCHER, "Flight Recorder"),
+        (f"{NO_DISPATCHER}; {NO_RECORDER}", "did not pass through the hooks, and this torch has no Flight Recorder"),
     ],
-    ids=["bug", "newer torch", "older torch", "no dispatcher"],
+    ids=["bug", "newer torch", "older torch", "no dispatcher", "no fallback"],
 )
 @pytest.mark.thorough(but=("bug",))
 def test_trouble_in_the_hooks_costs_one_warning_per_rank_and_nothing_else(bench, code, said):
@@ -121,6 +123,13 @@ def test_trouble_in_the_hooks_costs_one_warning_per_rank_and_nothing_else(bench,
     assert hooked == plain
     assert len(warnings) == 2
     assert all(said in warning for warning in warnings)
+
+
+def test_python_that_is_built_like_condas_is_watched_in_full(bench):
+    site = broken_by(bench, "import os; vars(os).pop('memfd_create', None)")
+    _, warnings = train(bench, env={"PYTHONPATH": f"{ATTACHED['PYTHONPATH']}:{site}"}, ranks=2)
+    assert warnings == []
+    assert scrape(bench, "stallwatch_collective_duration_seconds_count")[0, "all_reduce"] >= 8
 
 
 def test_full_shared_memory_costs_one_warning_per_rank_and_nothing_else(bench):

@@ -12,6 +12,7 @@ import msgspec
 
 from stallwatch import wording
 from stallwatch.errors import StallwatchError
+from stallwatch.kernel_calls import memory_file
 from stallwatch.settings import Settings
 from stallwatch.supervision import without_secrets
 
@@ -62,13 +63,15 @@ class SiteCommand:
         try:
             self._receipts.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._remove_old_receipts()
-            with open(os.memfd_create("incident"), "w+b") as incident:  # a pipe would be cut if we were killed
+            # Pipes would be cut if we were killed.
+            with open(memory_file("incident"), "w+b") as incident, open(memory_file("output"), "w+b") as output:
                 incident.write(msgspec.json.encode(work.incident) + b"\n")
                 incident.seek(0)
                 once = [sys.executable, "-I", _ONCE, str(self._receipts / key), str(self._seconds)]
                 done = subprocess.run(
-                    [*once, *self._command, step],
+                    [*once, str(output.fileno()), *self._command, step],
                     stdin=incident,
+                    pass_fds=[output.fileno()],
                     capture_output=True,
                     env=variables,
                     start_new_session=True,

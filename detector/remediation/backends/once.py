@@ -1,4 +1,4 @@
-"""Runs a program unless it has already succeeded. Usage: once.py RECEIPT SECONDS PROGRAM...
+"""Runs a program unless it has already succeeded. Usage: once.py RECEIPT SECONDS OUTPUT_DESCRIPTOR PROGRAM...
 
 This process outlives a detector that is killed, and leaves the receipt for the next one.
 """
@@ -10,8 +10,8 @@ import subprocess
 import sys
 
 
-def problem_with(command: list[str], seconds: float) -> str | None:
-    with open(os.memfd_create("output"), "w+b") as output:
+def problem_with(command: list[str], seconds: float, output_descriptor: int) -> str | None:
+    with open(output_descriptor, "w+b") as output:
         try:
             process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         except OSError as error:
@@ -26,12 +26,12 @@ def problem_with(command: list[str], seconds: float) -> str | None:
     return f"ended with status {status}{f': {said}' if said else ''}" if status else None
 
 
-def main(path: str, seconds: str, *command: str) -> int:
+def main(path: str, seconds: str, output_descriptor: str, *command: str) -> int:
     with open(path, "a+") as receipt:
         fcntl.flock(receipt, fcntl.LOCK_EX)
         if os.fstat(receipt.fileno()).st_size:
             return 0
-        if problem := problem_with(list(command), float(seconds)):
+        if problem := problem_with(list(command), float(seconds), int(output_descriptor)):
             print(problem)
             return 1
         receipt.truncate(1)  # unlike a write, this needs no room on a full disk
