@@ -5,6 +5,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, repeat, takewhile
@@ -107,8 +108,10 @@ def thread_stacks(only: int | None = None) -> dict[int, list[Place]]:
     """Other threads' stacks, innermost first. The only safe way to look at a thread that is running."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return {}  # without the GIL, reading another thread's frames can crash the process
-    stacks = {}
-    for ident, frame in _without_gc(sys._current_frames).items():
+    stacks, innermost = {}, _without_gc(sys._current_frames)
+    # Our own frames refer to this dict. That cycle would keep the others' tensors alive until the next collection.
+    del innermost[threading.get_ident()]
+    for ident, frame in innermost.items():
         if only in (None, ident):
             chain = takewhile(bool, accumulate(repeat("f_back", _MAX_DEPTH), getattr, initial=frame))
             callers = _without_gc(partial(list, chain))

@@ -130,7 +130,6 @@ class Heartbeat:
                 ][:_STACK_DEPTH],
             }
             for ident, stack in frames.thread_stacks().items()
-            if ident != self._thread.ident
         ]
         recorder.ring.stacks(sorted(stacks, key=lambda stack: stack["role"] != "training"))
 
