@@ -36,6 +36,10 @@ _INSIDE_RANK = "STALLWATCH_INSIDE_RANK"
 _DIRECT_VERSIONS = r"2\.13\.\d+(\+.*)?"
 """Those on which `tests/live/test_direct.py` has passed. In 2.14 the operators also run a group's own hooks."""
 
+_WORKERS_SECONDS = 0.02
+"""Left to gloo's threads before their group goes. To free a tensor that our kernel has seen they need the GIL, which
+torch 2.4 holds while it waits for them."""
+
 _OPTIONAL_HOOKS: dict[str, Callable[[], None]] = {
     "backward passes": waits.install_backward,
     "DDP's own waits": waits.install_ddp,
@@ -282,6 +286,7 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
         exits.note_exception_in_flight()
         recorder.poll(all_of_them=True)
         recorder.outstanding.let_go_of_all()
+        time.sleep(_WORKERS_SECONDS)
         is_world = process_group is None or process_group is dist.group.WORLD
         process_group = dist.group.WORLD if is_world else process_group
         if not isinstance(process_group, dist.ProcessGroup):

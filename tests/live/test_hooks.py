@@ -132,6 +132,25 @@ def test_python_that_is_built_like_condas_is_watched_in_full(bench):
     assert scrape(bench, "stallwatch_collective_duration_seconds_count")[0, "all_reduce"] >= 8
 
 
+STARVED_WORKERS = """
+import os, torch, torch.distributed as dist
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+for _ in range(5):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    for thread in {*map(int, os.listdir("/proc/self/task"))} - {os.getpid()}:
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.thorough
+def test_group_is_destroyed_while_its_worker_still_holds_a_bucket(bench):
+    """Only an older torch, as TEST_JOB_PYTHON, joins the worker with the GIL held."""
+    process = bench.start(JOB_PYTHON, "-c", STARVED_WORKERS, env=ATTACHED | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert process.wait() == 0, process.err
+
+
 def test_full_shared_memory_costs_one_warning_per_rank_and_nothing_else(bench):
     plain, _ = train(bench, env={}, ranks=2)
     mount = f'{shutil.which("mount")} -t tmpfs -o size=256k none {bench.rings} && exec "$@"'
