@@ -83,6 +83,8 @@ class Watch:
                     job = Job(command, variables, original_mask, lambda: self._crew.pids)
                     try:
                         end = self._supervise(job, held)
+                    except Exception as error:
+                        end = self._only_wait(job, held, error)
                     finally:
                         self._clear_away(job)
                     if end != "stopped" or not self._hangs.restarts(_is_asked_to_end):
@@ -144,6 +146,17 @@ class Watch:
         return (
             "stopped" if job.exit_status and self._hangs.was_just_hung and self._cancelled_at is None else "by itself"
         )
+
+    def _only_wait(self, job: Job, held: set[int], error: Exception) -> End:
+        """A fault of our own must not cost the job."""
+        say(f"warning: watching has failed, and the job goes on ({type(error).__name__}: {error})")
+        self._crew.has_lost_helper = True
+        while job.exit_status is None:
+            received = _next_signal(held)
+            if received and received.si_signo != signal.SIGCHLD and self._pass_on(job, received):
+                break
+            self._reap(job, restart_helpers=False)
+        return "by itself"
 
     def _directed_end(self, job: Job) -> End | None:
         self._moves.follow(self._verdicts.news.directives, job)

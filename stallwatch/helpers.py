@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 import sys
 
 import psutil
@@ -11,10 +12,12 @@ import psutil
 from stallwatch.sockets import url_of
 from stallwatch.supervision import RUN_VARIABLE, Supervisor
 
-# Not `-m`, which would let files in the job's folder shadow modules.
-_PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from stallwatch.cli import main; main()"
+# Not `-m`, which would let files in the job's folder shadow modules. The signals that `run` holds are inherited.
+_PROGRAM = (
+    "import sys; sys.path[:] = filter(None, sys.path); import signal; signal.pthread_sigmask(signal.SIG_SETMASK, ()); "
+    "from stallwatch.cli import main; main()"
+)
 OWN_PROGRAM = (sys.executable, "-c", _PROGRAM)
-_LISTENER_DESCRIPTOR = 3
 _MAX_RESTARTS = 5
 _REFUSED_TO_START = 2  # it has said why, and would do the same again
 
@@ -27,23 +30,21 @@ class Helper:
         self.url = url_of(listener)
         self.pid: int | None = None
         self._listener = listener
-        self._variables = {**variables, RUN_VARIABLE: Supervisor(run_id, _LISTENER_DESCRIPTOR).encode()}
+        self._variables = {**variables, RUN_VARIABLE: Supervisor(run_id, listener.fileno()).encode()}
         self._input, self._keep_alive = os.pipe()
         self._restarts = 0
 
     def start(self) -> None:
-        self.pid = os.posix_spawn(
-            sys.executable,
+        # Not `posix_spawn`, which cannot start a session in conda's builds of Python.
+        process = subprocess.Popen(
             [*OWN_PROGRAM, self.command],
-            os.environ | self._variables,
-            file_actions=[
-                (os.POSIX_SPAWN_DUP2, self._input, 0),
-                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-                (os.POSIX_SPAWN_DUP2, self._listener.fileno(), _LISTENER_DESCRIPTOR),
-            ],
-            setsid=True,
-            setsigmask=(),
+            env=os.environ | self._variables,
+            stdin=self._input,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[self._listener.fileno()],
+            start_new_session=True,
         )
+        self.pid, process.returncode = process.pid, 0  # the caller collects its status, so `subprocess` must not
 
     def restart(self, exit_code: int) -> bool:
         """Call it when the process has died. Returns whether it runs again."""

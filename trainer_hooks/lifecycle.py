@@ -286,7 +286,6 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
         exits.note_exception_in_flight()
         recorder.poll(all_of_them=True)
         recorder.outstanding.let_go_of_all()
-        time.sleep(_WORKERS_SECONDS)
         is_world = process_group is None or process_group is dist.group.WORLD
         process_group = dist.group.WORLD if is_world else process_group
         if not isinstance(process_group, dist.ProcessGroup):
@@ -299,6 +298,7 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def destroy_process_group(group: Any = None) -> Any:
         with waits.counted(tell(announce, group)):
+            time.sleep(_WORKERS_SECONDS)  # also with the hooks off, since their kernels stay
             return original(group)
 
     return destroy_process_group

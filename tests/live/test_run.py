@@ -130,6 +130,18 @@ def test_killed_helper_is_restarted_with_one_warning_and_the_hang_stays_one_inci
     assert run.err.count("warning") == 1
 
 
+def test_fault_of_run_itself_costs_one_warning_and_the_job_keeps_its_status(bench):
+    bug = "from stallwatch.launcher.crew import Crew; Crew.tend = lambda self: 1 / 0"
+    job = ("sh", "-c", "until [ -e go ]; do sleep 0.05; done; exit 7")
+    program = f"{bug}; from stallwatch.cli import main; main()"
+    run = bench.start(sys.executable, "-c", program, "run", "--state-dir", bench.state, "--", *job)
+    run.find(r"(watching has failed, and the job goes on \(ZeroDivisionError)")
+    (bench.folder / "go").touch()
+    assert run.wait() == 7, run.err
+    assert "Traceback" not in run.err
+    assert "no incident" not in run.err
+
+
 def test_job_runs_to_its_end_with_one_warning_when_the_detector_is_dead(bench):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
