@@ -97,6 +97,7 @@ class HangJudge:
         # Among several, a rank that works on while another is stuck is only late.
         if any(diagnosis.state >= State.QUIET for diagnosis in diagnoses):
             diagnoses = [diagnosis for diagnosis in diagnoses if diagnosis.state >= State.QUIET]
+            diagnoses = list(filter(self._is_seen_to_stay_away, diagnoses)) or diagnoses
             stall = self._stall_behind([diagnosis.view.rank for diagnosis in diagnoses])
         diagnoses.sort(key=lambda diagnosis: (not self._pages(diagnosis, stall), -diagnosis.state))
         lead = diagnoses[0]
@@ -104,6 +105,11 @@ class HangJudge:
         if not pages and (lead.state == State.DECLARED or not self._is_notable(stall, lead)):
             return None
         return self._blame(diagnoses, stall, pages)
+
+    def _is_seen_to_stay_away(self, diagnosis: Diagnosis) -> bool:
+        """After a lost batch, a node's last report shows its ranks still on their way."""
+        is_proven = diagnosis.state == State.STUCK and not diagnosis.needs_long_stall
+        return self._timed_out or is_proven or diagnosis.view.activity.idle_seconds >= self._limits.stuck_seconds
 
     def _blame(self, diagnoses: list[Diagnosis], stall: Stall, pages: bool) -> Finding:
         lead = diagnoses[0]

@@ -34,6 +34,7 @@ class _Suspect:
     own: float
     expected: float
     lost: float  # per step, what the job would save with the suspects at their peers' level
+    lost_share: float  # the same as a share of the steps, with rare long delays counted in full
     is_large: bool  # enough for a ticket: far behind its peers, or it used to keep up
 
     @property
@@ -52,6 +53,11 @@ def _trimmed(per_step: Matrix, run: Run) -> Matrix:
     return trimmed
 
 
+def _is_a_streak(suspect: _Suspect, finding: Finding) -> bool:
+    """Where every step has some rank that loads or collects for long, one will do so often, and delay nothing."""
+    return finding.cause in ("data_loader", "gc") and suspect.lost_share < NOTABLE_SHARE / 2
+
+
 class StragglerJudge:
     def __init__(self, job: JobState, steps: Steps, roles: Roles, limits: Thresholds) -> None:
         self._job = job
@@ -63,11 +69,12 @@ class StragglerJudge:
     def judge(self) -> Finding | None:
         """Tries the plainest explanation first; a later one is only worth an `info` unless its cause is clear."""
         if suspects := self._suspects("own_running", block=1):
-            return self._finding(suspects)
+            finding = self._finding(suspects)
+            return None if _is_a_streak(suspects[0], finding) else finding
         if suspects := self._suspects("own_running", _BLOCK_STEPS):
             finding = self._finding(suspects)
-            if finding.cause == "gc" and finding.lost_share < NOTABLE_SHARE:
-                return None  # where some rank collects in every step, one will have a streak that delays nothing
+            if _is_a_streak(suspects[0], finding):
+                return None
             if finding.cause in ("data_loader", "gc") or finding.kind != "straggler":
                 return finding
             note = "It is slow in some steps only, as a rank that evaluates, logs or saves alone would be."
@@ -144,6 +151,7 @@ class StragglerJudge:
                 own=float(typical(own[run.steps, run.column])),
                 expected=float(typical(expected[run.steps, run.column])),
                 lost=float(np.nanmean(_trimmed(lost, run))),
+                lost_share=float(np.nanmean(lost[run.steps]) / np.nanmean(step_seconds[run.steps])),
                 is_large=run.at_least >= limits.straggler_ratio
                 or self._used_to_keep_up(run, log_ratios[:, run.column], slowish),
             )

@@ -60,13 +60,15 @@ def test_finding_ends_soon_after_the_rank_recovers():
     assert 100 <= max(steps for steps, _ in tickets(slowness(own))) <= 110
 
 
-@pytest.mark.parametrize(("others_collect", "expected"), [(False, [("gc", {3})]), (True, [])])
-def test_rank_that_collects_most_often_gets_a_ticket_only_if_that_costs_time(others_collect, expected):
-    steps, gc = np.arange(96), np.zeros((96, 64))
-    gc[steps % 3 == 0, 3] = 0.1
-    gc[steps, 8 + steps % 48] = 0.1 * others_collect
-    found = slowness(noisy(6, 96, 64) + gc, 96, lambda step, rank: {"gc": gc[step, rank]})
-    assert [(finding.cause, finding.ranks) for _, finding in tickets(found)] == expected
+@pytest.mark.parametrize("others_pause", [False, True])
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize(("field", "cause"), [("gc", "gc"), ("loader", "data_loader")])
+def test_rank_that_pauses_most_often_gets_a_ticket_only_if_that_costs_time(field, cause, every, others_pause):
+    steps, pauses = np.arange(96), np.zeros((96, 64))
+    pauses[steps % every == 0, 3] = 0.1
+    pauses[steps, 8 + steps % 48] = 0.11 * others_pause
+    found = slowness(noisy(6, 96, 64) + pauses, 96, lambda step, rank: {field: pauses[step, rank]})
+    assert [(item.cause, item.ranks) for _, item in tickets(found)] == ([] if others_pause else [(cause, {3})])
 
 
 def test_rank_that_waits_for_a_cpu_is_only_an_info():

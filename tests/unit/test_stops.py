@@ -26,6 +26,15 @@ def stall(seconds, timeout=1800, **culprit):
     return [*peers, report(1, 3, idle=seconds, **culprit)]
 
 
+@pytest.mark.parametrize("is_gpu_behind", [False, True])
+@pytest.mark.parametrize(("idle", "culprits"), [(0.3, {1}), (1.6, {1}), (3, {1, 3})])
+def test_rank_whose_last_report_is_from_before_the_stall_is_not_blamed_with_the_culprit(idle, culprits, is_gpu_behind):
+    other = report(3, 4, idle=idle)
+    other = replace(other, frontier=replace(other.frontier, device_behind=is_gpu_behind))
+    finding = judge([waiting(0, 4, 3), report(1, 4, idle=3, stopped_seconds=3), waiting(2, 4, 3), other])
+    assert (finding.severity, finding.ranks) == ("page", culprits)
+
+
 NAMED, PAGED, WARNED = ("info", "none"), ("page", "restart"), ("page", "none")
 
 
