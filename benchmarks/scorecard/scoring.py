@@ -41,7 +41,7 @@ def mistakes(outcome: Outcome, method: str) -> list[str]:
     counts, incidents = _count(outcome, method), outcome.alarms.get(method, {}).values()
     faults = {
         "a false alarm": counts["false"],
-        "an innocent is named": counts["claims"] > counts["right"] + counts["false"],
+        "too many or too few are named": counts["claims"] > counts["right"] + counts["false"],
         "the culprit is not named": counts["faults"] > counts["found"],
         "the cause is not named": counts["with cause"] > counts["right cause"],
         "a healthy node is to be evicted": counts["evictions"],
