@@ -4,8 +4,11 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 LAUNCHERS := .launchers
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1
+CUDASIM := tests/cudasim
 
-.PHONY: demo docs explore grafana test test-all test-gpu test-launchers lint
+.PHONY: demo docs explore grafana test test-all test-cuda test-cuda-all test-gpu test-launchers lint
 
 demo: $(VENV)/.product
 	$(BIN)/stallwatch demo
@@ -21,8 +24,13 @@ docs: $(VENV)/.product
 
 test: SCOPE := --quick
 test test-all: $(VENV)/.tools
-	$(BIN)/pytest -q $(SCOPE) -n 4 --dist worksteal -m "not gpu and not alone"
-	$(BIN)/pytest -q $(SCOPE) -m "alone"
+	$(BIN)/pytest -q $(SCOPE) -n 4 --dist worksteal -m "not gpu and not cuda and not alone"
+	$(BIN)/pytest -q $(SCOPE) -m "alone and not cuda"
+
+test-cuda: SCOPE := --quick
+test-cuda test-cuda-all: $(VENV)/.tools $(CUDASIM)/lib/libcuda.so.1
+	TEST_CUDA_PYTHON=$(abspath $(CUDA_VENV))/bin/python $(BIN)/pytest -q $(SCOPE) -n 3 --dist worksteal tests/cuda -m "not alone"
+	TEST_CUDA_PYTHON=$(abspath $(CUDA_VENV))/bin/python $(BIN)/pytest -q $(SCOPE) tests/cuda -m "alone"
 
 test-gpu: $(VENV)/.tools
 	$(BIN)/pytest -q -m gpu
@@ -57,3 +65,12 @@ $(LAUNCHERS)/.tools: $(VENV)/.tools
 		> "$$($(LAUNCHERS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
 	$(LAUNCHERS)/bin/pip install --quiet "$(TORCH)" deepspeed "ray[train]"
 	touch $@
+
+# Only the jobs run here, as in a user's own environment. Stallwatch and pytest stay in $(VENV).
+$(CUDA_VENV)/.torch:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet "$(CUDA_TORCH)" numpy
+	touch $@
+
+$(CUDASIM)/lib/libcuda.so.1: $(CUDA_VENV)/.torch $(CUDASIM)/build $(wildcard $(CUDASIM)/src/*)
+	$(CUDASIM)/build $(CUDA_VENV)/bin/python
