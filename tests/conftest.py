@@ -1,12 +1,9 @@
+"""Fixtures for all tests. Each imports its own libraries, since the GPU kit runs without those for development."""
+
 import contextlib
 
 import pytest
 
-from stallwatch.detector.store import location_of
-from stallwatch.settings import Settings
-from tests.feeds import Feed
-from tests.postgres import Postgres
-from tests.receivers import Receiver
 from tests.rigs import Bench, need
 from tests.stand_ins import StandInNode, build_nvml
 
@@ -34,12 +31,16 @@ def bench(tmp_path):
 
 @pytest.fixture
 def make_receiver():
+    from tests.receivers import Receiver
+
     with contextlib.ExitStack() as made:
         yield lambda *arguments, **options: made.enter_context(contextlib.closing(Receiver(*arguments, **options)))
 
 
 @pytest.fixture
 def make_feed():
+    from tests.feeds import Feed
+
     with contextlib.ExitStack() as made:
         yield lambda *arguments, **options: made.enter_context(contextlib.closing(Feed(*arguments, **options)))
 
@@ -60,6 +61,8 @@ def make_node(bench, nvml_libraries):
 
 @pytest.fixture(scope="session")
 def postgres():
+    from tests.postgres import Postgres
+
     with contextlib.ExitStack() as stack:
         yield Postgres(stack)
 
@@ -72,4 +75,7 @@ def store(request, tmp_path):
 
 @pytest.fixture
 def location(store):
+    from stallwatch.detector.store import location_of
+    from stallwatch.settings import Settings
+
     return location_of(Settings(**store))
