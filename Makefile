@@ -8,7 +8,7 @@ CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch==2.14.1
 CUDASIM := tests/cudasim
 
-.PHONY: demo docs explore grafana test test-all test-cuda test-cuda-all test-gpu test-launchers lint
+.PHONY: demo docs explore gpu-kit grafana test test-all test-cuda test-cuda-all test-gpu test-launchers lint
 
 demo: $(VENV)/.product
 	$(BIN)/stallwatch demo
@@ -33,7 +33,10 @@ test-cuda test-cuda-all: $(VENV)/.tools $(CUDASIM)/lib/libcuda.so.1
 	TEST_CUDA_PYTHON=$(abspath $(CUDA_VENV))/bin/python $(BIN)/pytest -q $(SCOPE) tests/cuda -m "alone"
 
 test-gpu: $(VENV)/.tools
-	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m tests.gpu $(GPU_ARGS)
+
+gpu-kit: $(VENV)/.tools
+	$(BIN)/python -m tests.gpu.kit.pack dist/stallwatch-gpu-kit.tar.gz
 
 test-launchers: $(LAUNCHERS)/.tools
 	TEST_LAUNCHERS_PYTHON=$(LAUNCHERS)/bin/python $(BIN)/pytest -q tests/live/test_launchers.py

@@ -1,0 +1,35 @@
+import contextlib
+
+import pytest
+
+from tests.gpu.machine import machine
+from tests.gpu.rig import Probes
+from tests.rigs import Bench
+
+# The machine may have no other interface.
+_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="package", autouse=True)
+def some_gpu():
+    if not machine().gpus:
+        pytest.skip(machine().problem)
+
+
+@pytest.fixture
+def bench(bench):
+    bench.environment |= _LOOPBACK
+    return bench
+
+
+@pytest.fixture(scope="package")
+def probe(some_gpu, tmp_path_factory):
+    with contextlib.closing(Bench(tmp_path_factory.mktemp("probes"))) as bench:
+        bench.environment |= _LOOPBACK
+        yield Probes(bench)
+
+
+@pytest.fixture
+def figure(request):
+    """Puts a measured value in the report. Call it before asserting, so that a failure has its figures too."""
+    return lambda name, value: request.node.user_properties.append((name, str(value)))

@@ -1,0 +1,20 @@
+"""Starts a job's ranks, and ends them all when one fails. Usage: launch.py RANKS SCRIPT [ARGUMENT...]
+
+Unlike torchrun it does not import torch, which takes seconds, and listens on no port, so it needs no network namespace.
+"""
+
+import os
+import subprocess
+import sys
+
+count, command = int(sys.argv[1]), [sys.executable, *sys.argv[2:]]
+shared = os.environ | {"WORLD_SIZE": str(count), "STORE_FILE": os.path.abspath(f"store-{os.getpid()}")}
+ranks = [subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(count)]
+running = {rank.pid: rank for rank in ranks}
+while running:
+    pid, status = os.wait()
+    del running[pid]
+    if status:
+        for rank in running.values():
+            rank.kill()
+        sys.exit(1)

@@ -1,0 +1,53 @@
+"""The hooks in a CUDA job: what they leave unchanged, what they measure, and what they cost."""
+
+import math
+
+import pytest
+
+from tests.gpu.rig import HOOKED, all_reduces, exported, job, needs_hardware, result_of, training
+
+pytestmark = pytest.mark.gpu
+
+STEPS = 40
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    # FSDP2 communicates only between several ranks, which on one GPU takes gloo.
+    [("ddp", "nccl"), ("fsdp2", "nccl"), ("graph", "nccl"), ("ddp", "gloo"), ("fsdp2", "gloo"), ("compiled", "nccl")],
+)
+def test_losses_are_identical_with_and_without_hooks(bench, kind, backend):
+    needs_hardware("Triton" if kind == "compiled" else "computed values")
+    # A sum of two does not depend on their order.
+    command = training(kind, backend, f"--steps={STEPS}", "--seconds=0.005", ranks=2 if backend == "gloo" else None)
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(bench.folder / "inductor"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    plain = bench.start(*command, env=cache)
+    if kind == "compiled":
+        plain.wait()  # Inductor picks kernels by timing them, so the second run must find the first one's choices
+    hooked = bench.start(*command, env=cache | HOOKED)
+    losses = result_of(plain)
+    assert len(set(losses)) > STEPS / 2 and all(math.isfinite(float.fromhex(loss)) for loss in losses)
+    assert result_of(hooked) == losses
+    assert all_reduces(exported(bench)) >= STEPS, "the hooks were not on"
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "graph"])
+def test_steps_are_timed_on_the_gpu(bench, figure, kind):
+    seconds = 0.1  # the host needs far less to queue a step
+    result_of(bench.start(*training(kind, "nccl", f"--steps={STEPS}", f"--seconds={seconds}"), env=HOOKED))
+    found = exported(bench)
+    (compute,) = [s.value for s in found if (s.labels.get("rank"), s.labels.get("part")) == ("0", "compute")]
+    figure(f"Compute time that the hooks saw, {kind}", f"{compute:.2f} s, of {STEPS * seconds:.2f} s at 2 GHz")
+    assert all_reduces(found) > 0
+    assert compute > STEPS * seconds / 2
+
+
+def test_hooks_cost_a_step_little(bench, figure):
+    bare = result_of(bench.start(*job("costs.py")))
+    watched = result_of(bench.start(*job("costs.py"), env=HOOKED))
+    for name in bare:
+        times = f"{watched[name] * 1e6:,.1f} µs over {bare[name] * 1e6:,.1f} µs"
+        figure(f"Watched over bare: {name}", f"{watched[name] / bare[name]:.3f} ({times})")
+    assert all_reduces(exported(bench)) > 0, "the hooks were not on"
+    # Wider than the benchmarks' aim, since this compares one run with one other.
+    assert watched["DDP step"] / bare["DDP step"] < 1.05
