@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from tests.cudasim.node import CudaNode
 from tests.rigs import Bench, need
 from tests.stand_ins import StandInNode, build_nvml
 
@@ -57,6 +58,14 @@ def make_node(bench, nvml_libraries):
         return StandInNode(bench.folder, name, nvml_libraries[old_driver], gpus, ports)
 
     return make
+
+
+@pytest.fixture
+def cuda_node(bench, gpus, nvml_libraries):
+    """NVML readings for the GPUs of tests/cuda. Every job that `gpus` starts afterwards has them."""
+    node = CudaNode(bench.folder, nvml_libraries[False], gpus.faults)
+    gpus.environment |= node.environment
+    return node
 
 
 @pytest.fixture(scope="session")

@@ -93,7 +93,7 @@ class StandInNode:
         self.sysfs, self.kmsg, self._file = (folder / name / part for part in ("sys", "kmsg", "nvml"))
         self.sysfs.mkdir(parents=True)
         self.kmsg.touch()
-        self.uuids = [f"GPU-{name}-{index}" for index in range(gpus)]
+        self.uuids = [self.uuid(index) for index in range(gpus)]
         self.environment = {
             "LD_LIBRARY_PATH": str(library),
             "NVML_STUB_FILE": str(self._file),
@@ -109,6 +109,9 @@ class StandInNode:
         self.set_gpu(-1, {})
         for index in range(ports):
             self.add_adapter(f"mlx5_{index}", f"0000:{0xA0 + index:02x}:00.0", switch=index)
+
+    def uuid(self, index):
+        return f"GPU-{self.name}-{index}"
 
     @staticmethod
     def address(index):
