@@ -6,8 +6,12 @@ from tests.gpu.machine import machine
 from tests.gpu.rig import Probes
 from tests.rigs import Bench
 
-# The machine may have no other interface.
-_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo"}
+_NCCL_SETTINGS = {
+    "NCCL_SOCKET_IFNAME": "lo",  # the machine may have no other interface
+    # After an error, torch's watchdog lingers for a minute and writes its dumps to the home folder.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000",
+    "TORCH_FR_DUMP_TEMP_FILE": "dump_",
+}
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -18,14 +22,14 @@ def some_gpu():
 
 @pytest.fixture
 def bench(bench):
-    bench.environment |= _LOOPBACK
+    bench.environment |= _NCCL_SETTINGS
     return bench
 
 
 @pytest.fixture(scope="package")
 def probe(some_gpu, tmp_path_factory):
     with contextlib.closing(Bench(tmp_path_factory.mktemp("probes"))) as bench:
-        bench.environment |= _LOOPBACK
+        bench.environment |= _NCCL_SETTINGS
         yield Probes(bench)
 
 

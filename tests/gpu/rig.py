@@ -45,10 +45,10 @@ def exported(bench):
     return samples(exporter.out)
 
 
-def all_reduces(found):
-    """Return how many all-reduces of rank 0 these samples count."""
-    counts = [sample for sample in found if sample.name == "stallwatch_collective_duration_seconds_count"]
-    return sum(sample.value for sample in counts if (sample.labels["rank"], sample.labels["op"]) == ("0", "all_reduce"))
+def rank_0_total(found, metric, **labels):
+    """Return the sum of rank 0's samples of this metric with these labels."""
+    wanted = (labels | {"rank": "0"}).items()
+    return sum(s.value for s in found if s.name == f"stallwatch_{metric}" and wanted <= s.labels.items())
 
 
 class Probes:

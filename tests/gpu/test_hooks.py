@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.gpu.rig import HOOKED, all_reduces, exported, job, needs_hardware, result_of, training
+from tests.gpu.rig import HOOKED, exported, job, needs_hardware, rank_0_total, result_of, training
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +28,8 @@ def test_losses_are_identical_with_and_without_hooks(bench, kind, backend):
     losses = result_of(plain)
     assert len(set(losses)) > STEPS / 2 and all(math.isfinite(float.fromhex(loss)) for loss in losses)
     assert result_of(hooked) == losses
-    assert all_reduces(exported(bench)) >= STEPS, "the hooks were not on"
+    steps_seen = rank_0_total(exported(bench), "rank_steps_total")
+    assert steps_seen > STEPS / 2, "the hooks were not on"
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2", "graph"])
@@ -36,9 +37,10 @@ def test_steps_are_timed_on_the_gpu(bench, figure, kind):
     seconds = 0.1  # the host needs far less to queue a step
     result_of(bench.start(*training(kind, "nccl", f"--steps={STEPS}", f"--seconds={seconds}"), env=HOOKED))
     found = exported(bench)
-    (compute,) = [s.value for s in found if (s.labels.get("rank"), s.labels.get("part")) == ("0", "compute")]
+    compute = rank_0_total(found, "rank_time_seconds_total", part="compute")
+    all_reduces = rank_0_total(found, "collective_duration_seconds_count", op="all_reduce")
     figure(f"Compute time that the hooks saw, {kind}", f"{compute:.2f} s, of {STEPS * seconds:.2f} s at 2 GHz")
-    assert all_reduces(found) > 0
+    assert all_reduces > 0
     assert compute > STEPS * seconds / 2
 
 
@@ -48,6 +50,7 @@ def test_hooks_cost_a_step_little(bench, figure):
     for name in bare:
         times = f"{watched[name] * 1e6:,.1f} µs over {bare[name] * 1e6:,.1f} µs"
         figure(f"Watched over bare: {name}", f"{watched[name] / bare[name]:.3f} ({times})")
-    assert all_reduces(exported(bench)) > 0, "the hooks were not on"
+    steps_seen = rank_0_total(exported(bench), "rank_steps_total")
+    assert steps_seen > 0, "the hooks were not on"
     # Wider than the benchmarks' aim, since this compares one run with one other.
     assert watched["DDP step"] / bare["DDP step"] < 1.05

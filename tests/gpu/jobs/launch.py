@@ -4,9 +4,11 @@ Unlike torchrun it does not import torch, which takes seconds, and listens on no
 """
 
 import os
+import resource
 import subprocess
 import sys
 
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a rank that aborts would dump gigabytes
 count, command = int(sys.argv[1]), [sys.executable, *sys.argv[2:]]
 shared = os.environ | {"WORLD_SIZE": str(count), "STORE_FILE": os.path.abspath(f"store-{os.getpid()}")}
 ranks = [subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(count)]

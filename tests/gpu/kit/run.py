@@ -66,7 +66,7 @@ def main() -> None:
     environment = os.environ | _bytecode_cache() | {"TEST_CUDA_PYTHON": sys.executable, "PYTHONUNBUFFERED": "1"}
     if options.stand_in:
         _must([_KIT / "tests/cudasim/build", sys.executable], "build the stand-in")
-        environment["TEST_GPU_STAND_IN"] = "1"
+        environment = {"CUDASIM_GPUS": "1"} | environment | {"TEST_GPU_STAND_IN": "1"}
     arguments = [f"--report={options.report.absolute()}", *for_pytest]
     if shutil.which("make"):
         quoted = shlex.join(arguments).replace("$", "$$")
