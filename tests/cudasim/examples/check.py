@@ -44,8 +44,8 @@ def refusal(action):
 everyone = list(range(size))
 dist.all_reduce(total := on_gpu(rank))
 dist.broadcast(told := on_gpu(rank), 1)
-dist.all_gather_single(gathered := on_gpu(*[0] * size), on_gpu(rank))
-dist.reduce_scatter_single(share := on_gpu(0), on_gpu(*everyone))
+dist.all_gather_into_tensor(gathered := on_gpu(*[0] * size), on_gpu(rank))
+dist.reduce_scatter_tensor(share := on_gpu(0), on_gpu(*everyone))
 dist.all_to_all_single(dealt := on_gpu(*[0] * size), on_gpu(*[rank] * size))
 dist.all_reduce(half := on_gpu(rank), group=[dist.new_group(everyone[i::2]) for i in (0, 1)][rank % 2])
 ring = [
