@@ -13,6 +13,18 @@ from tests.rigs import Bench
 
 pytestmark = pytest.mark.gpu
 
+# By nvidia-smi's field: our metric, nvidia-smi's unit in ours, and the tolerance in its unit.
+READINGS = {
+    "temperature.gpu": ("temperature_celsius", 1, 8),
+    "clocks.max.sm": ("sm_max_clock_hertz", 1e6, 0),
+    "clocks.max.memory": ("memory_max_clock_hertz", 1e6, 0),
+    "enforced.power.limit": ("power_limit_watts", 1, 0.01),
+    "memory.total": ("memory_total_bytes", 2**20, 1),
+    "pcie.link.width.max": ("pcie_link_max_width", 1, 0),
+    "pcie.link.gen.max": ("pcie_link_max_generation", 1, 0),
+    "ecc.errors.uncorrected.aggregate.total": ("ecc_lifetime_errors_total", 1, 0),
+}
+
 
 @pytest.fixture(scope="module", autouse=True)
 def real_driver():
@@ -27,20 +39,9 @@ def scrape(real_driver, tmp_path_factory):
         return exported(bench)
 
 
-@pytest.mark.parametrize(
-    ("field", "metric", "unit", "tolerance"),
-    [
-        ("temperature.gpu", "temperature_celsius", 1, 8),
-        ("clocks.max.sm", "sm_max_clock_hertz", 1e6, 0),
-        ("clocks.max.memory", "memory_max_clock_hertz", 1e6, 0),
-        ("enforced.power.limit", "power_limit_watts", 1, 0.01),
-        ("memory.total", "memory_total_bytes", 2**20, 1),
-        ("pcie.link.width.max", "pcie_link_max_width", 1, 0),
-        ("pcie.link.gen.max", "pcie_link_max_generation", 1, 0),
-        ("ecc.errors.uncorrected.aggregate.total", "ecc_lifetime_errors_total", 1, 0),
-    ],
-)
-def test_exporter_agrees_with_nvidia_smi(scrape, figure, field, metric, unit, tolerance):
+@pytest.mark.parametrize("field", READINGS)
+def test_exporter_agrees_with_nvidia_smi(scrape, figure, field):
+    metric, unit, tolerance = READINGS[field]
     expected = {uuid: float(row[field]) for uuid, row in nvidia_smi.query(field).items() if row[field][:1].isdigit()}
     found = [s for s in scrape if s.name == f"stallwatch_gpu_{metric}" and s.labels.get("type") != "corrected"]
     ours = {sample.labels["gpu_uuid"]: sample.value / unit for sample in found}
