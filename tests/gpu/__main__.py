@@ -19,7 +19,7 @@ _FOLDER = Path(__file__).parent
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--report", type=Path, default=Path("build/gpu-report.md"))
     options, for_pytest = parser.parse_known_args()
     began = time.monotonic()
     report = Report(options.report, machine(), began)
