@@ -43,6 +43,8 @@ def _state(reports: list[RankReport], devices: Devices) -> object:
             report.saver and (report.saver.request, report.saver.stage, report.saver.problem),
             report.asked_to_stop,
             report.recording,
+            report.gpu_error,
+            report.comm_error,
         )
         for report in reports
     }

@@ -15,7 +15,18 @@ import psutil
 from msgspec.structs import replace
 
 from stallwatch import ring
-from stallwatch.messages import Activity, Ending, Identity, RankReport, Saver, Seat, Stack, StepSummary
+from stallwatch.messages import (
+    GPU_ERROR,
+    Activity,
+    Ending,
+    Identity,
+    Raised,
+    RankReport,
+    Saver,
+    Seat,
+    Stack,
+    StepSummary,
+)
 from stallwatch.metrics import DURATION_BUCKETS_SECONDS
 from stallwatch.reduction import RankReduction
 from stallwatch.ring import Pulse, Record
@@ -166,6 +177,8 @@ class WatchedRank:
             nccl_settings=notes.nccl.settings,
             group_titles=self._titles(steps, now),
             saver=self._saver(now),
+            gpu_error=notes.gpu_error,
+            comm_error=notes.comm_error,
         )
 
     def _saver(self, now: float) -> Saver | None:
@@ -253,12 +266,15 @@ class WatchedRank:
         # The terminal's Ctrl-C reaches the ranks a moment before `run` can say so.
         self._was_cancelled |= cancelled_at is not None and min(times) > cancelled_at - 0.25
         was_moved = self.reader.saver is not None and self.reader.saver.stage == ring.Stage.HOLDING
+        raised = notes.raised if notes.raised and (notes.raised.uncaught or exit_code != 0) else None
+        if notes.gpu_error and (exit_code != 0 or raised):
+            raised = _caused_by(notes.gpu_error, raised)
         return Ending(
             age=max(0.0, now - min(times)),
             gone_age=None if self.gone_at is None else max(0.0, now - self.gone_at),
             exit_code=exit_code,
             signal=os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
-            raised=notes.raised if notes.raised and (notes.raised.uncaught or exit_code != 0) else None,
+            raised=raised,
             oom_killed=self._oom_killed and not notes.exit_is_final,
             cancelled=self._was_cancelled or was_moved,
         )
@@ -276,6 +292,12 @@ class WatchedRank:
             parts["loader"] += step.loader
             parts["gc"] += step.gc
             parts["compute"] += max(0.0, step.seconds - step.blocked - step.loader - step.gc)
+
+
+def _caused_by(gpu_error: str, raised: Raised | None) -> Raised:
+    """After a sticky error every call fails, and the one that the job met may name only cuBLAS or NCCL."""
+    first = Raised(GPU_ERROR, gpu_error, raised.location if raised else None)
+    return replace(raised, origin=first) if raised else first
 
 
 def _item_bytes(dtype: str) -> float:

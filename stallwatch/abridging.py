@@ -29,4 +29,5 @@ def _with_fewer_operations(frontier: Frontier) -> Frontier:
     kept: set[int] = set()
     for (_, _, is_finished), own in places.items():
         kept.update(own[-_KEPT_OPERATIONS:] if is_finished else (*own[:_KEPT_OPERATIONS], own[-1]))
+    kept.update(place for place, op in enumerate(frontier.recent) if frontier.reached.get(op.channel) == op.seq)
     return replace(frontier, recent=[frontier.recent[place] for place in sorted(kept)])

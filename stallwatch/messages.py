@@ -31,6 +31,7 @@ MAX_RINGS: Final = 1024  # on one node
 MAX_STEPS_PER_REPORT: Final = 256
 MAX_PEERS: Final = 64
 SOME_COLLECTIVE: Final = "a collective"  # the name of one of which a file tells no more
+GPU_ERROR: Final = "AcceleratorError"  # the type of the exception that torch raises for an error of CUDA's
 ASKED_TO_STOP: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 Names = Annotated[list[Name], Meta(max_length=MAX_PEERS)]
@@ -131,7 +132,8 @@ class Frontier(Struct, frozen=True, omit_defaults=True, gc=False):
     failed_age: Seconds = 0.0
     recent: list[Operation] = []
     groups: dict[Name, Group] = {}
-    device_behind: bool = False  # the host has queued operations that the GPU has not come to
+    device_behind: bool = False  # the GPU has not finished what the host has queued
+    device_answers: bool | None = None  # a stalled GPU still runs a probe on another stream; None if it was not probed
 
     def __post_init__(self) -> None:
         waited = [op for wait in (self.wait, self.failed) if wait for op in wait.operations]
@@ -168,6 +170,7 @@ class Activity(Struct, frozen=True, omit_defaults=True, gc=False):
     stopped_seconds: Seconds | None = None
     child_stopped_seconds: Seconds | None = None
     handling: Raised | None = None  # in flight when it last destroyed a group
+    host_quiet_seconds: Seconds = 0.0  # as `quiet_seconds`, but a GPU that works off its queue is no sign of work
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
@@ -209,6 +212,7 @@ class StepSummary(Struct, frozen=True, array_like=True, omit_defaults=True, gc=F
     backward_passes: Count = 0
     device_timed: bool = False
     transfers: list[Transfer] = []
+    starved: Seconds = 0.0  # the GPU had run all that its host had queued. It is estimated from samples
 
 
 class StepRun(Struct, frozen=True, array_like=True, gc=False):
@@ -222,6 +226,7 @@ class StepRun(Struct, frozen=True, array_like=True, gc=False):
     positions: list[list[Count]]  # for each channel of collectives, its last sequence number in each step
     measures: bytes  # for each step, its `MEASURES`
     shortest: bytes  # for each step, each call's shortest duration, or NaN
+    starved: list[Seconds] = []  # empty if it is 0 in all steps
 
 
 class Frame(Struct, frozen=True, array_like=True):
@@ -284,6 +289,8 @@ class RankReport(Struct, frozen=True, omit_defaults=True, gc=False):
     saver: Saver | None = None
     runs: Annotated[list[StepRun], Meta(max_length=MAX_STEPS_PER_REPORT)] = []  # in place of `steps`, if abridged
     packed_samples: bytes = b""  # and in place of `samples`, which are read only for a suspect
+    gpu_error: Text = ""  # the sticky error that CUDA has returned to the hooks
+    comm_error: Text = ""  # the title of a group on whose communicator NCCL has reported an error
 
 
 class Batch(Struct, frozen=True):

@@ -48,6 +48,8 @@ class _Note(msgspec.Struct):
     channel: _Channel | None = None
     exit: _Exit | None = None
     blind: Text | None = None
+    gpu_error: Text = ""
+    comm_error: Text = ""
     off: bool = False
     user_roots: list[Text] | None = None
     library_roots: list[Text] | None = None
@@ -70,6 +72,8 @@ class Notes:
         self.exit_is_final = False
         self.raised: Raised | None = None
         self.blind_spots: list[str] = []
+        self.gpu_error = ""
+        self.comm_error = ""
         self.recording = True
         self.user_roots: tuple[str, ...] = ()
         self.library_roots: tuple[str, ...] = ()
@@ -94,6 +98,8 @@ class Notes:
             self._add_exit(note.exit)
         if note.blind and len(self.blind_spots) < _MAX_BLIND_SPOTS:
             self.blind_spots.append(note.blind)
+        self.gpu_error = self.gpu_error or note.gpu_error
+        self.comm_error = self.comm_error or note.comm_error
         if note.off:
             self.recording = False
         if note.user_roots is not None:

@@ -35,6 +35,9 @@ RESTARTS_VARIABLE: Final = "STALLWATCH_RESTART_COUNT"
 MOVED_STATUS: Final = 75
 """EX_TEMPFAIL: the job was stopped so that it can go on elsewhere."""
 
+SAMPLE_SECONDS: Final = 0.05
+"""The mean time between two samples of a rank's side thread."""
+
 STALE_SECONDS: Final = 60.0
 """A dead rank's ring that nobody read for this long is litter."""
 
@@ -46,8 +49,8 @@ PROGRESS: Final = struct.Struct("<Q")  # steps done, as the job's checkpoints co
 LOSS: Final = struct.Struct("<d")
 STACKS_HEAD: Final = struct.Struct("<dI")  # time, length of the JSON that follows
 RECORD_BODY: Final = struct.Struct("<QddQQIHHIIBB2x")
-OPERATION_FIELDS: Final = struct.Struct("<8xQQIHHI")  # from `value` to `site`, which an operation's records share
-OPERATION_BODY: Final = struct.Struct(f"<Qd{OPERATION_FIELDS.size}sIBB2x")  # RECORD_BODY, given those packed
+OPERATION_FIELDS: Final = struct.Struct("<QQIHHI")  # from `seq` to `site`, which an operation's records share
+OPERATION_BODY: Final = struct.Struct(f"<Qdd{OPERATION_FIELDS.size}sIBB2x")  # RECORD_BODY, given those packed
 RECORD: Final = struct.Struct(RECORD_BODY.format + "4x")
 
 ORDER_OFFSET: Final = 32
@@ -77,7 +80,7 @@ class Kind:
     END: Final = 9  # `value` is its length; for a SCOPE, `size` is 1 if its operations finished
     STEP: Final = 10  # `op` is the StepSource; `size` the input's elements; `seq` the backward passes
     USAGE: Final = 11  # `value` seconds of the Usage in `op`, since the last such record
-    SAMPLE: Final = 12  # the training thread was seen at `site`
+    SAMPLE: Final = 12  # the training thread was seen at `site`; `op` is the GpuState, `value` the seconds it covers
 
 
 class Flag:
@@ -88,6 +91,20 @@ class Flag:
     IN_SCOPE: Final = 16  # issued inside a call, such as `backward`, that waits for it before returning
     BATCHED: Final = 32  # waited for together with the operation in the record before
     STARTED: Final = 64  # on a STEP: start-up is over
+    # The last bit has a meaning for each sort of record.
+    QUEUED: Final = 128  # on the host's ISSUE: the call only queues the operation, and no RETURN follows
+    WAITS: Final = 128  # on the echo of an ISSUE: the stream goes no further until the operation is done
+    NEXT_UNTIMED: Final = 128  # on the echo of a STEP: the step that begins is not timed
+
+
+class GpuState:
+    """What the rank's side thread last saw of its GPU."""
+
+    UNKNOWN: Final = 0
+    IDLE: Final = 1  # the compute stream has run all that the host queued
+    BUSY: Final = 2
+    RESPONSIVE: Final = 3  # busy with the same work for a while, and it still runs a probe on another stream
+    UNRESPONSIVE: Final = 4  # ... and it does not
 
 
 class Span:
@@ -148,6 +165,8 @@ MAKE_GROUP: Final = "new_group"
 DESTROY_GROUP: Final = "destroy_process_group"
 GROUP_OPERATIONS: Final = (RENDEZVOUS, MAKE_WORLD, MAKE_GROUP, DESTROY_GROUP)
 WORLD_TITLE: Final = "the default group"
+IN_GRAPH: Final = " in a CUDA graph"
+"""Ends the name of an operation that a replay runs. Its times are those of the whole replay."""
 
 
 class Record(NamedTuple):
@@ -180,9 +199,9 @@ class Order(NamedTuple):
     seconds: float  # that the save may take
 
 
-def is_sampled(step: int) -> bool:
-    """One step in four, the same on all ranks. A fixed period could miss every lag of a loader with that period."""
-    return step * 0x9E3779B9 % 2**32 < 2**30
+def is_sampled(step: int, one_in: int = 4) -> bool:
+    """One step in so many, the same on all ranks. A fixed period could miss every lag of a loader with it."""
+    return step * 0x9E3779B9 % 2**32 < 2**32 // one_in
 
 
 def is_disabled() -> bool:

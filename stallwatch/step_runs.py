@@ -58,6 +58,7 @@ def _run(steps: list[StepSummary], columns: list[list[Any]]) -> StepRun:
         _positions(calls[0], zip(*[own[-2] for own in columns], strict=True)),
         b"".join([_pack_measures(*_measures_of(step)) for step in steps]),
         struct.pack(f"<{len(shortest)}d", *shortest),
+        [step.starved for step in steps] if any(step.starved for step in steps) else [],
     )
 
 

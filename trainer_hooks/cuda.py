@@ -1,104 +1,103 @@
-"""The device clock for CUDA, and the hooks that only CUDA needs."""
+"""The hooks that only CUDA needs: on graphs, and on a stream's wait for another."""
 
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from stallwatch.ring import Kind, Span
 
-from .device_timeline import Capture, DeviceTimeline
+from . import captures
+from .captures import CapturedGraph
 from .guard import tell
+from .operations import Operation
 from .patching import is_being_traced, wrap
 from .recorder import Recorder
-from .ring_writer import RingWriter
 
 _CAPTURE_PATIENCE_SECONDS = 1.0
 
-
-class CudaClock:
-    def __init__(self) -> None:
-        self._device = torch.cuda.current_device()
-        self._pools: dict[bool, list[torch.cuda.Event]] = {True: [], False: []}
-
-    def stream(self) -> Hashable:
-        return torch.cuda.current_stream(self._device).cuda_stream
-
-    def record(self, timed: bool) -> torch.cuda.Event:
-        try:
-            event = self._pools[timed].pop()
-        except IndexError:
-            event = torch.cuda.Event(enable_timing=timed)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
-
-    def is_done(self, event: torch.cuda.Event) -> bool:
-        return bool(event.query())
-
-    def seconds_between(self, first: torch.cuda.Event, second: torch.cuda.Event) -> float:
-        return float(first.elapsed_time(second)) / 1000
-
-    def recycle(self, event: torch.cuda.Event, timed: bool) -> None:
-        self._pools[timed].append(event)
-
-    def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
-
-    def bind_thread(self) -> None:
-        torch.cuda.set_device(self._device)
-
-
-def make_timeline(ring: RingWriter) -> DeviceTimeline:
-    return DeviceTimeline(ring, CudaClock())
+_graphs: weakref.WeakKeyDictionary[Any, CapturedGraph] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
-    wrap(torch.cuda.CUDAGraph, "capture_begin", _begin_capture)
-    wrap(torch.cuda.CUDAGraph, "capture_end", _end_capture)
-    wrap(torch.cuda.CUDAGraph, "replay", _replay)
+    for graph_class in filter(
+        None, (torch.cuda.CUDAGraph, getattr(getattr(torch, "accelerator", None), "Graph", None))
+    ):
+        wrap(graph_class, "capture_begin", _begin_capture)
+        wrap(graph_class, "capture_end", _end_capture)
+        wrap(graph_class, "replay", _replay)
     wrap(torch.cuda.Stream, "wait_event", _wait_event)
 
 
 def _begin_capture(original: Callable[..., Any]) -> Callable[..., Any]:
-    def capture_begin(*args: Any, **kwargs: Any) -> Any:
-        Capture.under_way += 1
-        if Capture.lock.acquire(timeout=_CAPTURE_PATIENCE_SECONDS):  # lets a harvest that has begun finish
-            Capture.lock.release()
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = CapturedGraph()
+        captures.under_way.append(graph)
+        if captures.harvest_lock.acquire(timeout=_CAPTURE_PATIENCE_SECONDS):  # lets a harvest that has begun finish
+            captures.harvest_lock.release()
         try:
-            return original(*args, **kwargs)
+            result = original(self, *args, **kwargs)
         except BaseException:
-            Capture.under_way -= 1
+            captures.under_way.remove(graph)
             raise
+        _graphs[self] = graph
+        return result
 
     return capture_begin
 
 
 def _end_capture(original: Callable[..., Any]) -> Callable[..., Any]:
-    def capture_end(*args: Any, **kwargs: Any) -> Any:
+    def capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(*args, **kwargs)
+            return original(self, *args, **kwargs)
         finally:
-            Capture.under_way = max(0, Capture.under_way - 1)
+            if (graph := _graphs.get(self)) in captures.under_way:
+                captures.under_way.remove(graph)
 
     return capture_end
 
 
 def _replay(original: Callable[..., Any]) -> Callable[..., Any]:
-    def replay(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        tell(Recorder.end_span, Span.GRAPH_REPLAY)
+    def replay(self: Any) -> Any:
+        graph = _graphs.get(self)
+        operations = (graph and tell(_issue_replay, graph)) or []
+        try:
+            result = original(self)
+        except BaseException:
+            tell(Recorder.failed, operations)
+            raise
+        tell(_end_replay, graph, operations)
         return result
 
     return replay
+
+
+def _issue_replay(recorder: Recorder, graph: CapturedGraph) -> list[Operation]:
+    """Record a replay as one synchronous call in each channel that it uses. No event can be put inside it."""
+    operations = []
+    for call, count in graph.calls.values() if graph.ring is recorder.ring else ():
+        call.channel.seq += count - 1
+        operations.append(recorder.issue_on_gpu(*call, is_sync=True))
+    return list(filter(None, operations))
+
+
+def _end_replay(recorder: Recorder, graph: CapturedGraph | None, operations: list[Operation]) -> None:
+    for operation in operations:
+        recorder.returned(operation, None)
+    recorder.end_span(Span.GRAPH_REPLAY)
+    if graph:
+        recorder.steps.backward_passes += graph.backward_passes
+        for optimizer in graph.optimizers:
+            recorder.optimizer_stepped(optimizer)
 
 
 def _wait_event(original: Callable[..., Any]) -> Callable[..., Any]:
     """FSDP communicates on streams of its own, and the compute stream waits for them here."""
 
     def wait_event(self: Any, event: Any) -> Any:
-        if is_being_traced():
+        if is_being_traced() or not tell(_time_block, Kind.BEGIN, self):
             return original(self, event)
-        tell(_time_block, Kind.BEGIN, self)
         try:
             return original(self, event)
         finally:
@@ -107,6 +106,6 @@ def _wait_event(original: Callable[..., Any]) -> Callable[..., Any]:
     return wait_event
 
 
-def _time_block(recorder: Recorder, kind: int, stream: Any) -> None:
-    if recorder.device:
-        recorder.device.time_block(kind, stream.cuda_stream)
+def _time_block(recorder: Recorder, kind: int, stream: Any) -> bool:
+    main = recorder.gpus.main
+    return main is not None and main.is_compute_stream(stream) and main.time_block(kind)

@@ -1,16 +1,17 @@
-"""A kernel on every `c10d::*` operator. DDP calls those from C++, where patching Python would miss it."""
+"""Sees collectives through a kernel on each `c10d::*` operator, where torch has no hooks of its own for them.
 
-from collections.abc import Callable
+DDP calls those operators from C++, where patching Python would miss it.
+"""
+
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from stallwatch.ring import Lane
-
 from .guard import tell
 from .operations import Operation
-from .operators import Operator
+from .operators import Operator, addresses_of
 from .patching import hide_from_compiler
 from .recorder import Recorder
 
@@ -25,53 +26,40 @@ class _Reader:
 
     def __init__(self, name: str, arguments: list[str]) -> None:
         self._operator = Operator(name)
+        # The tensors whose size all members share: the input of a gather, otherwise the first argument.
+        self._tensors_at = 1 if "gather" in name else 0
         self._group_at = arguments.index("process_group")
         self._async_at = next((arguments.index(flag) for flag in ("async_op", "asyncOp") if flag in arguments), None)
         self._peer_at = next((arguments.index(peer) for peer in ("dst", "src") if peer in arguments), None)
-        self._is_collective = self._operator.lane == Lane.COLLECTIVES
-        self._is_from_any_source = self._operator.lane == Lane.ANY_SOURCE
 
     def issue(self, recorder: Recorder, args: tuple[Any, ...]) -> Operation | None:
-        operator = self._operator
-        first = tensors = args[operator.tensors_at]
-        if type(tensors) is list:
-            if not tensors:
-                return None
-            first = tensors[0]
-        process_group = _unbox_group(args[self._group_at])
-        ids = operator.ids(recorder, process_group, first, None if self._peer_at is None else args[self._peer_at])
-        if ids is None:
+        group = recorder.groups.of(_unbox_group(args[self._group_at]))
+        if group is None:
             return None
-        channel, op, dtype = ids
-        size = 0
-        if operator.has_payload:
-            size = first.numel() if first is tensors or len(tensors) == 1 else sum(map(torch.Tensor.numel, tensors))
-        operation = recorder.issue(channel, op, size, dtype, first.is_cuda, operator.in_loop)
-        if self._is_from_any_source and operation:
-            operation.group = recorder.groups.of(process_group)
-        return operation
+        # Trailing arguments that have their default are left out, and the default is to be asynchronous.
+        is_sync = self._async_at is not None and len(args) > self._async_at and not args[self._async_at]
+        tensors = args[self._tensors_at]
+        if self._operator.is_barrier:
+            return self._operator.issue_barrier(recorder, group, tensors.is_cuda, is_sync)
+        peer = 0 if self._peer_at is None else args[self._peer_at]
+        return self._operator.issue(recorder, group, tensors if type(tensors) is list else [tensors], peer, is_sync)
 
     def returned(self, recorder: Recorder, operation: Operation, args: tuple[Any, ...], result: Any) -> None:
         boxed = result[-1] if type(result) is tuple else result
         work = None if boxed is None else _unbox_work(boxed)
-        # Trailing arguments that have their default are left out, and the default is to be asynchronous.
-        if self._async_at is not None and len(args) > self._async_at and not args[self._async_at]:
-            recorder.returned(operation, work, True, None)
-        elif not self._is_collective:
-            recorder.returned(operation, work, False, None)
-        else:
-            candidates = args[0] if type(args[0]) is list else args[:1]
-            outputs = [item for item in candidates if type(item) is torch.Tensor and item.layout is torch.strided]
-            recorder.returned(operation, work, False, outputs)
+        if self._operator.is_collective and not operation.in_call:
+            operation.outputs = addresses_of(args[0] if type(args[0]) is list else args[:1])
+        recorder.returned(operation, work)
 
 
-def install() -> None:
+def install(only: Collection[str] | None = None) -> None:
+    """Put a kernel on `wait_tensor`, and on all `c10d` operators or `only` these."""
     c10d = torch.library.Library("c10d", "IMPL")
     functional = torch.library.Library("_c10d_functional", "IMPL")
     _libraries.extend((c10d, functional))
     for qualified_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified_name.partition("::")
-        if namespace == "c10d" and "." not in name:
+        if namespace == "c10d" and "." not in name and (only is None or name in only):
             overload = getattr(torch.ops.c10d, name).default
             arguments = [argument.name for argument in overload._schema.arguments]
             if "process_group" in arguments:

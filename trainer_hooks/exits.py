@@ -12,7 +12,8 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from .frames import Locator
-from .guard import state
+from .guard import state, tell
+from .recorder import Recorder
 
 _MAX_MESSAGE = 600
 _MAX_CHAIN = 16
@@ -82,6 +83,13 @@ def note_exception_in_flight() -> None:
         _note_exit(None, raised | {"uncaught": False})
 
 
+def note_abort(type_name: str, message: str) -> None:
+    """Note the C++ exception for which the process is about to abort."""
+    if "CUDA error" in message:  # otherwise the driver may be stuck, and asking it would keep the process alive
+        tell(Recorder.note_failure)
+    _note_exit(None, {"type": type_name[:100], "message": _shortened(message)})
+
+
 def note_asked_to_stop() -> None:
     """For a launcher that asks in its own way. Readers know the status that SIGTERM gives."""
     _note_exit(128 + signal.SIGTERM, None, is_final=True)
@@ -98,6 +106,7 @@ def _status(code: Any) -> int:
 def _describe(error: BaseException | None) -> dict[str, Any] | None:
     if error is None or isinstance(error, SystemExit) or state.ring is None:
         return None
+    tell(Recorder.note_failure)
     origin = error
     for _ in range(_MAX_CHAIN):
         origin = origin.__cause__ or origin.__context__ or origin
@@ -109,10 +118,14 @@ def _describe_one(error: BaseException, locator: Locator) -> dict[str, Any]:
     raised: dict[str, Any] = {"type": type(error).__name__[:100], "message": ""}
     with contextlib.suppress(Exception):  # `str` runs the job's code
         raised["location"] = locator.raised_at(error.__traceback__)
-        message = " ".join(str(error).split())
-        half = _MAX_MESSAGE // 2  # a loader worker's error has its cause at the end
-        raised["message"] = message if len(message) <= _MAX_MESSAGE else f"{message[:half]} ... {message[-half:]}"
+        raised["message"] = _shortened(str(error))
     return raised
+
+
+def _shortened(message: str) -> str:
+    message = " ".join(message.split())
+    half = _MAX_MESSAGE // 2  # a loader worker's error has its cause at the end
+    return message if len(message) <= _MAX_MESSAGE else f"{message[:half]} ... {message[-half:]}"
 
 
 def _note_exit(code: int | None, raised: dict[str, Any] | None, is_final: bool = False) -> None:

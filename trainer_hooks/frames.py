@@ -8,9 +8,9 @@ import sysconfig
 import threading
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, repeat, takewhile
-from operator import methodcaller
-from types import FrameType, TracebackType
+from itertools import accumulate, chain, repeat, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ import torch
 from .ring_writer import RingWriter
 
 _MAX_DEPTH = 200
+_MAX_CALL_SITES = 4096
+
+_call, _code_and_line = methodcaller("__call__"), attrgetter("f_code", "f_lineno")
 
 
 def _folder(path: str) -> str:
@@ -27,6 +30,21 @@ def _folder(path: str) -> str:
 HOOKS_ROOT = _folder(__file__)
 STDLIB_ROOT = _folder(os.__file__)
 _PLUMBING = (HOOKS_ROOT, _folder(torch.__file__), "<")
+
+
+# The Python frames under which DDP calls from C++: a backward pass, its own methods, and its helpers.
+_DDP_CALLERS = tuple(
+    _folder(torch.__file__) + file
+    for file in ("autograd/graph.py", "nn/parallel/distributed.py", "distributed/utils.py")
+)
+
+
+def is_called_by_ddp() -> bool:
+    """Return whether the operation under way comes from DDP's C++ code, which will wait for it where no hook sees."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(HOOKS_ROOT):
+        frame = frame.f_back
+    return frame is None or frame.f_code.co_filename in _DDP_CALLERS  # autograd's thread for a GPU has no frames
 
 
 def library_roots() -> list[str]:
@@ -57,6 +75,9 @@ class Locator:
         self._libraries = tuple(library_roots())
         self._users = tuple(user_roots())
         self._sites = _Memo(self._sites_of)  # by file and then line; None for a library's file
+        self._by_instruction: dict[
+            tuple[int, int], tuple[int, CodeType]
+        ] = {}  # the code is kept, so its id stays its own
 
     def is_users(self, file: str) -> bool:
         return self._sites[file] is not None
@@ -72,9 +93,16 @@ class Locator:
             return 0  # as on autograd's thread for a GPU, where DDP calls from C++
         sites = self._sites
         while frame is not None:
-            by_line: dict[int, int] | None = sites[frame.f_code.co_filename]
+            code = frame.f_code
+            by_line: dict[int, int] | None = sites[code.co_filename]
             if by_line is not None:
-                return by_line[frame.f_lineno]
+                # Python finds a frame's line by reading its code's table from the start, so that is done once.
+                known = self._by_instruction.get(key := (id(code), frame.f_lasti))
+                if known is None:
+                    if len(self._by_instruction) >= _MAX_CALL_SITES:
+                        self._by_instruction.clear()
+                    known = self._by_instruction[key] = (by_line[frame.f_lineno], code)
+                return known[0]
             frame = frame.f_back
         return 0
 
@@ -104,19 +132,21 @@ Place = tuple[str, int, str]
 """File, line and function."""
 
 
-def thread_stacks(only: int | None = None) -> dict[int, list[Place]]:
+def thread_stacks(is_wanted: Callable[[int], bool] | None = None) -> dict[int, list[Place]]:
     """Other threads' stacks, innermost first. The only safe way to look at a thread that is running."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return {}  # without the GIL, reading another thread's frames can crash the process
-    stacks, innermost = {}, _without_gc(sys._current_frames)
-    # Our own frames refer to this dict. That cycle would keep the others' tensors alive until the next collection.
-    del innermost[threading.get_ident()]
-    for ident, frame in innermost.items():
-        if only in (None, ident):
-            chain = takewhile(bool, accumulate(repeat("f_back", _MAX_DEPTH), getattr, initial=frame))
-            callers = _without_gc(partial(list, chain))
-            stacks[ident] = [(item.f_code.co_filename, item.f_lineno or 0, item.f_code.co_name) for item in callers]
-    return stacks
+    (idents,) = _without_gc(partial(list, map(list, map(_call, [sys._current_frames]))))
+    wanted = (ident for ident in idents if ident != threading.get_ident() and (is_wanted is None or is_wanted(ident)))
+    return {ident: stack for ident in wanted if (stack := _stack_of(ident))}
+
+
+def _stack_of(ident: int) -> list[Place]:
+    """No bytecode runs while this holds a frame. Otherwise its thread could go on, and its tensors would outlive it."""
+    innermost = map(methodcaller("get", ident), map(_call, [sys._current_frames]))
+    callers = takewhile(bool, accumulate(chain(innermost, repeat("f_back", _MAX_DEPTH)), getattr))
+    places = _without_gc(partial(list, map(_code_and_line, callers)))
+    return [(code.co_filename, line or 0, code.co_name) for code, line in places]
 
 
 def _without_gc(native_call: Callable[[], Any]) -> Any:
@@ -129,7 +159,7 @@ def _without_gc(native_call: Callable[[], Any]) -> Any:
         return native_call()
     restore = gc.enable if gc.isenabled() else gc.isenabled
     try:
-        was_enabled, _, result, _ = map(methodcaller("__call__"), (gc.isenabled, gc.disable, native_call, restore))
+        was_enabled, _, result, _ = map(_call, (gc.isenabled, gc.disable, native_call, restore))
     except BaseException:
         restore()
         raise

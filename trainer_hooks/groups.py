@@ -11,14 +11,17 @@ from stallwatch.ring import WORLD_TITLE, Lane, to_ranges
 
 from .ring_writer import RingWriter
 
+_UNKNOWN_GROUP = "it uses a process group that torch.distributed does not know, which is not watched"
+
 
 class Channel:
-    __slots__ = ("id", "on_device", "seq")
+    __slots__ = ("future_waits", "id", "reached_on_gpu", "seq")
 
     def __init__(self, channel_id: int) -> None:
         self.id = channel_id
         self.seq = 0
-        self.on_device = False
+        self.future_waits = False  # asking a Work for its future makes the current stream wait for it
+        self.reached_on_gpu: int | None = None  # None until a GPU runs one of its operations
 
 
 class Group:
@@ -27,6 +30,7 @@ class Group:
         self._key = key
         self._ranks = ranks
         self.channels: dict[str, Channel] = {}
+        self._to_peers: dict[tuple[str, int], Channel] = {}
 
     def channel(self, lane: str) -> Channel:
         channel = self.channels.get(lane)
@@ -38,7 +42,10 @@ class Group:
 
     def peer_channel(self, direction: str, group_rank: int) -> Channel | None:
         """None for a peer that does not exist: torch is about to raise, and that is the job's affair."""
-        return self.channel(f"{direction}{self._ranks[group_rank]}") if 0 <= group_rank < len(self._ranks) else None
+        channel = self._to_peers.get((direction, group_rank))
+        if channel is None and 0 <= group_rank < len(self._ranks):
+            channel = self._to_peers[direction, group_rank] = self.channel(f"{direction}{self._ranks[group_rank]}")
+        return channel
 
 
 class Groups:
@@ -46,7 +53,6 @@ class Groups:
         self.ring = ring
         self.channel_ids = itertools.count(1)
         self.by_name: dict[str, Group | None] = {}
-        self.routes: dict[Any, Any] = {}  # what `plain_calls` has worked out since the groups last changed
         self._uses: Counter[str] = Counter()
 
     def add(self, name: str, ranks: list[int], title: str, timeout_seconds: float | None) -> Group:
@@ -56,7 +62,6 @@ class Groups:
         key = hashlib.blake2s(f"{identity} {self._uses[identity]}".encode(), digest_size=5).hexdigest()
         self.ring.note(group={"key": key, "title": title[:100], "ranges": ranges, "timeout_seconds": timeout_seconds})
         group = self.by_name[name] = Group(self, key, ranks)
-        self.routes.clear()
         return group
 
     def forget(self, name: str | None) -> None:
@@ -65,12 +70,11 @@ class Groups:
             self.by_name.clear()
         else:
             self.by_name.pop(name, None)
-        self.routes.clear()
 
     def of(self, process_group: Any) -> Group | None:
         try:
             name = process_group.group_name
-        except RuntimeError:
+        except (AttributeError, RuntimeError):
             name = ""  # made by hand, outside torch.distributed's registry
         try:
             return self.by_name[name]
@@ -82,10 +86,12 @@ class Groups:
     def _discover(self, name: str, process_group: Any) -> None:
         """A group made before the hooks were attached, or by splitting another."""
         try:
-            ranks = dist.get_process_group_ranks(process_group)
+            ranks = dist.get_process_group_ranks(process_group) if name else []
         except (KeyError, ValueError, RuntimeError):
+            ranks = []
+        if not ranks:
             self.by_name[name] = None
-            self.ring.note(blind="it uses a process group that torch.distributed does not know, which is not watched")
+            self.ring.note_blind_spot(_UNKNOWN_GROUP)
             return
         title = title_of(name, process_group.group_desc)
         self.add(name, ranks, title, _timeout_seconds(process_group)).channel(Lane.COLLECTIVES)

@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from stallwatch.ring import Kind, Pulse, Usage
+from stallwatch.ring import OPERATION_FIELDS, SAMPLE_SECONDS, GpuState, Kind, Pulse, Usage
 
-from . import frames, pauses
+from . import frames, pauses, terminate
+from .comm_errors import CommErrors
 from .guard import state, tell
 from .recorder import Recorder
 
-_BEAT_SECONDS = (0.03, 0.07)  # at random, so that samples do not lock on to the rhythm of the steps
+_BEAT_SECONDS = (0.6 * SAMPLE_SECONDS, 1.4 * SAMPLE_SECONDS)  # at random, so that samples do not lock on to the steps
 _CHORES_SECONDS = 0.2
 _STACKS_SECONDS = 1.0
 _BUSY_SHARE = 0.1
@@ -32,11 +33,12 @@ class Heartbeat:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="stallwatch", daemon=True)
         self._moves = -1
-        self._moved_at = self._idle_since = self._chores_at = self._stacks_at = time.monotonic()
+        self._moved_at = self._idle_since = self._chores_at = self._stacks_at = self._beat_at = time.monotonic()
         self._stack: list[frames.Place] = []
         self._thread_seconds: dict[int, float] = {}
         self._background_is_busy = False
         self._counts_written_at = 0
+        self._comm_errors = CommErrors()
 
     def start(self) -> None:
         self._thread.start()
@@ -51,6 +53,7 @@ class Heartbeat:
         dice = random.Random()  # our own, so that the job's random numbers stay as they were
         while not self._stop.wait(dice.uniform(*_BEAT_SECONDS)) and state.recorder is self._recorder:
             tell(self._beat)
+        terminate.uninstall()
 
     def _beat(self, recorder: Recorder) -> None:
         now = time.monotonic()
@@ -60,10 +63,12 @@ class Heartbeat:
             self._do_chores(recorder, now)
         if state.on_order and (order := recorder.ring.order()):
             state.on_order(order)
-        stack = frames.thread_stacks(only=recorder.training_thread).get(recorder.training_thread, [])
+        gpu_state = recorder.gpus.observe(now) if recorder.gpus.main else GpuState.UNKNOWN
+        stack = _training_stack(recorder)
         site = recorder.locator.site_in(stack)
         waits_for_child = now > self._idle_since and self._watch_stack(stack, now)
-        recorder.ring.write(Kind.SAMPLE, site=site)
+        recorder.ring.write(Kind.SAMPLE, op=gpu_state, site=site, value=min(now - self._beat_at, _CHORES_SECONDS))
+        self._beat_at = now
         if recorder.ring.written - self._counts_written_at > recorder.ring.capacity // 4:
             self._repeat_counts(recorder)
         recorder.ring.pulse(Pulse(now, self._moved_at, site, waits_for_child))
@@ -85,11 +90,12 @@ class Heartbeat:
         self._count_background(recorder, now - self._chores_at)
         self._chores_at = now
         pauses.keep_compile_callbacks()
+        if recorder.gpus.main:
+            terminate.keep_installed()
+            self._comm_errors.check(recorder.ring, now)
         recorder.poll(all_of_them=True)
         if now - self._idle_since >= _CHORES_SECONDS:
-            recorder.outstanding.let_go_of_all()
-            if recorder.device:
-                recorder.device.harvest_from_side_thread()
+            _find_failed_calls(recorder)
         if self._extra_chore:
             self._extra_chore(recorder)
 
@@ -111,14 +117,15 @@ class Heartbeat:
 
     def _repeat_counts(self, recorder: Recorder) -> None:
         for channel in recorder.groups.channels():
-            reached = recorder.device.reached.get(channel.id) if channel.on_device and recorder.device else channel.seq
-            if reached:
+            if reached := channel.seq if channel.reached_on_gpu is None else channel.reached_on_gpu:
                 recorder.ring.write(Kind.COUNT, 0, channel.id, reached)
         self._counts_written_at = recorder.ring.written
 
     def _write_stacks(self, recorder: Recorder) -> None:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         is_users = recorder.locator.is_users
+        by_thread = frames.thread_stacks(lambda ident: not _trains(recorder, ident))
+        by_thread[recorder.training_thread] = _training_stack(recorder)
         stacks = [
             {
                 "thread": names.get(ident, str(ident))[:100],
@@ -129,9 +136,36 @@ class Heartbeat:
                     if not file.startswith(frames.HOOKS_ROOT)
                 ][:_STACK_DEPTH],
             }
-            for ident, stack in frames.thread_stacks().items()
+            for ident, stack in by_thread.items()
         ]
         recorder.ring.stacks(sorted(stacks, key=lambda stack: stack["role"] != "training"))
+
+
+def _trains(recorder: Recorder, ident: int) -> bool:
+    """On a GPU, a backward pass and its hooks run on a thread of autograd's, which Python did not start."""
+    if ident == recorder.training_thread:
+        return True
+    if not (recorder.scope_depth and recorder.gpus.main):
+        return False
+    started = (thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread))
+    return all(thread.ident != ident for thread in started)
+
+
+def _training_stack(recorder: Recorder) -> list[frames.Place]:
+    """Return the training thread's stack, under that of the thread which runs its backward pass."""
+    stacks = frames.thread_stacks(lambda ident: _trains(recorder, ident))
+    own = stacks.pop(recorder.training_thread, [])
+    return [*(place for stack in stacks.values() for place in stack), *own]
+
+
+def _find_failed_calls(recorder: Recorder) -> None:
+    """Record the calls that raised: they never reached the post-hook, and their thread has left their line."""
+    for calls in list(recorder.open_calls.values()):
+        for thread, operation in calls.copy().items():
+            stack = frames.thread_stacks(thread.__eq__).get(thread)
+            has_left = stack and recorder.locator.site_in(stack) != OPERATION_FIELDS.unpack(operation.packed)[-1]
+            if has_left and calls.get(thread) is operation and calls.pop(thread, None):
+                recorder.failed([operation])
 
 
 def _cpu_clock(thread_id: int) -> int:

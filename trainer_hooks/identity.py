@@ -19,7 +19,8 @@ _MAX_NAME = 120
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-def identify(rank: int, world_size: int, init_method: str | None) -> dict[str, Any]:
+def identify(rank: int, world_size: int, init_method: str | None, gpu: int | None) -> dict[str, Any]:
+    """`gpu` is the device of the rank's collectives, once it has made one."""
     host, port = _meeting_point(init_method)
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     given = _variable("STALLWATCH_JOB") or _variable("SLURM_JOB_ID") or (run_id if run_id != "none" else None)
@@ -37,7 +38,7 @@ def identify(rank: int, world_size: int, init_method: str | None) -> dict[str, A
         "torch_version": str(torch.__version__)[:_MAX_NAME],
         "labels": {label: value for label, value in labels.items() if value},
         "seat": seat,
-        **_gpu(),
+        **_describe_gpu(_likely_gpu() if gpu is None else gpu),
     }
 
 
@@ -69,10 +70,21 @@ def _meeting_point(init_method: str | None) -> tuple[str, str]:
     return "local", str(os.getppid())  # the job brought its own store; its ranks are most likely siblings
 
 
-def _gpu() -> dict[str, str | None]:
+def _likely_gpu() -> int | None:
+    """Return the GPU that the process uses, or None. Without `set_device` the current one is GPU 0 on every rank."""
+    if not torch.cuda.is_initialized():  # asking earlier would initialise CUDA
+        return None
+    in_use = list(filter(vars(torch._C)["_cuda_hasPrimaryContext"], range(torch.cuda.device_count())))
+    current = torch.cuda.current_device()
+    if len(in_use) == 1:
+        return in_use[0]
+    return current if current != 0 and current in in_use else None
+
+
+def _describe_gpu(gpu: int | None) -> dict[str, str | None]:
     uuid = model = None
-    if torch.cuda.is_initialized():  # asking earlier would make a context
-        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    if gpu is not None:
+        properties = torch.cuda.get_device_properties(gpu)
         model = properties.name
         uuid = f"GPU-{properties.uuid}" if hasattr(properties, "uuid") else None
     return {"gpu_uuid": _variable("STALLWATCH_GPU_UUID") or uuid, "gpu_model": model}

@@ -20,7 +20,22 @@ import torch.distributed as dist
 from stallwatch import ring
 from stallwatch.ring import Lane
 
-from . import cuda, dispatcher, exits, frames, guard, imports, nccl, patching, pauses, ray_train, self_test, waits
+from . import (
+    cuda,
+    dispatcher,
+    exits,
+    frames,
+    guard,
+    imports,
+    native_hooks,
+    nccl,
+    patching,
+    pauses,
+    ray_train,
+    self_test,
+    terminate,
+    waits,
+)
 from .flight_recorder import FlightRecorder
 from .groups import Group, title_of
 from .guard import state, tell
@@ -33,9 +48,6 @@ from .ring_writer import RingWriter, remove_litter
 _INSIDE_RANK = "STALLWATCH_INSIDE_RANK"
 """Set while a rank has its groups. A helper that it starts, say for saving, is not a new attempt of the job."""
 
-_DIRECT_VERSIONS = r"2\.13\.\d+(\+.*)?"
-"""Those on which `tests/live/test_direct.py` has passed. In 2.14 the operators also run a group's own hooks."""
-
 _WORKERS_SECONDS = 0.02
 """Left to gloo's threads before their group goes. To free a tensor that our kernel has seen they need the GIL, which
 torch 2.4 holds while it waits for them."""
@@ -43,6 +55,7 @@ torch 2.4 holds while it waits for them."""
 _OPTIONAL_HOOKS: dict[str, Callable[[], None]] = {
     "backward passes": waits.install_backward,
     "DDP's own waits": waits.install_ddp,
+    "waits on futures": waits.install_futures,
     "optimizer steps": pauses.install_steps,
     "loader waits": pauses.install_loader,
     "garbage collection": pauses.install_gc,
@@ -100,9 +113,10 @@ def _hook() -> None:
         raise RuntimeError(f"torch {torch.__version__} is older than 2.4")
     exits.install(before_exit=_stop_heartbeat)
     try:
-        dispatcher.install()
         waits.install_work_waits()
-        self_test.run()
+        if not _use_native_hooks():
+            dispatcher.install()
+            self_test.run()
     except Exception as error:
         dispatcher.uninstall()
         try:
@@ -111,9 +125,6 @@ def _hook() -> None:
             raise RuntimeError(f"{error}, and {lack}") from None
         state.off = False
         _go_blind(f"only the Flight Recorder is read, so slowness, sends and receives are not seen ({error})")
-    else:
-        if re.fullmatch(_DIRECT_VERSIONS, str(torch.__version__)):
-            _go_direct()
     for subject, install_hook in _OPTIONAL_HOOKS.items():
         try:
             install_hook()
@@ -124,18 +135,20 @@ def _hook() -> None:
         guard.warn(f"torch {torch.__version__} is unknown to this Stallwatch, but the hooks passed their self-test")
 
 
-def _go_direct() -> None:
-    """Without this the kernels see the same calls, at a higher cost. So a failure needs no warning."""
+def _use_native_hooks() -> bool:
+    """Return whether torch's own hooks work. If not, the kernels see the same calls, so that needs no warning."""
+    if not native_hooks.is_available():
+        return False
     try:
-        from . import direct
-    except Exception:
-        return
-    try:
-        direct.install()
+        native_hooks.install()
+        dispatcher.install(only=native_hooks.UNSEEN_OPERATORS)
         self_test.run()
     except Exception:
-        direct.uninstall()
+        native_hooks.uninstall()
+        dispatcher.uninstall()
         state.off = False
+        return False
+    return True
 
 
 def _go_blind(spot: str) -> None:
@@ -148,7 +161,7 @@ def _open_ring(rank: int, world_size: int) -> None:
     directory = Path(os.environ.get(ring.DIRECTORY_VARIABLE) or ring.DEFAULT_DIRECTORY)
     remove_litter(directory)
     _Process.place, _Process.nccl = (rank, world_size), None
-    _Process.identity = identify(rank, world_size, _Process.init_method)
+    _Process.identity = identify(rank, world_size, _Process.init_method, None)
     try:
         writer = state.ring = RingWriter.create(
             directory, identity=_Process.identity, user_roots=frames.user_roots(), library_roots=frames.library_roots()
@@ -159,8 +172,8 @@ def _open_ring(rank: int, world_size: int) -> None:
         writer.note(blind=spot)
     if signal.getsignal(ring.dump_signal()) == signal.SIG_DFL:
         faulthandler.register(ring.dump_signal(), writer.descriptor, all_threads=True)
-    recorder = state.recorder = Recorder(writer, cuda.make_timeline)
-    recorder.before_first_operation = recorder.on_first_device_operation = _identify_again
+    recorder = state.recorder = Recorder(writer)
+    recorder.before_first_operation = recorder.gpus.on_change = _identify_again
     recorder.steps_are_timed = _Process.fallback is None
     pauses.keep_compile_callbacks()
     _Process.heartbeat = Heartbeat(recorder, _Process.fallback.poll if _Process.fallback else None)
@@ -170,7 +183,8 @@ def _open_ring(rank: int, world_size: int) -> None:
 def _identify_again() -> None:
     """Scripts choose their GPU, and may set the overrides and NCCL's variables, after the rendezvous."""
     if state.ring and _Process.place:
-        identity = identify(*_Process.place, _Process.init_method)
+        main = state.recorder.gpus.main if state.recorder else None
+        identity = identify(*_Process.place, _Process.init_method, main.gpu if main else None)
         if identity != _Process.identity:
             _Process.identity = identity
             state.ring.note(identity=identity)
@@ -182,6 +196,8 @@ def _identify_again() -> None:
 def _stop_heartbeat() -> None:
     if _Process.heartbeat:
         _Process.heartbeat.stop()
+    terminate.uninstall()
+    tell(lambda recorder: recorder.gpus.harvest())
     state.recorder = None
 
 
@@ -196,6 +212,7 @@ def _end_ring() -> None:
 
 
 def _forget() -> None:
+    terminate.uninstall(is_forked=True)
     if state.recorder:
         _inherited.append(state.recorder)  # freeing its Works here would touch the parent's threads and sockets
     state.recorder = state.ring = state.on_order = _Process.heartbeat = _Process.place = None
@@ -285,7 +302,6 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
     def announce(recorder: Recorder, process_group: Any) -> list[Operation]:
         exits.note_exception_in_flight()
         recorder.poll(all_of_them=True)
-        recorder.outstanding.let_go_of_all()
         is_world = process_group is None or process_group is dist.group.WORLD
         process_group = dist.group.WORLD if is_world else process_group
         if not isinstance(process_group, dist.ProcessGroup):

@@ -1,85 +1,78 @@
 """Operations under way, and the ways to find one again from what the job waits on."""
 
+import ctypes
 import weakref
 from collections.abc import Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-_MAX_HELD = 256
-_MAX_BY_TENSOR = 4096
+from .groups import Channel
 
+if TYPE_CHECKING:
+    from .device_timeline import DeviceTimeline, StreamMarks
 
-Fields = tuple[int, int, int, int, int, int]
-"""Channel, seq, op, size, dtype and site."""
+_MAX_POLLED = 256
+_MAX_KNOWN = 4096
+_KEPT_WHEN_FULL = 1024
+
+_pointer_at = ctypes.c_void_p.from_address
+_POINTER_OFFSET = object.__basicsize__
 
 
 class Operation:
-    """`Recorder.issue` fills it in. One is made for every collective, and an `__init__` would show in the cost."""
+    """One call of a collective, a send or a receive.
 
-    __slots__ = ("fields", "finished", "flags", "group", "has_handle", "in_call", "packed", "thread")
+    The recorder sets only what differs from these defaults. One is made for every call, and an `__init__` would show in
+    the cost.
+    """
 
+    channel: Channel
     flags: int
-    fields: Fields
-    packed: bytes  # the fields, as its records hold them
-    thread: int  # that issued it
-    finished: bool
-    in_call: bool  # synchronous: its wait follows at once, so the call and the wait count as one
-    has_handle: Any  # a weak reference to the Work
-    group: Any  # only for a receive from any source
+    packed: bytes  # its `OPERATION_FIELDS`
+    in_call: bool  # synchronous: the call and its wait count as one
+    finished = False
+    needs_everyone = False  # no member can finish it before the last has come. A broadcast's root or a small send can
+    outputs: Sequence[int] | None = None  # the addresses of an asynchronous collective's results
+    group: Any = None  # only for a receive from any source
+    timeline: "DeviceTimeline | None" = None  # of the GPU that runs it
+    stream: "StreamMarks | None" = None  # that it was issued on
 
 
 class Outstanding:
+    """Asynchronous operations, by their Work, their future and their outputs.
+
+    A Work is known by the address of its C++ object, which pybind stores first in the Python object. The Python object
+    would not do: pybind makes a new one unless we keep the first alive, and that would keep its tensors alive too.
+    The self-test checks that a wait finds its operation by this address.
+    """
+
     def __init__(self) -> None:
-        # pybind hands out the same Python object only while one exists, so the newest Work of each thread
-        # is held until the job has had the chance to take it.
-        self._newest: dict[int, tuple[Any, list[Operation]]] = {}  # by the Work's id
-        self._by_work: weakref.WeakKeyDictionary[Any, list[Operation]] = weakref.WeakKeyDictionary()
-        self._by_tensor: dict[int, Operation] = {}
-        self.polled: dict[Operation, Any] = {}  # oldest first. Bounded, because a Work keeps its tensors alive
+        self._by_work: dict[Any, list[Operation]] = {}
+        self._by_output: dict[int, list[Operation]] = {}
+        self.by_future: weakref.WeakKeyDictionary[Any, list[Operation]] = weakref.WeakKeyDictionary()
+        # Only operations on the CPU, oldest first. Bounded, because a Work keeps its tensors alive.
+        self.polled: dict[Operation, Any] = {}
 
-    def add(self, work: Any, operations: list[Operation], outputs: Sequence[Any] | None, poll: bool) -> None:
-        """`outputs` is given for a lone collective, whose Work the job may never wait on. Only that can be polled."""
-        operation = operations[0]
-        if self._newest:
-            self.let_go(operation.thread)
-        self._newest[id(work)] = (work, operations)
-        if outputs is None:
-            return
-        if len(self._by_tensor) >= _MAX_BY_TENSOR:
-            self._by_tensor = {key: op for key, op in list(self._by_tensor.items())[-64:] if not op.finished}
-        for output in outputs:
-            self._by_tensor[output.data_ptr()] = operation
-        if poll:
-            if len(self.polled) >= _MAX_HELD:
-                for oldest in self._oldest(1):
-                    self.polled.pop(oldest, None)
-            self.polled[operation] = work
+    def add(self, work: Any, operations: list[Operation]) -> None:
+        if len(self._by_work) >= _MAX_KNOWN or len(self._by_output) >= _MAX_KNOWN:
+            self._by_work, self._by_output = _unfinished(self._by_work), _unfinished(self._by_output)
+        self._by_work[_pointer_at(id(work) + _POINTER_OFFSET).value] = operations
+        for address in operations[0].outputs or ():
+            self._by_output[address] = operations
 
-    def let_go(self, thread: int | None) -> None:
-        for key, (work, operations) in self._newest.copy().items():
-            if thread in (None, operations[0].thread):
-                if not operations[0].finished:
-                    self._by_work[work] = operations
-                    for operation in operations:
-                        operation.has_handle = weakref.ref(work)
-                self._newest.pop(key, None)
+    def poll_later(self, operation: Operation, work: Any) -> None:
+        if len(self.polled) >= _MAX_POLLED:
+            for oldest in self._oldest(1):
+                self.polled.pop(oldest, None)
+        self.polled[operation] = work
 
-    def let_go_of_all(self) -> None:
-        self.let_go(None)
+    def of_work(self, work: Any) -> list[Operation] | None:
+        return self._by_work.get(_pointer_at(id(work) + _POINTER_OFFSET).value)
 
-    def of_work(self, work: Any, thread: int) -> list[Operation] | None:
-        newest = self._newest.pop(id(work), None)
-        if newest is None:
-            return self._by_work.pop(work, None)
-        operations = newest[1]
-        if operations[0].thread != thread:
-            self._newest[id(work)] = newest  # the thread that issued it may wait for it too
-        return operations
-
-    def of_output(self, address: int) -> Operation | None:
-        return self._by_tensor.pop(address, None)
+    def of_output(self, address: int) -> list[Operation] | None:
+        return self._by_output.pop(address, None)
 
     def take_finished(self, all_of_them: bool) -> list[Operation]:
         """Those that ended without a wait that we saw. Unless `all_of_them`, looks at the oldest only."""
@@ -106,3 +99,7 @@ class Outstanding:
     def _oldest(self, count: int | None) -> list[Operation]:
         # `chain` starts to iterate only inside `list`, where no other thread can change the dict.
         return list(islice(chain(self.polled), count))
+
+
+def _unfinished(known: dict[Any, list[Operation]]) -> dict[Any, list[Operation]]:
+    return dict([item for item in known.copy().items() if not item[1][0].finished][-_KEPT_WHEN_FULL:])

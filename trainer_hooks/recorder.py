@@ -1,6 +1,7 @@
 """Turns what the hooks observe into records."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -9,147 +10,215 @@ import torch
 
 from stallwatch.ring import OPERATION_FIELDS, Flag, Kind, Lane, Span, StepSource, Usage
 
+from . import captures
 from .cpu_queue import CpuQueue
 from .device_timeline import DeviceTimeline
-from .frames import Locator
+from .frames import Locator, is_called_by_ddp
+from .gpus import Gpus
 from .groups import Channel, Groups
 from .operations import Operation, Outstanding
 from .ring_writer import RingWriter
 from .steps import StepCounter
 
 _MAX_IN_SCOPE = 4096
-_HOOK_FRAMES = 4  # at least: `site`, `issue`, its caller, and a wrapper or `tell`
+_HOOK_FRAMES = 5  # at least: `site`, `_number`, `issue`, its caller, and a wrapper or `tell`
 _CATCH_UP_SECONDS = 0.00015
 _OVERDUE_SECONDS = 0.00005  # reading the CPU queue is a system call, and a thread that keeps writing is not queued
 
 # Those that every collective needs. Python looks up a global several times faster than a class's attribute.
 _ISSUE, _RETURN, _WAIT, _DONE = Kind.ISSUE, Kind.RETURN, Kind.WAIT, Kind.DONE
-_ON_DEVICE, _SIDE_THREAD, _BATCHED = Flag.ON_DEVICE, Flag.SIDE_THREAD, Flag.BATCHED
+_ON_DEVICE, _SIDE_THREAD, _BATCHED, _QUEUED = Flag.ON_DEVICE, Flag.SIDE_THREAD, Flag.BATCHED, Flag.QUEUED
+_QUEUED_ON_DEVICE = _QUEUED | _ON_DEVICE
 _REPEAT = StepSource.REPEAT
 _pack_fields = OPERATION_FIELDS.pack
+_backward_task = torch._C._current_graph_task_id
 
 
 class Recorder:
-    def __init__(self, ring: RingWriter, make_timeline: Callable[[RingWriter], DeviceTimeline]) -> None:
+    """Writes the host's records of one rank, and queues the marks from which its GPU's follow."""
+
+    def __init__(self, ring: RingWriter) -> None:
         self.ring = ring
         self.groups = Groups(ring)
         self.locator = Locator(ring)
         self.steps = StepCounter()
         self.outstanding = Outstanding()
+        self.gpus = Gpus(ring)
         self.training_thread = get_ident()
         self.moves = 0  # rises whenever training communicates or steps
         self.steps_are_timed = True  # not where waits are unseen
-        self.device: DeviceTimeline | None = None
         self.before_first_operation: Callable[[], None] | None = None
-        self.on_first_device_operation: Callable[[], None] | None = None
+        self.scope_depth = 0
+        # For each group, by thread: the call between torch's pre-hook and post-hook. One that raises stays here.
+        self.open_calls: weakref.WeakKeyDictionary[Any, dict[int, Operation]] = weakref.WeakKeyDictionary()
         self._write = ring.write
-        self._make_timeline = make_timeline
         self._cpu_queue = CpuQueue()
         self._due_at = 0.0
-        self._scope_depth = 0
         self._in_scope: list[Operation] = []
         self._batches: dict[int, list[Operation]] = {}
 
     # Operations
 
     def issue(
-        self, channel: Channel, op: int, size: int = 0, dtype: int = 0, on_device: bool = False, in_loop: bool = False
-    ) -> Operation | None:
-        """Call it before the operation, so that the record survives whatever happens inside.
+        self, channel: Channel, op: int, size: int = 0, dtype: int = 0, in_loop: bool = False, is_sync: bool = False
+    ) -> Operation:
+        """Record a call on the CPU before it is made, so that the record survives whatever happens inside.
 
         `in_loop` marks the kinds of operation whose repetition can stand for a step.
         """
-        flags = 0
-        if on_device:
-            if self.device is None:
-                self._start_device()
-            if self.device and self.device.is_capturing():
-                return None  # nothing runs now, and a replay passes no hook
-            flags = _ON_DEVICE
-            channel.on_device = True
+        operation = self._number(channel, op, size, dtype, in_loop, is_sync, 0)
+        if self.ring.write_operation(_ISSUE, operation.flags, operation.packed) >= self._due_at:
+            self._catch_up(operation.flags, was_waiting=False)
+        if self.gpus.main and not operation.flags & _SIDE_THREAD:
+            self.gpus.main.time_block(Kind.BEGIN)  # a wait on the host leaves the GPU idle too
+        return operation
+
+    def issue_on_gpu(
+        self, channel: Channel, op: int, size: int, dtype: int, gpu: int, in_loop: bool, is_sync: bool
+    ) -> Operation | None:
+        """The same for a call that a GPU will run. Returns None if it is captured: then it runs at each replay."""
+        timeline = self.gpus.by_index.get(gpu) or self.gpus.add(gpu)
+        if timeline.is_capturing():
+            captures.remember(self.ring, captures.Call(channel, op, size, dtype, gpu, in_loop))
+            return None
+        if channel.reached_on_gpu is None:  # its first call may block while NCCL connects
+            channel.reached_on_gpu = 0
+            operation = self._number(channel, op, size, dtype, in_loop, is_sync, _ON_DEVICE)
+        else:
+            operation = self._number(channel, op, size, dtype, in_loop, is_sync, _QUEUED_ON_DEVICE)
+        self.ring.write_operation(_ISSUE, operation.flags, operation.packed)
+        operation.timeline = timeline
+        if self._batches and (batch := self._batches.get(get_ident())) is not None:
+            operation.in_call = False
+            timeline.arrive(operation, not batch)  # a batch's operations share one event
+        else:
+            timeline.arrive(operation, True)
+        return operation
+
+    def _number(
+        self, channel: Channel, op: int, size: int, dtype: int, in_loop: bool, is_sync: bool, flags: int
+    ) -> Operation:
+        """Count a call in its step and its channel."""
         site = self.locator.site(_HOOK_FRAMES)
-        operation = Operation()
-        operation.thread = thread = get_ident()
-        if thread != self.training_thread and torch._C._current_graph_task_id() == -1:
+        if get_ident() != self.training_thread and _backward_task() == -1:
             flags |= _SIDE_THREAD
         else:
             steps = self.steps
-            may_mark_step = steps.source <= _REPEAT and in_loop and not self._scope_depth
+            may_mark_step = steps.source <= _REPEAT and in_loop and not self.scope_depth
             if may_mark_step and steps.at_operation((site, channel.id, op)):
                 self._boundary()
             steps.operations += 1
+            self.moves += 1
         if self.outstanding.polled:
             self.poll(all_of_them=False)
         channel.seq = seq = channel.seq + 1
-        operation.flags, operation.fields = flags, (channel.id, seq, op, size, dtype, site)
-        operation.packed = packed = _pack_fields(seq, size, channel.id, op, dtype, site)
-        operation.finished = operation.in_call = False
-        operation.has_handle = operation.group = None
-        if self.ring.write_operation(_ISSUE, flags, packed) >= self._due_at:
-            self._catch_up(flags, was_waiting=False)
-        if self.device:
-            self._echo_start(_ISSUE, [operation])
+        operation = Operation()
+        operation.channel = channel
+        operation.flags = flags
+        operation.packed = _pack_fields(seq, size, channel.id, op, dtype, site)
+        operation.in_call = is_sync
         return operation
 
-    def returned(self, operation: Operation, work: Any, is_sync: bool, outputs: Sequence[Any] | None) -> None:
-        """`outputs` is None for a send or a receive: those are not polled, and posting one is never a wait."""
+    def returned(self, operation: Operation, work: Any) -> None:
+        if timeline := operation.timeline:
+            if not operation.flags & _QUEUED:
+                self.ring.write_operation(_RETURN, operation.flags, operation.packed)
+            if work is None and operation.in_call:
+                timeline.end_wait([operation])
+            else:
+                self._left_on_gpu(operation, work, timeline)
+            return
         flags = operation.flags
-        on_device = flags & _ON_DEVICE
-        if self._batches and (on_device or work is None) and (batch := self._batches.get(get_ident())) is not None:
+        if work is None and self._batches and (batch := self._batches.get(get_ident())) is not None:
             batch.append(operation)
         elif work is None:
-            if self.device and on_device:
-                self.device.follow(_WAIT, operation)
             self.waited([operation])
             return
-        elif is_sync and not on_device:
-            self.outstanding.add(work, [operation], None, False)
-            operation.in_call = True
-            return
         else:
-            self.outstanding.add(work, [operation], outputs, not on_device)
-            if self._scope_depth and outputs is not None and not flags & _SIDE_THREAD:
-                flags |= self._add_to_scope(operation)
+            self.outstanding.add(work, [operation])
+            if operation.in_call:
+                return  # torch waits for it next
+            if operation.outputs is not None:
+                self.outstanding.poll_later(operation, work)
+                flags |= self._add_to_scope(operation) if self.scope_depth else 0
         if self.ring.write_operation(_RETURN, flags, operation.packed) >= self._due_at:
             self._catch_up(flags, was_waiting=True)
-        if self.device:
-            self._echo_return(operation)
+        if self.gpus.main and not flags & _SIDE_THREAD:
+            self.gpus.main.time_block(Kind.END)
+
+    def _left_on_gpu(self, operation: Operation, work: Any, timeline: DeviceTimeline) -> None:
+        if self._batches and (batch := self._batches.get(get_ident())) is not None:
+            batch.append(operation)
+        elif work is not None:
+            self.outstanding.add(work, [operation])
+            if self.scope_depth and operation.outputs is not None and is_called_by_ddp():
+                self._add_to_scope(operation)
+        else:
+            timeline.begin_wait([operation], needs_event=False)
+            timeline.end_wait([operation])
+
+    def begin_get_future(self, work: Any) -> Operation | None:
+        operations = self.outstanding.of_work(work)
+        if not (operations and operations[0].timeline) or operations[0].finished:
+            return None
+        if operations[0].channel.future_waits:
+            operations[0].timeline.begin_wait(operations[:1], needs_event=True)
+        return operations[0]
+
+    def end_get_future(self, operation: Operation, future: Any) -> None:
+        if operation.channel.future_waits:
+            self.waited([operation])
+            return
+        self.outstanding.by_future[future] = [operation]
+        if self.scope_depth:  # as from a communication hook of DDP, which waits in C++
+            self._add_to_scope(operation)
 
     def begin_tensor_wait(self, tensor: torch.Tensor) -> list[Operation] | None:
-        operation = self.outstanding.of_output(tensor.data_ptr())
-        return self._begin_wait([operation], get_ident()) if operation else None
+        operations = self.outstanding.of_output(tensor.data_ptr())
+        return operations and self._begin_wait(operations)
+
+    def begin_future_wait(self, future: Any) -> list[Operation] | None:
+        operations = self.outstanding.by_future.pop(future, None)
+        return operations and self._begin_wait(operations)
 
     def begin_work_wait(self, work: Any) -> list[Operation] | None:
-        operations = self.outstanding.of_work(work, thread := get_ident())
-        if operations and not operations[0].in_call:
-            return self._begin_wait(operations, thread)
-        return operations
+        operations = self.outstanding.of_work(work)
+        if operations and operations[0].in_call:
+            return None if operations[0].finished else operations
+        return operations and self._begin_wait(operations)
 
-    def _begin_wait(self, operations: list[Operation], thread: int) -> list[Operation] | None:
+    def _begin_wait(self, operations: list[Operation]) -> list[Operation] | None:
         if operations[0].finished:
             return None
-        on_side = thread != self.training_thread and torch._C._current_graph_task_id() == -1
+        if timeline := operations[0].timeline:
+            if captures.under_way and timeline.is_capturing():
+                return None
+            timeline.begin_wait(operations, needs_event=True)
+            return operations
+        flags = _SIDE_THREAD if get_ident() != self.training_thread and _backward_task() == -1 else 0
         batched = 0
         for operation in operations:
-            operation.flags = flags = operation.flags | _SIDE_THREAD if on_side else operation.flags & _ON_DEVICE
+            operation.flags = flags
             self.outstanding.polled.pop(operation, None)  # the wait will tell how it ends
             if self.ring.write_operation(_WAIT, flags | batched, operation.packed) >= self._due_at:
                 self._catch_up(flags, was_waiting=False)
             batched = _BATCHED
-        if self.device:
-            self._echo_start(_WAIT, operations)
+        if self.gpus.main and not flags:
+            self.gpus.main.time_block(Kind.BEGIN)
         return operations
 
     def waited(self, operations: list[Operation], work: Any = None) -> None:
+        if operations and (timeline := operations[0].timeline):
+            timeline.end_wait(operations)
+            return
         for operation in operations:
             operation.finished = True
-            kind = _RETURN if operation.flags & _ON_DEVICE else _DONE  # only a GPU's echo says that it is done
-            if self.ring.write_operation(kind, operation.flags, operation.packed) >= self._due_at:
+            if self.ring.write_operation(_DONE, operation.flags, operation.packed) >= self._due_at:
                 self._catch_up(operation.flags, was_waiting=True)
-            if self.device:
-                self._echo_return(operation, is_done=True)
             if operation.group and work is not None:
                 self._count_source(operation, work)
+        if self.gpus.main and operations and not operations[0].flags & _SIDE_THREAD:
+            self.gpus.main.time_block(Kind.END)
 
     def failed(self, operations: list[Operation]) -> None:
         for operation in operations:
@@ -157,8 +226,15 @@ class Recorder:
             self.outstanding.polled.pop(operation, None)
             self.ring.write_operation(Kind.FAIL, operation.flags, operation.packed)
             self._catch_up(operation.flags, was_waiting=True)
-            if self.device:
-                self._echo_return(operation)
+            if operation.timeline:
+                operation.timeline.cancel_wait(operation)
+
+    def note_failure(self) -> None:
+        """An exception is ending this thread's work. Record what its message may not tell."""
+        for calls in list(self.open_calls.values()):
+            if operation := calls.pop(get_ident(), None):
+                self.failed([operation])
+        self.gpus.harvest()
 
     def _catch_up(self, flags: int, was_waiting: bool) -> None:
         """What follows a record of the training thread, unless it was done a moment ago."""
@@ -188,34 +264,42 @@ class Recorder:
     def end_batch(self, work: Any) -> None:
         operations = self._batches.pop(get_ident(), None)
         if operations and work is not None:
-            self.outstanding.add(work, operations, None, False)
-        elif operations and self._begin_wait(operations, get_ident()):
+            self.outstanding.add(work, operations)
+        elif operations and (timeline := operations[0].timeline):
+            timeline.begin_wait(operations, needs_event=False)
+            timeline.end_wait(operations)
+        elif operations and self._begin_wait(operations):
             self.waited(operations)
 
     # Scopes: calls, such as `backward`, that wait in C++ for what was issued inside them
 
     def begin_scope(self, is_backward: bool) -> bool:
-        if get_ident() != self.training_thread and (self._scope_depth or not self.adopt_thread()):
+        if captures.under_way and (graph := captures.on_this_stream()):
+            graph.backward_passes += is_backward
             return False
-        if is_backward and not self._scope_depth:
+        if get_ident() != self.training_thread and (self.scope_depth or not self.adopt_thread()):
+            return False
+        if is_backward and not self.scope_depth:
             if self.steps.at_backward():
                 self._boundary()
             self.steps.backward_passes += 1
-        self._scope_depth += 1
+        self.scope_depth += 1
         return True
 
+    def is_in_scope(self, operation: Operation) -> bool:
+        return bool(self._in_scope) and self._in_scope[-1] is operation
+
     def _add_to_scope(self, operation: Operation) -> int:
-        if len(self._in_scope) >= _MAX_IN_SCOPE:
+        if len(self._in_scope) >= _MAX_IN_SCOPE or operation.flags & _SIDE_THREAD:
             return 0
         self._in_scope.append(operation)
         return Flag.IN_SCOPE
 
     def end_scope(self, raised: bool) -> None:
-        self._scope_depth -= 1
-        if self._scope_depth:
+        self.scope_depth -= 1
+        if self.scope_depth:
             return
         issued, self._in_scope = self._in_scope, []
-        self.outstanding.let_go_of_all()
         unwaited = [operation for operation in issued if not operation.finished]
         polled = self.outstanding.polled
         if raised and unwaited:
@@ -228,22 +312,20 @@ class Recorder:
         self._write(Kind.END, op=Span.SCOPE, size=was_waited)
 
     def _finish_in_scope(self, operations: list[Operation]) -> None:
-        self.poll(all_of_them=True)
-        for operation in filter(self.outstanding.take_if_result_is_out, operations):
-            self.ring.write_operation(Kind.SEEN_DONE, operation.flags, operation.packed)
-        if self.device and not self.device.is_capturing():
-            # A Work that the job still holds will be waited for later, in plain sight.
-            waited = [op for op in operations if op.flags & Flag.ON_DEVICE and not (op.has_handle and op.has_handle())]
-            for operation in waited:
-                self.device.follow(Kind.WAIT, operation)
-            for operation in waited:
-                operation.finished = True
-                self.device.mark(Kind.DONE, operation)
+        if self.outstanding.polled:
+            self.poll(all_of_them=True)
+            for operation in filter(self.outstanding.take_if_result_is_out, operations):
+                self.ring.write_operation(Kind.SEEN_DONE, operation.flags, operation.packed)
+        for timeline in {operation.timeline for operation in operations if operation.timeline}:
+            timeline.end_scope([operation for operation in operations if operation.timeline is timeline])
 
     # Steps and spans
 
     def optimizer_stepped(self, optimizer: int) -> None:
-        on_training_thread = get_ident() == self.training_thread or self._scope_depth or self.adopt_thread()
+        if captures.under_way and (graph := captures.on_this_stream()):
+            graph.optimizers.append(optimizer)
+            return
+        on_training_thread = get_ident() == self.training_thread or self.scope_depth or self.adopt_thread()
         if on_training_thread and self.steps.at_optimizer_step(optimizer):
             self._boundary()
 
@@ -257,20 +339,19 @@ class Recorder:
         return True
 
     def _boundary(self) -> None:
-        steps, device = self.steps, self.device
+        steps = self.steps
         queued, queued_own = self._cpu_queue.end_step()
         if queued:
             self._write(Kind.USAGE, op=Usage.CPU_QUEUE, value=queued)
             self._write(Kind.USAGE, op=Usage.CPU_QUEUE_OWN, value=queued_own)
         self.ring.step = steps.number
         self.moves += 1
-        flags = (Flag.STARTED if steps.started else 0) | (Flag.ON_DEVICE if device else 0)
-        flags |= 0 if self.steps_are_timed else Flag.UNTIMED
-        fields = (0, steps.backward_passes, steps.source, steps.input_size, 0, 0)
-        self._write(Kind.STEP, flags, *fields)
-        if device:
-            self.outstanding.let_go_of_all()
-            device.end_step(fields, steps.number, steps.operations)
+        flags = (Flag.STARTED if steps.started else 0) | (Flag.ON_DEVICE if self.gpus.main else 0)
+        has_changed_gpu = self.gpus.choose_main()  # the clocks of two GPUs cannot be compared
+        flags |= Flag.UNTIMED if has_changed_gpu or not self.steps_are_timed else 0
+        packed = _pack_fields(steps.backward_passes, steps.input_size, 0, steps.source, 0, 0)
+        self.ring.write_operation(Kind.STEP, flags, packed)
+        self.gpus.end_step(packed, steps.number, steps.operations)
         steps.start_next()
 
     def begin_span(self, span: int) -> bool:
@@ -291,26 +372,3 @@ class Recorder:
 
     def close(self) -> None:
         self._cpu_queue.close()
-
-    # The GPU's side
-
-    def _start_device(self) -> None:
-        self.device = self._make_timeline(self.ring)
-        if self.on_first_device_operation:
-            self.on_first_device_operation()
-
-    def _echo_start(self, kind: int, operations: list[Operation]) -> None:
-        assert self.device
-        for operation in operations:
-            if operation.flags & Flag.ON_DEVICE:
-                self.device.mark(kind, operation, batched=len(operations) > 1)
-            elif not operation.flags & Flag.SIDE_THREAD:
-                self.device.time_block(Kind.BEGIN)  # a wait on the host leaves the GPU idle too
-
-    def _echo_return(self, operation: Operation, is_done: bool = False) -> None:
-        assert self.device
-        if operation.flags & _ON_DEVICE:
-            if is_done:
-                self.device.mark(_DONE, operation)
-        elif not operation.flags & _SIDE_THREAD:
-            self.device.time_block(Kind.END)

@@ -35,6 +35,7 @@ class RingWriter:
         self._numbers = itertools.count(1)
         self._text_ids = itertools.count(1)
         self._texts: dict[str, int] = {}
+        self._blind_spots: set[str] = set()
         self._notes_bytes = 0
         now = monotonic()
         self._put(0, ring.HEADER.pack(ring.MAGIC, ring.VERSION, capacity, now))
@@ -80,9 +81,15 @@ class RingWriter:
         """`write`, for the records that every collective makes, given its `OPERATION_FIELDS`. Returns the time."""
         now = monotonic()
         number = next(self._numbers)
-        body = _pack_operation(number, now, packed, self.step, kind, flags)
+        body = _pack_operation(number, now, 0.0, packed, self.step, kind, flags)
         _pack_record(self._records, number % self.capacity * _RECORD_SIZE, body, crc32(body))
         return now
+
+    def write_echo(self, kind: int, flags: int, packed: bytes, step: int, device_seconds: float) -> None:
+        """Record that the GPU has passed a point which the host queued in `step`."""
+        number = next(self._numbers)
+        body = _pack_operation(number, monotonic(), device_seconds, packed, step, kind, flags)
+        _pack_record(self._records, number % self.capacity * _RECORD_SIZE, body, crc32(body))
 
     def pulse(self, pulse: ring.Pulse) -> None:
         self._put(ring.PULSE_OFFSET, ring.PULSE.pack(*pulse))
@@ -113,10 +120,15 @@ class RingWriter:
         # A lone surrogate, as in an undecodable file name, would be invalid JSON for the reader.
         line = json.dumps(fields, ensure_ascii=False).encode(errors="replace") + b"\n"
         self._notes_bytes += len(line)
-        if self._notes_bytes > ring.NOTES_LIMIT_BYTES // 2 and not fields.keys() & {"off", "exit"}:
+        if self._notes_bytes > ring.NOTES_LIMIT_BYTES // 2 and not fields.keys() & {"off", "exit", "gpu_error"}:
             raise OverflowError("the job has made more groups than a ring can name")
         if os.write(self.descriptor, line) < len(line):
             raise OSError("no room left for the ring's notes")
+
+    def note_blind_spot(self, spot: str) -> None:
+        if spot not in self._blind_spots:
+            self._blind_spots.add(spot)
+            self.note(blind=spot)
 
     def text(self, text: str) -> int:
         """The id by which records refer to `text`; 0, for unknown, once there are too many."""
@@ -128,6 +140,9 @@ class RingWriter:
             self.note(text=(text_id, text[:_MAX_TEXT_LENGTH]))
             self._texts[text] = text_id
         return text_id
+
+    def text_of(self, text_id: int) -> str:
+        return next((text for text, known in self._texts.copy().items() if known == text_id), "")
 
     def release(self) -> None:
         """Tell readers that this rank has ended, although its process lives on."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from stallwatch.kernel_calls import memory_file
+from stallwatch.ring import OPERATION_FIELDS
 
-from . import cuda
 from .guard import state
 from .operations import Operation
 from .recorder import Recorder
@@ -19,24 +19,26 @@ _NAME = "stallwatch-self-test"
 class _Witness(Recorder):
     awaited: Operation | None = None
 
-    def _begin_wait(self, operations: list[Operation], thread: int) -> list[Operation] | None:
+    def _begin_wait(self, operations: list[Operation]) -> list[Operation] | None:
         self.awaited = operations[0]
-        return super()._begin_wait(operations, thread)
+        return super()._begin_wait(operations)
 
 
 def run() -> None:
     """Raises if the hooks do not work. Touches no real group and no network."""
     descriptor = memory_file(_NAME)
-    witness = _Witness(RingWriter(descriptor, capacity=16), cuda.make_timeline)
+    witness = _Witness(RingWriter(descriptor, capacity=16))
     witness.groups.add(_NAME, [0], _NAME, None)
     state.recorder = witness
     try:
-        _fake_group().allreduce([torch.zeros(1, device="cpu")]).wait()
+        group = _fake_group()
+        first, _second = (group.allreduce([torch.zeros(size, device="cpu")]) for size in (1, 2))
+        first.wait()
     finally:
         state.recorder = None
         witness.close()
         os.close(descriptor)
-    if not (witness.awaited and witness.awaited.finished):
+    if not (witness.awaited and witness.awaited.finished and OPERATION_FIELDS.unpack(witness.awaited.packed)[1] == 1):
         raise RuntimeError("a test all_reduce did not pass through the hooks")
 
 

@@ -23,9 +23,15 @@ def install_work_waits() -> None:
     work_classes: list[Any] = [dist.Work, *dist.Work.__subclasses__()]
     for work_class in work_classes:
         if "wait" in vars(work_class) and work_class.__module__.startswith("torch.") and is_native(work_class.wait):
-            wrap(work_class, "wait", _wait)
+            wrap(work_class, "wait", partial(_wait, find=Recorder.begin_work_wait))
     wrap(dist.ProcessGroup, "_start_coalescing", _begin_batch)
     wrap(dist.ProcessGroup, "_end_coalescing", _end_batch)
+
+
+def install_futures() -> None:
+    """On a GPU, waiting for an operation's future makes the stream wait for the operation."""
+    wrap(dist.Work, "get_future", _get_future)
+    wrap(torch._C.Future, "wait", partial(_wait, find=Recorder.begin_future_wait))
 
 
 def install_backward() -> None:
@@ -50,8 +56,8 @@ def counted(operations: list[Operation] | None) -> Iterator[None]:
     tell(Recorder.waited, operations or [])
 
 
-def _wait(original: Callable[..., Any]) -> Callable[..., Any]:
-    begin, end, give_up = out_of_sight(Recorder.begin_work_wait), out_of_sight(Recorder.waited), out_of_sight(turn_off)
+def _wait(original: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
+    begin, end, give_up = out_of_sight(find), out_of_sight(Recorder.waited), out_of_sight(turn_off)
 
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         operations = None
@@ -74,6 +80,17 @@ def _wait(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return wait
+
+
+def _get_future(original: Callable[..., Any]) -> Callable[..., Any]:
+    def get_future(self: Any) -> Any:
+        operation = None if is_being_traced() else tell(Recorder.begin_get_future, self)
+        future = original(self)
+        if operation:
+            tell(Recorder.end_get_future, operation, future)
+        return future
+
+    return get_future
 
 
 def _begin_batch(original: Callable[..., Any]) -> Callable[..., Any]:

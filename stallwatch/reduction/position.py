@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from stallwatch.messages import Frontier, Operation, Wait
 from stallwatch.notes import Notes
 from stallwatch.reduction.timeline import MAX_TRACKED, Key
-from stallwatch.ring import Flag, Record
+from stallwatch.ring import Flag, GpuState, Record
 
 _RECENT = 32
+_MAX_DEVICE_WAITS = 256
 _MAX_CHANNELS = 4096
 
 
@@ -17,7 +18,9 @@ class Position:
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
         self.reached: dict[int, int] = {}
-        self.queued: dict[int, int] = {}  # by the host, for the GPU
+        self.gpu_state = GpuState.UNKNOWN
+        self._unreached: dict[int, dict[int, None]] = {}  # by channel: what the host has queued, the oldest first
+        self._done_on_device: dict[int, int] = {}  # by channel
         self._pending: dict[Key, Record] = {}
         self._recent: deque[Record] = deque(maxlen=_RECENT)
         # The records that began each wait under way, by who waits.
@@ -35,6 +38,37 @@ class Position:
             self.stop_waiting(oldest)
         self._pending[key] = record
         self._recent.append(record)
+        if record.flags & Flag.ON_DEVICE:
+            unreached = self._unreached.setdefault(record.channel, {})
+            if len(unreached) >= MAX_TRACKED:
+                del unreached[next(iter(unreached))]
+            unreached[record.seq] = None
+
+    def reach(self, channel: int, seq: int) -> None:
+        if seq > self.reached.get(channel, 0):  # two threads may write out of order
+            self.reached[channel] = seq
+
+    def arrive_on_device(self, key: Key) -> None:
+        self.reach(*key)
+        self._unreached.get(key[0], {}).pop(key[1], None)
+
+    def begin_device_wait(self, key: Key, record: Record) -> None:
+        if record.seq > self._done_on_device.get(record.channel, 0):  # the echoes of two streams may swap
+            self.on_device[key] = record
+
+    def finish_on_device(self, key: Key, record: Record) -> None:
+        """A communicator runs its operations in order, so the earlier ones are done too, waited for or not."""
+        channel, seq = key
+        done = self._done_on_device.get(channel, 0)
+        self._done_on_device[channel] = max(done, seq)
+        self.reach(channel, seq)
+        for earlier in range(max(done + 1, seq - MAX_TRACKED), seq):
+            if self._pending.pop((channel, earlier), None):
+                self.stop_waiting((channel, earlier))
+        unreached = self._unreached.get(channel)
+        while unreached and (oldest := next(iter(unreached))) <= seq:
+            del unreached[oldest]
+        self.finish(key, record)
 
     def begin_wait(self, key: Key, record: Record) -> None:
         if record.flags & Flag.SIDE_THREAD:
@@ -67,21 +101,22 @@ class Position:
     def forget(self, waits_too: bool) -> None:
         """Records were lost, and any of them may have ended an operation."""
         self._pending.clear()
+        self._unreached.clear()
         if waits_too:
             for waits in (self.on_host, self.on_device, self.in_scope, self.on_side):
                 waits.clear()
 
     def frontier(self, now: float, detailed: bool) -> Frontier:
-        keys = self._notes.channel_keys
-        counts = list(self.reached.items())[-_MAX_CHANNELS:]
-        reached = {keys[channel]: seq for channel, seq in counts if channel in keys}
+        keys, counts = self._notes.channel_keys, self._counts()
+        reached = {keys[channel]: seq for channel, seq in list(counts.items())[-_MAX_CHANNELS:] if channel in keys}
         if not detailed:
             return Frontier(reached)
-        wait = self._wait(self._awaited(), now, now)
+        wait = self._wait(self._awaited(counts), now, now)
         failed = self._wait(self._failed, self._failed_at, now)
         oldest_pending = list(self._pending.values())[:_RECENT]
-        records = {(record.channel, record.seq): record for record in (*oldest_pending, *self._recent)}
-        recent = [self._operation(record, now) for record in records.values() if record.channel in keys]
+        last_reached = [self._pending[key] for key in counts.items() if key in self._pending][-_RECENT:]
+        shown = sorted({*oldest_pending, *last_reached, *self._recent})
+        recent = [self._operation(record, now) for record in shown if record.channel in keys]
         named = [*recent, *(wait.operations if wait else ()), *(failed.operations if failed else ())]
         return Frontier(
             reached=reached,
@@ -90,17 +125,41 @@ class Position:
             failed_age=max(0.0, now - self._failed_at) if failed else 0.0,
             recent=recent,
             groups={operation.group: self._notes.groups[operation.group] for operation in named},
-            device_behind=any(seq > self.reached.get(channel, 0) for channel, seq in self.queued.items()),
+            device_behind=any(self._unreached.values()) or self.gpu_state >= GpuState.BUSY,
+            device_answers={GpuState.RESPONSIVE: True, GpuState.UNRESPONSIVE: False}.get(self.gpu_state),
         )
 
-    def _awaited(self) -> list[Record]:
-        """The oldest unfinished operation that was waited for, with the rest of its batch."""
-        candidates = [list(self.on_host.values()), list(self.in_scope.values())[:1]]
-        if self.on_device:
-            oldest = min(self.on_device.values(), key=self._issue_order)
-            batch = [record for record in self.on_device.values() if record.flags & Flag.BATCHED]
-            candidates.append(batch if oldest in batch else [oldest])
-        waits = [records for records in candidates if records] or [list(self.on_side.values())[:1]]
+    def _counts(self) -> dict[int, int]:
+        """How far each channel has come. An operation that another stream reaches early must wait for its turn."""
+        held = {
+            channel: oldest - 1
+            for channel, unreached in self._unreached.items()
+            if unreached and (oldest := next(iter(unreached))) < self.reached.get(channel, 0)
+        }
+        return self.reached | held if held else self.reached
+
+    def _awaited(self, counts: dict[int, int]) -> list[Record]:
+        """What the rank waits for: all that its GPU's streams are held in, or the host's oldest wait with its batch.
+
+        A host that is inside a call which its GPU has not come to waits for that GPU, at a barrier or a full queue.
+        """
+
+        def is_reached(record: Record) -> bool:
+            return record.seq <= counts.get(record.channel, 0)
+
+        def is_of_side_thread(record: Record) -> bool:
+            issued = self._pending.get((record.channel, record.seq))
+            return issued is not None and bool(issued.flags & Flag.SIDE_THREAD)
+
+        held = sorted(filter(is_reached, self.on_device.values()), key=self._issue_order)[:_MAX_DEVICE_WAITS]
+        on_host = list(filter(is_reached, self.on_host.values()))
+        candidates = [[record for record in held if not is_of_side_thread(record)]]
+        # Peers that wait for what is still queued wait for this GPU, whatever its host waits for meanwhile.
+        if not any(self._unreached.values()):
+            candidates += [on_host, list(self.in_scope.values())[:1]]
+        elif on_host and on_host[0].flags & Flag.ON_DEVICE:
+            candidates.append(on_host)
+        waits = list(filter(None, candidates)) or [held or list(filter(is_reached, self.on_side.values()))[:1]]
         return min(waits, key=lambda records: self._issue_order(records[0]) if records else 0)
 
     def _issue_order(self, record: Record) -> int:
@@ -108,7 +167,7 @@ class Position:
 
     def _wait(self, records: list[Record], until: float, now: float) -> Wait | None:
         operations = [self._operation(record, now) for record in records if record.channel in self._notes.channels]
-        return Wait(operations, max(0.0, until - records[0].time)) if operations else None
+        return Wait(operations, max(0.0, until - min(record.time for record in records))) if operations else None
 
     def _operation(self, record: Record, now: float) -> Operation:
         key = (record.channel, record.seq)

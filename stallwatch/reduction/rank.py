@@ -8,7 +8,7 @@ from stallwatch.messages import Activity, Frontier, Phase, StepSummary
 from stallwatch.notes import Notes
 from stallwatch.reduction.position import Position
 from stallwatch.reduction.steps import Steps
-from stallwatch.ring import Flag, Kind, Pulse, Record, Span
+from stallwatch.ring import Flag, GpuState, Kind, Pulse, Record, Span
 
 PAUSED_SECONDS: Final = 0.4
 """A rank this long without progress sends its whole frontier."""
@@ -31,7 +31,8 @@ class RankReduction:
         self._started = False
         self._starts_after: tuple[int, int] | None = None  # the source and number of a step that the GPU must finish
         self._start_up_gap = 0.0
-        self._progress_at = started_at
+        self._has_gpu = False
+        self._progress_at = self._host_progress_at = started_at
         self._sign = (started_at, "")
         self._spans: set[int] = set()
         self._gc_began_at = started_at
@@ -89,6 +90,7 @@ class RankReduction:
             start_up_gap=self._start_up_gap,
             idle_seconds=self.idle_seconds(now),
             quiet_seconds=max(0.0, now - max(self._progress_at, self._sign[0])),
+            host_quiet_seconds=max(0.0, now - max(self._host_progress_at, self._sign[0])) if self._has_gpu else 0.0,
             last_sign=self._sign[1] if self._sign[0] > self._progress_at else "",
             pulse_age=max(0.0, now - pulse.time),
             inside=next((name for span, name in _INSIDE.items() if span in spans), None),
@@ -110,7 +112,9 @@ class RankReduction:
         self._samples.clear()
         return dict(samples)
 
-    def _progress(self, time: float) -> None:
+    def _progress(self, time: float, by_host: bool = True) -> None:
+        if by_host:
+            self._host_progress_at = time
         gap = time - self._progress_at
         if gap > 0:
             self._progress_at = time
@@ -122,16 +126,18 @@ class RankReduction:
         position, steps = self._position, self._steps
         position.issue(key, record)
         if record.flags & Flag.ON_DEVICE:
-            position.queued[record.channel] = record.seq
+            self._has_gpu = True
         else:
-            if record.seq > position.reached.get(record.channel, 0):  # two threads may write out of order
-                position.reached[record.channel] = record.seq
+            position.reach(*key)
             steps.host.issue(key, record.time)
         if not record.flags & Flag.SIDE_THREAD:
             steps.accounts.count(record)
             if position.on_side:
                 position.on_side.clear()  # training went on, so it does not depend on those waits
-        self._wait(record)
+        if not record.flags & Flag.QUEUED:
+            self._wait(record)
+        elif not record.flags & Flag.SIDE_THREAD:
+            self._progress(record.time)
 
     def _wait(self, record: Record) -> None:
         self._position.begin_wait((record.channel, record.seq), record)
@@ -171,9 +177,7 @@ class RankReduction:
         self._steps.abandon()
 
     def _count(self, record: Record) -> None:
-        reached = self._position.reached
-        if record.seq > reached.get(record.channel, 0):
-            reached[record.channel] = record.seq
+        self._position.reach(record.channel, record.seq)
 
     def _begin(self, record: Record) -> None:
         if record.op == Span.BLOCKED:
@@ -233,17 +237,22 @@ class RankReduction:
     def _sample(self, record: Record) -> None:
         waiting = self._steps.host.is_blocked or self._position.in_scope
         self._samples[0 if waiting else record.site] += 1
+        self._position.gpu_state = record.op
+        if record.op == GpuState.IDLE and not waiting and not self._steps.device.is_blocked:
+            self._steps.accounts.starved += record.value
 
     def _echo(self, record: Record) -> None:
         """The GPU has come to a point that the host passed earlier."""
         key, kind, position = (record.channel, record.seq), record.kind, self._position
-        self._progress(record.time)
-        if kind in (Kind.ISSUE, Kind.COUNT):
-            self._count(record)
-        elif kind == Kind.WAIT:
-            position.on_device[key] = record
-        elif kind in (Kind.DONE, Kind.SEEN_DONE):
-            position.finish(key, record)
+        self._progress(record.time, by_host=False)
+        if kind == Kind.ISSUE:
+            position.arrive_on_device(key)
+        if kind == Kind.WAIT or (kind == Kind.ISSUE and record.flags & Flag.WAITS):
+            position.begin_device_wait(key, record)
+        elif kind == Kind.DONE:
+            position.finish_on_device(key, record)
+        elif kind == Kind.FAIL:
+            position.stop_waiting(key)
         if kind == Kind.STEP:
             if not self._started:
                 self._follow_start_up(record)
@@ -260,9 +269,9 @@ class RankReduction:
         on_compute_stream = not record.flags & Flag.SIDE_THREAD
         if kind == Kind.ISSUE:
             device.issue(key, time)
-        elif kind in (Kind.DONE, Kind.SEEN_DONE):
+        elif kind == Kind.DONE:
             device.finish(key, record, time)
-        if on_compute_stream and kind in (Kind.WAIT, Kind.BEGIN):
+        if on_compute_stream and (kind in (Kind.WAIT, Kind.BEGIN) or record.flags & Flag.WAITS):
             device.block(time)
-        elif on_compute_stream and kind in (Kind.DONE, Kind.END):
+        elif on_compute_stream and kind in (Kind.DONE, Kind.END, Kind.FAIL):
             device.unblock(key, time)

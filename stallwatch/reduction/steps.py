@@ -9,7 +9,7 @@ from stallwatch.notes import Notes
 from stallwatch.reduction.timeline import MAX_SHAPES, Shape, Timeline
 from stallwatch.ring import Flag, Record, Usage
 
-_MAX_RUN_AHEAD_STEPS = 64
+_MAX_RUN_AHEAD_STEPS = 1024  # a step that is one replay of a CUDA graph takes few places in the queue
 
 
 @dataclass
@@ -19,6 +19,7 @@ class HostAccounts:
     loader: float = 0.0
     gc: float = 0.0
     longest_gap: float = 0.0
+    starved: float = 0.0
     comparable: bool = True  # not if it held a compile or a declared phase
     usage: dict[int, float] = field(default_factory=dict)
     issued: dict[Shape, list[int]] = field(default_factory=dict)  # how many, and the last sequence number
@@ -60,7 +61,7 @@ class Steps:
         accounts = self._awaiting_device.pop((record.op, record.step), None)
         if accounts and not record.flags & Flag.UNTIMED:
             self._summarise(record, accounts, self.device, record.value)
-        self.device.start_step(None if record.flags & Flag.UNTIMED else record.value)
+        self.device.start_step(None if record.flags & (Flag.UNTIMED | Flag.NEXT_UNTIMED) else record.value)
 
     def abandon(self) -> None:
         """Records were lost: the step under way must be missing, not short."""
@@ -82,7 +83,8 @@ class Steps:
                 loader=accounts.loader,
                 gc=accounts.gc,
                 cpu_queue=accounts.usage.get(Usage.CPU_QUEUE, 0.0),
-                cpu_queue_own=accounts.usage.get(Usage.CPU_QUEUE_OWN, 0.0),
+                # A host that is ahead of its GPU can wait for a CPU without making the step longer.
+                cpu_queue_own=0.0 if timeline is self.device else accounts.usage.get(Usage.CPU_QUEUE_OWN, 0.0),
                 background=accounts.usage.get(Usage.BACKGROUND, 0.0),
                 longest_gap=accounts.longest_gap,
                 input_size=record.size,
@@ -101,5 +103,6 @@ class Steps:
                     for (channel, op, size), (count, last_seq) in accounts.issued.items()
                     if channel in notes.channels
                 ],
+                starved=accounts.starved if timeline is self.device else 0.0,
             )
         )

@@ -3,8 +3,6 @@
 Each case runs in a process of its own. `CASE.json` gets what the job saw and, under the hooks, what they recorded.
 """
 
-import contextlib
-import datetime
 import json
 import multiprocessing
 import os
@@ -53,6 +51,16 @@ def plain():
             work = function(*args, async_op=is_async)
             seen.append([type(work).__name__, work and work.wait(), args[0].tolist()])
     return seen
+
+
+def lists():
+    tensor, other = torch.ones(4), torch.ones(2)
+    dist.gather(tensor, [torch.ones(4)], 0)
+    dist.scatter(tensor, [torch.ones(4)], 0)
+    dist.all_reduce_coalesced([tensor, other])
+    dist.barrier()
+    dist.barrier(async_op=True).wait()
+    return tensor.tolist()
 
 
 def inference_mode():
@@ -248,43 +256,16 @@ def compiled():
     return [seen, dict(counters["stats"]), counters["frames"]["total"]]
 
 
-def stub_backend():
-    import backend_stub
-
-    if hooks := sys.modules.get("stallwatch.trainer_hooks.plain_calls"):
-        hooks._BACKENDS.append(NATIVE.Backend)
-    dist.Backend.register_backend("stub", lambda *_: backend_stub.make(), devices=["cpu"])
-    dist.destroy_process_group()
-    dist.init_process_group("stub", store=dist.HashStore(), rank=0, world_size=4)
-    group, small, large = dist.group.WORLD, torch.ones(4), torch.ones(16)
-    works = [group.send([small], 2, 7), group.recv([small], 3, 8)]
-    for is_async in (False, True):
-        for method, tensors, options in (
-            (group.allreduce, [[small]], NATIVE.AllreduceOptions()),
-            (group.broadcast, [[small]], NATIVE.BroadcastOptions()),
-            (group.reduce, [[small]], NATIVE.ReduceOptions()),
-            (group.all_gather_single, [large, small], NATIVE.AllgatherOptions()),
-            (group.reduce_scatter_single, [small, large], NATIVE.ReduceScatterOptions()),
-            (group.all_to_all_single, [small, large, [1] * 4, [4] * 4], NATIVE.AllToAllOptions()),
-        ):
-            options.asyncOp, options.timeout = is_async, datetime.timedelta(seconds=9)
-            for name, value in (("rootRank", 3), ("rootTensor", 1), ("reduceOp", dist._make_nccl_premul_sum(0.5))):
-                with contextlib.suppress(AttributeError):
-                    setattr(options, name, value)
-            works.append(method(*tensors, options))
-    return [backend_stub.calls(), [work and work.wait() for work in works]]
-
-
 def observe(case):
+    if os.environ.get("KERNELS_ONLY"):
+        del dist.ProcessGroup.register_pre_hook
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    reduced()  # whatever the hooks remember of a plain call must not serve for the others
-    if "stallwatch.trainer_hooks.dispatcher" not in sys.modules:
+    reduced()
+    if "stallwatch.trainer_hooks.recorder" not in sys.modules:
         return {"seen": globals()[case]()}
     from stallwatch import ring
-    from stallwatch.trainer_hooks import direct, dispatcher, guard
+    from stallwatch.trainer_hooks import dispatcher, guard
 
-    if os.environ.get("KERNELS_ONLY"):
-        direct.uninstall()
     records, kernel_calls, unbox = [], [], dispatcher._unbox_group
     dispatcher._unbox_group = lambda boxed: kernel_calls.append(1) or unbox(boxed)
     writer = type(guard.state.ring)
@@ -292,12 +273,15 @@ def observe(case):
 
     def write_operation(self, kind, flags, packed):
         seq, size, channel, *ids = ring.OPERATION_FIELDS.unpack(packed)
-        texts = {number: text for text, number in self._texts.items()}
-        records.append([kind, flags, seq, size, channel, *map(texts.get, ids)])
+        if kind != ring.Kind.STEP and "group" not in self.text_of(ids[0]):
+            records.append([kind, flags, seq, size, channel, *map(self.text_of, ids)])
         return write(self, kind, flags, packed)
 
     writer.write_operation = write_operation
-    return {"seen": globals()[case](), "records": records, "kernel_calls": len(kernel_calls)}
+    seen = globals()[case]()
+    guard.state.recorder.note_failure()
+    calls = sum(record[0] == ring.Kind.ISSUE for record in records)
+    return {"seen": seen, "records": records, "calls": calls, "kernel_calls": len(kernel_calls)}
 
 
 def run(case):

@@ -16,7 +16,7 @@ class BusyRank:
             monkeypatch.setattr(module, "monotonic", lambda: self.now)
         monkeypatch.setattr(cpu_queue.CpuQueue, "_read", self._read)
         writer = ring_writer.RingWriter.create(folder, identity={"job": "job", "rank": 0, "world_size": 1})
-        self.recorder = recorder.Recorder(writer, None)
+        self.recorder = recorder.Recorder(writer)
         self.channel = self.recorder.groups.add("0", [0], "the default group", 600).channel(Lane.COLLECTIVES)
         self.reader = RingReader(next(folder.iterdir()), Counter())
 
@@ -31,7 +31,7 @@ class BusyRank:
     def all_reduce(self, seconds, queued=0.0):
         operation = self.recorder.issue(self.channel, 1)
         self.spend(seconds, queued)
-        self.recorder.returned(operation, None, True, None)
+        self.recorder.returned(operation, None)
 
     def step(self):
         """The seconds queued, and those of them outside waits."""

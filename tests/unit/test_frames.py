@@ -15,7 +15,7 @@ def no_collections():
     gc.enable()
 
 
-@pytest.mark.parametrize("only", [None, threading.main_thread().ident], ids=["all", "one"])
+@pytest.mark.parametrize("only", [None, threading.main_thread().ident.__eq__], ids=["all", "one"])
 def test_look_at_a_stack_keeps_none_of_its_tensors_alive(no_collections, only):
     seen = {}
 

@@ -1,0 +1,57 @@
+"""What CUDA graphs capture. A captured call runs at each replay, where it passes no hook."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from stallwatch.ring import IN_GRAPH
+
+from .groups import Channel
+from .ring_writer import RingWriter
+
+_UNKNOWN_GRAPH = (
+    "it captures collectives in a CUDA graph without torch's CUDAGraph class, so their replays are not seen"
+)
+
+
+class Call(NamedTuple):
+    channel: Channel
+    op: int
+    size: int
+    dtype: int
+    gpu: int
+    in_loop: bool
+
+
+@dataclass(eq=False)
+class CapturedGraph:
+    """What one replay does. Of each channel only the last call is kept, with the number of its calls."""
+
+    ring: RingWriter | None = None  # to which the calls' ids refer
+    calls: dict[Channel, tuple[Call, int]] = field(default_factory=dict)
+    backward_passes: int = 0
+    optimizers: list[int] = field(default_factory=list)
+
+
+under_way: list[CapturedGraph] = []
+"""While this is not empty, a query of an event or a stream from any thread could break a capture."""
+
+harvest_lock = threading.Lock()
+"""Held while events are queried, so that a capture can wait for that to end."""
+
+
+def on_this_stream() -> CapturedGraph | None:
+    """Return the graph that the current stream is captured into."""
+    return next(reversed(under_way), None) if torch.cuda.is_current_stream_capturing() else None
+
+
+def remember(ring: RingWriter, call: Call) -> None:
+    graph = on_this_stream()
+    if graph is None:
+        ring.note_blind_spot(_UNKNOWN_GRAPH)
+        return
+    _, count = graph.calls.get(call.channel, (call, 0))
+    graph.ring = ring
+    graph.calls[call.channel] = (call._replace(op=ring.text(ring.text_of(call.op) + IN_GRAPH)), count + 1)
