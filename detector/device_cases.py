@@ -78,8 +78,10 @@ def _record(casebook: Casebook, case: Case, item: NodeFinding, attempt: Attempt 
 def _resolve_if_healed(casebook: Casebook, case: Case, parts: frozenset[Part], scene: Scene) -> None:
     nodes = {name: scene.hardware.nodes.get(name) for name, _ in parts}
     unseen = sorted(name for name, node in nodes.items() if (scene.is_silent(node) if node else case.seeks_attempt))
+    # An error that only the job has reported is not cleared by a node whose GPUs are not read.
+    is_unread = case.incident.cause == "ecc" and not any(node and node.gpus for node in nodes.values())
     spots = [spot for spot in case.incident.blind_spots if not spot.startswith("no word from the exporter of")]
-    if scene.now - case.found_at > (FATAL_HOLD_SECONDS if unseen else _HOLD_SECONDS):
+    if scene.now - case.found_at > (FATAL_HOLD_SECONDS if unseen or is_unread else _HOLD_SECONDS):
         casebook.resolve(case, scene.now)
     elif unseen:
         spots.append(f"no word from the exporter of {wording.names(unseen)}")

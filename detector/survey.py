@@ -53,11 +53,14 @@ class Survey:
         return Situation(verdicts, [job for _, job in sorted(jobs, key=lambda pair: pair[0])], nodes, homes, is_warm)
 
     def _verdict(self, case: Case, now: float) -> Verdict:
-        """No node's word may get another evicted, so this tells where a verdict reaches past its own nodes."""
+        """No node's word may get another evicted, so this tells where a verdict reaches past its own nodes.
+
+        A slow link may be known only from other nodes' rates, and an ECC error only from the job's exception.
+        """
         incident, nodes = case.incident, self._fleet.hardware.nodes
         blamed = incident.nodes
         said = (item.cause for name in blamed if name in nodes for item in nodes[name].evidence)
-        is_hearsay = incident.cause == "link_degraded" and incident.cause not in said
+        is_hearsay = incident.cause in ("link_degraded", "ecc") and incident.cause not in said
         disputed = frozenset(
             culprit.gpu_uuid
             for culprit in incident.culprits

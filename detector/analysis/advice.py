@@ -10,6 +10,7 @@ _BY_CAUSE: Final = {
     "user_code": "Look at what the rank does{at}.",
     "gil_held": "Find the native call{at} that does not return.",
     "exception": "Mend the exception{at}. The other ranks' connection errors follow from it.",
+    "ecc": "Only the job has reported it. If `nvidia-smi -q -d ECC` on the node confirms it, evict the node.",
     "out_of_memory": "Use less memory, with a smaller batch or fewer loader workers, or ask for more.",
     "process_died": "Find what ended it: the rank's own log, the scheduler's, and `dmesg -T` on its node.",
     "exited_early": "Give every rank the same number of steps: shard the data evenly and agree on skipped batches.",

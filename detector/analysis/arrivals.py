@@ -5,13 +5,14 @@ from itertools import chain
 from typing import Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stallwatch.messages import StepRun, Transfer
 from stallwatch.step_runs import MEASURES, NUMBER
 
 from .patterns import UNTIMED, Pattern
 
-FIELDS: Final = ("seconds", *MEASURES[:-1], "elements", "routed")
+FIELDS: Final = ("seconds", *MEASURES[:-1], "elements", "routed", "starved")
 
 # In place of a row.
 WARM_UP_STEP: Final = 0  # only its longest pause counts
@@ -37,8 +38,15 @@ class Arrivals:
         totals = np.frombuffer(b"".join([pattern.totals for pattern in self._patterns])).reshape(-1, 2)
         is_sound = (np.abs(measures) <= _LARGEST).all(axis=1)
         self.rows = np.where(is_sound, np.fromiter(chain.from_iterable(rows), np.int64), KNOWN_STEP)
-        self.cells = np.column_stack([seconds, measures[:, :-1], totals[self._run_of_step]])
+        self.cells = np.column_stack([seconds, measures[:, :-1], totals[self._run_of_step], self._starved()])
         self.gaps = measures[self.rows != KNOWN_STEP, -1]
+
+    def _starved(self) -> NDArray[np.float64]:
+        starved, ends = np.zeros(len(self.ranks)), np.cumsum(self._counts).tolist()
+        for run, end in zip(self._runs, ends, strict=True):
+            if run.starved:
+                starved[end - len(run.starved) : end] = run.starved
+        return np.minimum(starved, _LARGEST)
 
     def shortest_durations(self) -> Iterator[tuple[int, int, Transfer, float, int]]:
         """For each row and timed call: its key, the call, the shortest duration, and how many members have told one."""
@@ -60,4 +68,4 @@ class Arrivals:
         places = firsts - (np.cumsum(widths) - widths)[step]
         columns = (self.rows[step], keys[firsts], self._run_of_step[step], places, shortest, members)
         for row, key, run, place, least, told in zip(*(part[as_they_came].tolist() for part in columns), strict=True):
-            yield row, key, patterns[run].transfers[place], least, told
+            yield row, key, patterns[run].timed[place], least, told

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from stallwatch import wording
 from stallwatch.incident import Owner
-from stallwatch.messages import Operation, Raised, Stack
+from stallwatch.messages import GPU_ERROR, Operation, Raised, Stack
 from stallwatch.ring import WORLD_TITLE, Lane
 from stallwatch.thresholds import Thresholds
 
@@ -15,6 +15,7 @@ from .job import RankView, shortened
 _HELD_GIL_SECONDS = 1.5
 _STACK_FRAMES = 4
 _MAX_MESSAGE = 300
+_GPU_STALLED = "has a GPU that does not advance"
 
 
 class State(IntEnum):
@@ -34,12 +35,17 @@ class Diagnosis:
     location: str | None = None
     evidence: list[str] = field(default_factory=list)
     owner: Owner = "job"
-    needs_long_stall: bool = False  # the proof could also be one long kernel
+    needs_long_stall: bool = False  # a healthy driver can hold up the probe for a while too
+    host_seconds: float = 0.0  # since its host's last sign of work, if its GPU has run out of work since
 
 
-def diagnose(view: RankView, awaited: list[Operation], stall_seconds: float, limits: Thresholds) -> Diagnosis:
-    diagnosis = _proof(view, awaited) or (
-        _from_position(view, awaited, stall_seconds) if view.from_files else _without_proof(view, stall_seconds, limits)
+def diagnose(
+    view: RankView, awaited: list[Operation], stall_seconds: float, limits: Thresholds, is_gpu_frozen: bool
+) -> Diagnosis:
+    diagnosis = _proof(view, awaited, is_gpu_frozen) or (
+        _from_position(view, awaited, stall_seconds)
+        if view.from_files
+        else _without_proof(view, awaited, stall_seconds, limits)
     )
     return replace(diagnosis, evidence=[*diagnosis.evidence, *tell_stacks(view)])
 
@@ -67,6 +73,12 @@ def _raised(view: RankView, raised: Raised, cause: str, phrase: str, seconds: fl
         raised.message if len(raised.message) <= _MAX_MESSAGE else f"{raised.message[:150]} ... {raised.message[-150:]}"
     )
     evidence = [f"{view.title}{_position(view)}: {raised.type}: {message}".rstrip(": ")]
+    if cause == "ecc":  # whichever line ran next is not to blame
+        return Diagnosis(view, State.STUCK, cause, phrase, seconds, None, evidence, "node")
+    if raised.type == GPU_ERROR:
+        evidence.append(
+            "CUDA reports a kernel's error at a later call. CUDA_LAUNCH_BLOCKING=1 shows the kernel's line."
+        )
     return Diagnosis(view, State.STUCK, cause, phrase, seconds, raised.location, evidence)
 
 
@@ -83,10 +95,14 @@ def has_left(view: RankView, awaited: list[Operation]) -> bool:
     )
 
 
-def _proof(view: RankView, awaited: list[Operation]) -> Diagnosis | None:
+def _proof(view: RankView, awaited: list[Operation], is_gpu_frozen: bool) -> Diagnosis | None:
     activity, name = view.activity, f"Rank {view.rank}"
     if view.ending and not view.ending.cancelled and not endings.is_victim(view) and not _ended_in_cleanup(view):
         return diagnose_ending(view)
+    if view.report.gpu_error:
+        error = Raised(GPU_ERROR, view.report.gpu_error)
+        cause, phrase = endings.explain_exception(error)
+        return _raised(view, error, cause, phrase if cause == "ecc" else "has a CUDA error", activity.idle_seconds)
     if activity.stopped_seconds is not None:
         evidence = [
             f"{name} (pid {view.report.pid}) has been stopped for {wording.duration(activity.stopped_seconds)}."
@@ -106,13 +122,15 @@ def _proof(view: RankView, awaited: list[Operation]) -> Diagnosis | None:
         evidence = [f"{name} waits for a batch, and one of its worker processes is stopped."]
         phrase, seconds = "has a stopped data loader worker", activity.child_stopped_seconds
         return Diagnosis(view, State.STUCK, "data_loader", phrase, seconds, _location(view), evidence)
-    # Nothing is known yet of how long the first step's kernels take, and a phase or a compile may queue any work.
-    may_queue_long = activity.starting_up or activity.phase is not None or activity.inside == "compile"
-    if view.frontier.device_behind and activity.pulse_age < _HELD_GIL_SECONDS and not may_queue_long:
+    # Start-up, a phase and a compile may load kernels, which can hold up all streams.
+    may_load_kernels = activity.starting_up or activity.phase is not None or activity.inside == "compile"
+    if is_gpu_frozen and not may_load_kernels:
         idle = activity.idle_seconds
-        evidence = [f"The GPU of rank {view.rank} has finished none of its queued work for {wording.duration(idle)}."]
-        phrase = "has a GPU that does not advance"
-        return Diagnosis(view, State.STUCK, "unknown", phrase, idle, _location(view), evidence, "unknown", True)
+        evidence = [
+            f"The GPU of rank {view.rank} has finished none of its queued work for {wording.duration(idle)}. "
+            "Unlike its peers' GPUs, it does not run a probe on an empty stream either."
+        ]
+        return Diagnosis(view, State.STUCK, "unknown", _GPU_STALLED, idle, None, evidence, "unknown", True)
     return None
 
 
@@ -123,7 +141,7 @@ def _ended_in_cleanup(view: RankView) -> bool:
     return was_told_to and view.activity.idle_seconds > 1.0 and not view.ending.oom_killed and not view.frontier.wait
 
 
-def _without_proof(view: RankView, stall_seconds: float, limits: Thresholds) -> Diagnosis:
+def _without_proof(view: RankView, awaited: list[Operation], stall_seconds: float, limits: Thresholds) -> Diagnosis:
     activity, name, location = view.activity, f"Rank {view.rank}", _location(view)
     quiet = activity.quiet_seconds
     # On a loaded node a pulse can be late. The GIL explains a pause only if it was held for most of it.
@@ -148,16 +166,25 @@ def _without_proof(view: RankView, stall_seconds: float, limits: Thresholds) -> 
         return result(State.WORKING, "is still starting up", "has not finished a training step yet")
     if quiet < min(stall_seconds / 2, limits.quiet_seconds):
         return result(State.WORKING, doing, f"is working: {activity.last_sign or 'it communicates with other ranks'}")
+    if may_wait_unseen(view, awaited):
+        why = "has work queued on its GPU, and is inside a native call that holds the GIL, as at a full queue"
+        return replace(result(State.QUIET, _GPU_STALLED, why), cause="unknown", owner="unknown")
     if holds_gil and activity.inside != "gc":
         cause = "gil_held"
         why = f"has run no Python on any thread for {wording.duration(activity.pulse_age)}: a native call holds the GIL"
         return result(State.QUIET, "holds the GIL", why)
+    if view.frontier.device_behind and not holds_gil:
+        why = f"has work queued on its GPU, which has come to no collective or step for {wording.duration(quiet)}"
+        if view.frontier.device_answers:
+            why += ". The GPU still runs a probe on another stream, so a long or endless kernel is likely"
+        return replace(result(State.QUIET, _GPU_STALLED, why), cause="unknown", owner="unknown")
     if wait := view.frontier.wait:
         why = f"is still inside {wait.operations[0].name}, which its peers have finished"
         return replace(
             result(State.QUIET, f"does not leave {wait.operations[0].name}", why), cause="unknown", owner="unknown"
         )
-    return result(State.QUIET, stuck, f"has shown no sign of work for {wording.duration(quiet)}{_position(view)}")
+    why = f"has shown no sign of work for {wording.duration(max(quiet, activity.host_quiet_seconds))}{_position(view)}"
+    return replace(result(State.QUIET, stuck, why), host_seconds=activity.host_quiet_seconds)
 
 
 def _position(view: RankView) -> str:
@@ -198,6 +225,30 @@ def last_known_location(view: RankView) -> str | None:
         return last.location
     sat_still = activity.quiet_seconds - activity.pulse_age > 0.5
     return activity.location if sat_still and not (view.ending and endings.is_clean(view.ending)) else None
+
+
+def is_gpu_position_stale(view: RankView) -> bool:
+    """Return whether its GPU may have come further than is known, because its side thread cannot get the GIL.
+
+    DTensor and some extensions keep the GIL while they launch a kernel, and a full queue blocks them there.
+    """
+    activity = view.activity
+    is_running = activity.stopped_seconds is None and not view.from_files
+    return view.frontier.device_behind and activity.pulse_age >= _HELD_GIL_SECONDS and is_running
+
+
+def queued_by(view: RankView) -> dict[str, int]:
+    """Return how far its host has come in each channel."""
+    queued = dict(view.frontier.reached)
+    for operation in view.frontier.recent:
+        queued[operation.channel] = max(queued.get(operation.channel, 0), operation.seq)
+    return queued
+
+
+def may_wait_unseen(view: RankView, awaited: list[Operation]) -> bool:
+    """Return whether its GPU may be waiting like its peers': its host has queued all the collectives they wait in."""
+    queued = queued_by(view) if is_gpu_position_stale(view) else None
+    return queued is not None and all(op.peer is None and queued.get(op.channel, 0) >= op.seq for op in awaited)
 
 
 def _fetching_workers(view: RankView) -> list[Stack]:

@@ -4,18 +4,24 @@ import re
 import signal
 
 from stallwatch import wording
-from stallwatch.messages import ASKED_TO_STOP, Ending, Raised
+from stallwatch.messages import ASKED_TO_STOP, GPU_ERROR, Ending, Raised
 
 from .job import RankView
 
 _STOP_EXCEPTIONS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED|MemoryError", re.IGNORECASE)
 _OWN_DEVICE_ERROR = re.compile(r"CUDA error|illegal memory access|device-side assert|invalid (argument|usage)", re.I)
+_ECC_ERROR = re.compile(r"CUDA (error|failure).{0,40}uncorrectable ECC error", re.IGNORECASE)
 _BACKEND = re.compile(r"gloo|nccl|monitoredBarrier", re.IGNORECASE)
 _PEER_TROUBLE = re.compile(r"connection|timed out|timeout|read error|broken pipe|remote|abort|failed to pass", re.I)
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _LOADER_WORKER_DIED = re.compile(r"DataLoader worker \(pid")
 _WATCHDOG_SHARE = 0.9
+_PHRASES = {
+    "out_of_memory": "ran out of memory",
+    "data_loader": "lost a data loader worker",
+    "ecc": "had an uncorrectable ECC error on its GPU",
+}
 
 
 def is_clean(ending: Ending) -> bool:
@@ -69,22 +75,28 @@ def is_peer_error(raised: Raised) -> bool:
 
 
 def own_exception(raised: Raised) -> Raised:
-    """Cleaning up after an exception often fails on the peers, which hides the exception."""
-    return raised.origin if raised.origin and is_peer_error(raised) else raised
+    """Cleaning up after an exception often fails on the peers, and any call fails after a GPU's error. Both hide it."""
+    origin = raised.origin
+    return origin if origin and (is_peer_error(raised) or origin.type == GPU_ERROR) else raised
 
 
 def cause_of_exception(raised: Raised) -> str:
+    if any(_ECC_ERROR.search(link.message) for link in (raised, raised.origin) if link):
+        return "ecc"
     if any(_OUT_OF_MEMORY.search(f"{link.type} {link.message}") for link in (raised, raised.origin) if link):
         return "out_of_memory"
     return "data_loader" if _LOADER_WORKER_DIED.search(raised.message) else "exception"
 
 
+def explain_exception(raised: Raised) -> tuple[str, str]:
+    cause = cause_of_exception(raised)
+    return cause, _PHRASES.get(cause, f"raised {own_exception(raised).type}")
+
+
 def explain(ending: Ending) -> tuple[str, str]:
     """The cause, and what the rank did, in words that follow its name."""
     if ending.raised:
-        cause = cause_of_exception(ending.raised)
-        phrases = {"out_of_memory": "ran out of memory", "data_loader": "lost a data loader worker"}
-        return cause, phrases.get(cause, f"raised {own_exception(ending.raised).type}")
+        return explain_exception(ending.raised)
     if ending.oom_killed:
         return "out_of_memory", "was killed for lack of memory"
     if is_clean(ending):

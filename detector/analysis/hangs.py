@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 
 from stallwatch import wording
 from stallwatch.incident import Culprit
-from stallwatch.ring import MAKE_WORLD, RENDEZVOUS, Lane
+from stallwatch.messages import Operation
+from stallwatch.ring import IN_GRAPH, MAKE_WORLD, RENDEZVOUS, Lane
 from stallwatch.thresholds import Thresholds
 
 from . import advice, endings
-from .diagnosis import Diagnosis, State, diagnose, tell_stacks
+from .diagnosis import Diagnosis, State, diagnose, may_wait_unseen, tell_stacks
 from .finding import Finding
+from .gpu_stalls import frozen_gpus, with_frozen_gpus
 from .job import JobState, shortened
 from .mismatch import find_mismatch
 from .silence import find_silence
 from .wait_graph import Meeting, WaitGraph, counterparts
 
 RESTART = "Restart the job from its last checkpoint. `stallwatch run --on-hang restart` does that by itself."
+RANKS_ALIKE = "the GPUs do not advance, and the ranks cannot be told apart"
 _SILENT_SHARE = 1 / 3  # of the waiters; more silent ranks than this are missing files, and no sign of a fault
 
 
@@ -44,6 +47,9 @@ class HangJudge:
         seen = [rank for rank in self._graph.culprits() if rank in self._graph.standings]
         unseen = [rank for rank in self._graph.culprits() if rank not in self._graph.standings]
         candidates = [self.mismatch(), self._deadlock(), self.absentees(seen)]
+        is_proven = any(item and (item.cause != "unknown" and item.severity == "page") for item in candidates)
+        if not (is_proven or unseen) and (finding := self._failed_communicator()):
+            return finding
         if not any(candidates):
             candidates.append(self._unseen(unseen) if unseen else self._all_arrived())
         return max(filter(None, candidates), key=lambda finding: finding.urgency, default=None)
@@ -88,10 +94,9 @@ class HangJudge:
         if not ranks:
             return None
         graph, stall = self._graph, self._stall_behind(ranks)
+        frozen = frozen_gpus([standing.view for standing in graph.standings.values()])
         diagnoses = [
-            diagnose(
-                graph.standings[rank].view, [m.operation for m in graph.missed_by[rank]], stall.seconds, self._limits
-            )
+            diagnose(graph.standings[rank].view, self._awaited(rank), stall.seconds, self._limits, rank in frozen)
             for rank in ranks
         ]
         # Among several, a rank that works on while another is stuck is only late.
@@ -104,11 +109,28 @@ class HangJudge:
         pages = self._pages(lead, stall)
         if not pages and (lead.state == State.DECLARED or not self._is_notable(stall, lead)):
             return None
-        return self._blame(diagnoses, stall, pages)
+        return self._one_of_several(diagnoses, stall, pages) or self._blame(diagnoses, stall, pages)
+
+    def _one_of_several(self, diagnoses: list[Diagnosis], stall: Stall, pages: bool) -> Finding | None:
+        """Where no suspect's GPU can be seen, one is named only if it is alone, and the waiters' GPUs seem sound."""
+        ranks = [diagnosis.view.rank for diagnosis in diagnoses]
+        if not all(d.state == State.QUIET and may_wait_unseen(d.view, self._awaited(d.view.rank)) for d in diagnoses):
+            return None
+        views = self._job.ranks
+        if len(ranks) == 1 and all(views[rank].frontier.device_answers is not False for rank in stall.waiters):
+            return None
+        finding = self._finding(stall, "unknown", RANKS_ALIKE, pages)
+        evidence = f"How far the GPUs of {wording.ranks(ranks)} have come is not seen: a native call holds the GIL."
+        return replace(finding, owner="unknown", evidence=[evidence, *finding.evidence])
+
+    def _awaited(self, rank: int) -> list[Operation]:
+        return [meeting.operation for meeting in self._graph.missed_by[rank]]
 
     def _is_seen_to_stay_away(self, diagnosis: Diagnosis) -> bool:
         """After a lost batch, a node's last report shows its ranks still on their way."""
         is_proven = diagnosis.state == State.STUCK and not diagnosis.needs_long_stall
+        if not is_proven and may_wait_unseen(diagnosis.view, self._awaited(diagnosis.view.rank)):
+            return False
         return self._timed_out or is_proven or diagnosis.view.activity.idle_seconds >= self._limits.stuck_seconds
 
     def _blame(self, diagnoses: list[Diagnosis], stall: Stall, pages: bool) -> Finding:
@@ -147,6 +169,9 @@ class HangJudge:
 
     def _is_notable(self, stall: Stall, lead: Diagnosis | None = None) -> bool:
         location, seconds = (lead.location, _unexcused(lead, stall)) if lead else (None, None)
+        if lead and lead.host_seconds and stall.seconds >= self._limits.stuck_seconds:
+            # Its peers began to wait only when its GPU had worked off its queue.
+            seconds = min(max(stall.seconds, lead.host_seconds), lead.view.seen_at - lead.view.in_phase_at)
         survived = self._limits.gap_multiple * self._job.survived.get(location, 0.0) if location else 0.0
         return self._has_passed(stall, max(self._limits.stall_seconds, self._usual, survived), seconds)
 
@@ -210,6 +235,8 @@ class HangJudge:
         meetings = self._graph.stuck_together()
         if not meetings or self._graph.culprits():
             return None
+        if (graph := with_frozen_gpus(self._graph)) and graph.culprits():
+            return HangJudge(self._job, graph, self._limits, self._timed_out).absentees(graph.culprits())
         stall = self._stall_around([rank for meeting in meetings for rank in meeting.waiters])
         stall = replace(stall, seconds=self._seconds_together(meetings[0]))
         if not self._is_notable(stall):
@@ -220,8 +247,34 @@ class HangJudge:
         evidence = f"No rank is missing and their calls match, so the fault lies below PyTorch ({', '.join(versions)})."
         if self._job.hindsight:
             evidence = "Every rank that the files tell of was waiting."
+        elif meetings[0].operation.name.endswith(IN_GRAPH):
+            evidence = "Nothing inside a replay is seen, so a rank that stays in a kernel looks like those that wait."
         steps = ["Check the network between the group's nodes, their GPUs, and the NCCL log.", *finding.next_steps]
         return replace(finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps)
+
+    def _failed_communicator(self) -> Finding | None:
+        """An error of NCCL's is final. It tells which ranks' connections failed, and not at which end.
+
+        Torch then aborts the communicator, whose operations seem to finish. So the ranks' positions say nothing more.
+        """
+        views = [standing.view for standing in self._graph.standings.values()]
+        failed = sorted((view for view in views if view.report.comm_error), key=lambda view: view.rank)
+        stall = self._stall_around(list(self._graph.meetings_of)) if failed else None
+        if stall is None or not self._has_passed(stall, self._limits.stuck_seconds):
+            return None
+        ranks = wording.ranks([view.rank for view in failed])
+        finding = self._finding(stall, "unknown", f"NCCL reports an error on {ranks}", pages=True)
+        evidence = (
+            f"The communicator of {failed[0].report.comm_error} has failed on {ranks}. "
+            "The fault may lie at either end of a connection, or between."
+        )
+        return replace(
+            finding,
+            owner="unknown",
+            culprits=[view.culprit(None) for view in failed] if 2 * len(failed) <= len(views) else [],
+            evidence=[evidence, *finding.evidence],
+            next_steps=[f"Read NCCL's error in the log of {ranks}, and check the network.", *finding.next_steps],
+        )
 
     def _seconds_together(self, meeting: Meeting) -> float:
         """Until the last one came, it was an ordinary wait. One that has only just come is not yet a waiter."""
@@ -250,7 +303,7 @@ class HangJudge:
     def _stall(self, waiters: list[int], meetings: list[Meeting]) -> Stall:
         seconds = max((self._graph.standings[rank].waited_seconds for rank in waiters), default=0.0)
         timeouts = [meeting.group.timeout_seconds for meeting in meetings if meeting.group.timeout_seconds]
-        return Stall(waiters, meetings, seconds, min(timeouts, default=float("inf")))
+        return Stall(list(dict.fromkeys(waiters)), meetings, seconds, min(timeouts, default=float("inf")))
 
     def _finding(self, stall: Stall, cause: str, headline: str, pages: bool, may_restart: bool = True) -> Finding:
         evidence = shortened(wording.sentence(self._graph.tell(meeting)) for meeting in stall.meetings)

@@ -28,6 +28,7 @@ _WORKLOAD_CHANGE = 0.1
 _MAX_PATTERN = 256
 _MAX_ARRIVALS = 2048
 _GAPS = 1024
+_PAIRS_UP_TO = 1024  # ranks. A larger pipeline has more pairs than one core can follow
 
 
 class Steps:
@@ -66,6 +67,11 @@ class Steps:
     def own_running(self) -> Matrix:
         """The same without the time that the rank waited for a CPU."""
         return self._kept("own_running", lambda: _rest(self.own, self.stored("cpu_queue_own")))
+
+    @property
+    def most_starved(self) -> float:
+        """Seconds per step that a GPU waited for its host, for whichever did so longest in each step."""
+        return float(np.nanmean(np.nanmax(self["starved"], axis=1)))
 
     def _kept(self, name: str, make: Callable[[], Matrix]) -> Matrix:
         if name not in self._matrices:
@@ -176,7 +182,10 @@ class StepHistory:
     def add_run(self, rank: int, run: StepRun, seen_at: float) -> Pattern | None:
         """Returns its calls, or None if it cannot be read. Then its steps are missing."""
         track = self._tracks.get(rank)
-        pattern = track.pattern if track and run.calls == track.pattern.encoded else pattern_of(run.calls)
+        if track and run.calls == track.pattern.encoded:
+            pattern: Pattern | None = track.pattern
+        else:  # gloo's sends end when they are buffered, so their times say nothing of the path
+            pattern = pattern_of(run.calls, rank if run.device_timed and self.world_size <= _PAIRS_UP_TO else None)
         if pattern is None or not pattern.fits(run):
             return None
         if run.source > self._source:

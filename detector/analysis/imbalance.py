@@ -23,6 +23,8 @@ def find_heavy_stage(steps: Steps, roles: Roles, limits: Thresholds) -> Finding 
         return None
     steps = steps.select(slice(-_STEPS, None))
     own = row_medians(steps.own_running.T)
+    starved = np.nanmean(steps["starved"], axis=0)  # more than the loader's share of it is no work of the stage's
+    own -= np.maximum(starved - np.nanmean(steps["loader"], axis=0), 0.0)
     by_stage: defaultdict[int, list[float]] = defaultdict(list)
     for rank, stage in sorted(roles.stages.items()):
         if np.isfinite(own[rank]):
@@ -68,6 +70,8 @@ def find_moving_straggler(steps: Steps, roles: Roles, limits: Thresholds, can_wa
     if max(share("gc"), share("loader")) >= 0.5:
         by_gc = share("gc") >= share("loader")
         cause, headline = ("gc", "ranks collect garbage in turn") if by_gc else ("data_loader", "loaders lag in turn")
+    elif steps.most_starved >= lost / 2:
+        return None  # where GPUs wait for their hosts, the one that is a little behind seems far slower
     evidence = (
         f"In the last {len(steps)} steps, {wording.count(int(np.sum(blame > 0)), 'different rank')} were the slowest, "
         f"by {wording.duration(lost)} on average."

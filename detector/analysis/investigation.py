@@ -46,7 +46,8 @@ class Investigation:
         """Slowness, misconfigurations and failed saves. Unless it `may_search`, the first two are as last found."""
         job = self.job
         if may_search and job.history.version != self._version:  # only new steps can change it
-            self._version, self._slowness = job.history.version, find_slowness(job, scene.limits)
+            known = frozenset(rank for kind, ranks in self.onsets if kind == "straggler" for rank in ranks)
+            self._version, self._slowness = job.history.version, find_slowness(job, scene.limits, known)
             self._explained = {}
             self._note_onsets()
         least, most = _TRANSPORT_SECONDS

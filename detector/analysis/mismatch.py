@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from stallwatch import wording
 from stallwatch.messages import Group, Operation
-from stallwatch.ring import Lane
+from stallwatch.ring import IN_GRAPH, Lane
 
 from .job import shortened
 from .wait_graph import WaitGraph
@@ -99,5 +99,5 @@ def _waits_in(graph: WaitGraph, rank: int, call: Operation) -> bool:
 
 
 def _signature(call: Operation) -> tuple[object, ...]:
-    name = "" if call.peer is not None else call.name.replace("monitored_barrier", "barrier")
-    return (name, call.dtype, None if call.name in _MAY_BE_UNEVEN else call.size)
+    name = call.name.removesuffix(IN_GRAPH).replace("monitored_barrier", "barrier")
+    return ("" if call.peer is not None else name, call.dtype, None if name in _MAY_BE_UNEVEN else call.size)

@@ -14,6 +14,7 @@ from . import advice, statistics
 from .finding import NOTABLE_SHARE, Finding
 from .history import Matrix, Steps
 from .job import JobState
+from .patterns import ends_of
 
 _MARGINS = (0.1, 0.3)
 _MIN_BASELINE_STEPS = 8
@@ -26,7 +27,7 @@ _CONTENDED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class _Change:
+class Change:
     before: Steps
     after: Steps
     was: float
@@ -46,9 +47,9 @@ class _Change:
         return bool(np.nanmean(self.after["cpu_queue"]) > _CONTENDED_SHARE * self.step_seconds[1])
 
 
-def _changes(
+def find_changes(
     steps: Steps, series: Matrix, baseline: Steps, past: Matrix, limits: Thresholds, block: int = 1
-) -> dict[int, _Change]:
+) -> dict[int, Change]:
     """The columns of `series` that have risen above their level in `past`."""
     typical = np.nanmedian if block == 1 else np.nanmean
     first = past[:_FIRST_GUESS_STEPS]
@@ -66,7 +67,7 @@ def _changes(
             at_most = max(-statistics.median_bound(-old), float(typical(old)))
             at_least = (1 + run.at_least) * guess[run.column] / at_most - 1
             now = float(typical(series[-len(after) :, run.column]))
-            changes[run.column] = _Change(before, after, float(typical(old)), now, at_least)
+            changes[run.column] = Change(before, after, float(typical(old)), now, at_least)
     return changes
 
 
@@ -80,23 +81,23 @@ def _most_ranks(values: Matrix) -> Matrix:
 def find_slowdown(steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
     series, past = _most_ranks(steps.own_running), _most_ranks(baseline.own_running)
     for block in (1, _BLOCK_STEPS):
-        change = _changes(steps, series, baseline, past, limits, block).get(0)
+        change = find_changes(steps, series, baseline, past, limits, block).get(0)
         if change is None or change.at_least < limits.slowdown_ratio:
             continue
         extra = change.now - change.was
         loader, gc = max(change.rise("loader"), 0.0), max(change.rise("gc"), 0.0)
         cause = "unknown" if max(loader, gc) < extra / 2 else "data_loader" if loader >= gc else "gc"
-        if (block == 1 or cause != "unknown") and _costs_enough(change, extra, limits.slowdown_ratio, limits):
-            return _slowdown(change, cause, loader, gc)
+        if (block == 1 or cause != "unknown") and costs_enough(change, extra, limits.slowdown_ratio, limits):
+            return describe_slowdown(change, cause, loader, gc)
     return None
 
 
-def _costs_enough(change: _Change, extra: float, ratio: float, limits: Thresholds) -> bool:
+def costs_enough(change: Change, extra: float, ratio: float, limits: Thresholds) -> bool:
     was, now = change.step_seconds
     return min(extra, now - was) >= max(ratio * was, _NO_PEERS_MULTIPLE * limits.excess_seconds)
 
 
-def _slowdown(change: _Change, cause: str, loader: float, gc: float) -> Finding:
+def describe_slowdown(change: Change, cause: str, loader: float, gc: float) -> Finding:
     extra = change.now - change.was
     because = {"data_loader": "waits longer for data", "gc": "spends longer in GC"}.get(cause, "computes more slowly")
     evidence = [
@@ -106,10 +107,11 @@ def _slowdown(change: _Change, cause: str, loader: float, gc: float) -> Finding:
         f"compute {wording.duration(max(extra - loader - gc, 0.0))}.",
     ]
     steps = advice.next_steps(cause) or ["Look for what all ranks share: a new phase of training, power, or cooling."]
-    finding = _finding(change, cause, f"every rank {because}", evidence, steps)
+    finding = describe_change(change, cause, f"every rank {because}", evidence, steps)
     finding = replace(finding, kind="slowdown", owner="unknown" if cause == "unknown" else "job")
     has_helpers = change.rise("background") >= extra / 2
-    if cause == "unknown" and (has_helpers or (change.is_contended and change.at_least < 1)):
+    depends_on_cpus = change.at_least < 1 or change.after.most_starved >= extra / 2
+    if cause == "unknown" and (has_helpers or (change.is_contended and depends_on_cpus)):
         note = "Background threads became busy, as in a save." if has_helpers else "The ranks compete for CPUs."
         return replace(finding, severity="info", evidence=[*evidence, note])
     return finding
@@ -120,7 +122,7 @@ def _by_channel(steps: Steps, channels: list[str]) -> Matrix:
     return np.fromiter(seconds, np.float64, len(steps) * len(channels)).reshape(-1, len(channels))
 
 
-def _is_plainly_the_path(change: _Change, extra: float, limits: Thresholds) -> bool:
+def _is_plainly_the_path(change: Change, extra: float, limits: Thresholds) -> bool:
     """A path that carries little of a job's traffic costs little, so a small cost needs more proof."""
     slowest = [np.median(np.nanmax(part.own, axis=1)) for part in (change.before, change.after)]
     has_lasted = len(change.after) >= _PLAIN_MULTIPLE * limits.slow_steps
@@ -134,7 +136,7 @@ def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thre
     if not channels:
         return None
     table, past = (_by_channel(part, channels) for part in (steps, baseline))
-    found = _changes(steps, table, baseline, past, limits)
+    found = find_changes(steps, table, baseline, past, limits)
     slow = {channels[column]: change for column, change in found.items() if change.at_least >= _TRANSFER_RATIO}
     if not slow:
         return None
@@ -143,19 +145,23 @@ def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thre
     least_blocked = [np.median(np.nanmin(part["blocked"], axis=1)) for part in (change.before, change.after)]
     extra = float(least_blocked[1] - least_blocked[0])
     is_plain = job.history.device_timed and _is_plainly_the_path(change, extra, limits)
-    if not _costs_enough(change, extra, NOTABLE_SHARE if is_plain else limits.slowdown_ratio / 2, limits):
+    if not costs_enough(change, extra, NOTABLE_SHARE if is_plain else limits.slowdown_ratio / 2, limits):
         return None
-    if not job.history.device_timed and extra < _NO_PEERS_MULTIPLE * np.nanmean(
-        change.after["cpu_queue"]
-    ) + change.rise("background"):
-        return None  # gloo moves its bytes on the CPU, so a busy machine looks like a slow network
+    # Gloo moves its bytes on the CPU, and a host that is not ahead marks an end late. So a busy machine looks the same.
+    depends_on_cpus = not job.history.device_timed or change.after.most_starved >= extra
+    by_cpus = _NO_PEERS_MULTIPLE * np.nanmean(change.after["cpu_queue"]) + change.rise("background")
+    if depends_on_cpus and extra < by_cpus:
+        return None
     members: defaultdict[str, list[int]] = defaultdict(list)
     for rank, calls in job.history.calls.items():
         for channel in {channel for channel, _, _ in calls if rank in job.ranks}:
             members[channel].append(rank)
+    members |= {
+        channel: [rank for rank in ends if rank in job.ranks] for channel in channels if (ends := ends_of(channel))
+    }
     evidence = [
-        f"The collectives of {wording.ranks(members[channel])} take {wording.duration(item.now)} per step even for the "
-        f"last to arrive, up from {wording.duration(item.was)}."
+        f"The {_describe_channel(channel, members[channel])} take "
+        f"{wording.duration(item.now)} per step even for the last to arrive, up from {wording.duration(item.was)}."
         for channel, item in list(slow.items())[:4]
     ]
     evidence.append(f"Even the rank that waits least waits {wording.duration(extra)} longer per step.")
@@ -166,17 +172,34 @@ def find_slow_network(job: JobState, steps: Steps, baseline: Steps, limits: Thre
     }
     is_one_node = len(shared) == 1 and len(set.union(*nodes.values())) > 1
     node = shared.pop() if is_one_node else None
+    culprits, subject = [Culprit(node=node)] if node else [], node
+    risen = np.nanmedian(table[-len(change.after) :], axis=0) > (1 + _TRANSFER_RATIO / 2) * np.nanmedian(past, axis=0)
+    affected = [
+        members[channel] for channel, has_risen in zip(channels, risen, strict=True) if has_risen or channel in slow
+    ]
+    if len(common := set(affected[0]).intersection(*affected)) == 1 and len(job.ranks) > 2:
+        view = job.ranks[common.pop()]
+        culprits, subject, node = [view.culprit(None)], f"rank {view.rank}", view.node
     advice_line = f"Check the links of {node or 'these nodes'} and the switches between. Timing alone evicts nothing."
     return replace(
-        _finding(
-            change, "unknown", f"transfers {f'that involve {node} ' if node else ''}are slow", evidence, [advice_line]
+        describe_change(
+            change,
+            "unknown",
+            f"transfers {f'that involve {subject} ' if subject else ''}are slow",
+            evidence,
+            [advice_line],
         ),
-        culprits=[Culprit(node=node)] if node else [],
+        culprits=culprits,
         involved=frozenset(rank for channel in slow for rank in members[channel]),
     )
 
 
-def _finding(change: _Change, cause: str, headline: str, evidence: list[str], next_steps: list[str]) -> Finding:
+def _describe_channel(channel: str, members: list[int]) -> str:
+    ends = ends_of(channel)
+    return f"sends from rank {ends[0]} to rank {ends[1]}" if ends else f"collectives of {wording.ranks(members)}"
+
+
+def describe_change(change: Change, cause: str, headline: str, evidence: list[str], next_steps: list[str]) -> Finding:
     was, now = change.step_seconds
     return Finding(
         kind="slow_network",

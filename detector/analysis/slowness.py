@@ -7,6 +7,7 @@ import numpy as np
 from stallwatch.thresholds import Thresholds
 
 from .finding import Finding
+from .gpu_slowdowns import find_gpu_slowdown
 from .imbalance import find_heavy_stage, find_moving_straggler, together
 from .job import JobState
 from .roles import roles_of
@@ -14,18 +15,20 @@ from .slowdowns import find_slow_network, find_slowdown
 from .stragglers import StragglerJudge
 
 
-def find_slowness(job: JobState, limits: Thresholds) -> list[Finding]:
-    """At most one finding about a fault, and one about the shape of a pipeline."""
+def find_slowness(job: JobState, limits: Thresholds, known: frozenset[int] = frozenset()) -> list[Finding]:
+    """At most one finding about a fault, and one about the shape of a pipeline. `known` are recent stragglers."""
     recent, baseline = job.history.recent(), job.history.baseline()
     if recent is None or len(recent) < limits.slow_steps:
         return []
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # NaN is how missing data is meant to spread
         roles, steps = roles_of(job), recent.complete()
-        faults = [StragglerJudge(job, steps, roles, limits).judge()] if job.world_size > 1 else []
+        faults = [StragglerJudge(job, steps, roles, limits, known).judge()] if job.world_size > 1 else []
         if baseline and not any(fault and fault.urgency for fault in faults):
             baseline = baseline.complete()
-            faults += [find_slowdown(steps, baseline, limits), find_slow_network(job, steps, baseline, limits)]
+            on_gpus = find_gpu_slowdown(job, steps, baseline, limits) if job.history.device_timed else None
+            faults += [on_gpus or find_slowdown(steps, baseline, limits)]
+            faults += [find_slow_network(job, steps, baseline, limits)]
         if not any(faults):
             faults.append(find_moving_straggler(steps, roles, limits, can_wait=not job.hindsight))
         fault = max(filter(None, faults), key=lambda finding: finding.urgency, default=None)

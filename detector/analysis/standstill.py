@@ -7,9 +7,10 @@ from stallwatch.ring import Lane
 from stallwatch.thresholds import Thresholds
 
 from . import advice
-from .diagnosis import State, diagnose
+from .diagnosis import State, diagnose, is_gpu_position_stale
 from .finding import Finding
-from .hangs import RESTART
+from .gpu_stalls import frozen_gpus
+from .hangs import RANKS_ALIKE, RESTART
 from .job import JobState, RankView
 
 
@@ -23,7 +24,8 @@ def find_standstill(job: JobState, views: list[RankView], limits: Thresholds) ->
     usual = limits.gap_multiple * job.normal_gap()
     if idle < max(limits.stall_seconds, usual):
         return None
-    diagnoses = [diagnose(view, [], idle, limits) for view in views]
+    frozen = frozen_gpus(views)
+    diagnoses = [diagnose(view, [], idle, limits, view.rank in frozen) for view in views]
     stuck = [diagnosis for diagnosis in diagnoses if diagnosis.state == State.STUCK]
     working = [diagnosis for diagnosis in diagnoses if diagnosis.state <= State.WORKING]
     quiet = min(view.activity.quiet_seconds for view in views)
@@ -42,17 +44,20 @@ def find_standstill(job: JobState, views: list[RankView], limits: Thresholds) ->
     is_shared = bool(blamed) or all(diagnosis.cause == lead.cause for diagnosis in diagnoses)
     phrase = lead.phrase if is_shared else "has stopped"
     restarts = pages and lead.state >= State.QUIET
+    is_unseen = not blamed and all(map(is_gpu_position_stale, views))
+    headline = f"{subject} {phrase}" + (f" at {lead.location}" if lead.location and is_shared else "")
+    position = "Which ranks wait in a collective is not seen" if is_unseen else "No rank waits in a collective"
     return Finding(
         kind="hang",
         cause=lead.cause if is_shared else "unknown",
         owner=lead.owner if is_shared else "unknown",
         severity="page" if pages else "info",
         action="restart" if restarts else "none",
-        headline=f"{subject} {phrase}" + (f" at {lead.location}" if lead.location and is_shared else ""),
+        headline=RANKS_ALIKE if is_unseen else headline,
         impact=f"no progress for {wording.duration(idle)}",
         lasted_seconds=idle,
         culprits=[diagnosis.view.culprit(diagnosis.location) for diagnosis in blamed],
-        evidence=["No rank waits in a collective, and none advances.", *lead.evidence],
+        evidence=[f"{position}, and none advances.", *lead.evidence],
         next_steps=[*advice.next_steps(lead.cause, lead.view, lead.location), *([RESTART] if restarts else [])],
     )
 

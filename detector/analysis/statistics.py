@@ -142,6 +142,6 @@ def block_means(values: Matrix, block: int) -> Matrix:
     )
 
 
-def is_more_common(count: int, total: int, usual_share: float) -> bool:
+def is_more_common(count: int, total: int, usual_share: float, chance: float = 1 - _CONFIDENCE) -> bool:
     """A one-sided binomial test."""
-    return count > 0 and float(special.bdtrc(count - 1, total, min(usual_share, 1.0))) < 1 - _CONFIDENCE
+    return count > 0 and float(special.bdtrc(count - 1, total, min(usual_share, 1.0))) < chance

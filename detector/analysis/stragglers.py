@@ -1,6 +1,5 @@
 """One rank, or a few, that the others keep waiting for."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -13,8 +12,10 @@ from stallwatch.thresholds import Thresholds
 from . import advice, statistics
 from .finding import NOTABLE_SHARE, Finding
 from .history import Matrix, Steps
+from .host_delays import HostJudge
 from .job import JobState
 from .roles import Roles
+from .sampled_lines import busiest_line
 from .statistics import Run
 
 _MARGINS = (0.02, 0.05, 0.15)
@@ -59,29 +60,37 @@ def _is_a_streak(suspect: _Suspect, finding: Finding) -> bool:
 
 
 class StragglerJudge:
-    def __init__(self, job: JobState, steps: Steps, roles: Roles, limits: Thresholds) -> None:
+    def __init__(self, job: JobState, steps: Steps, roles: Roles, limits: Thresholds, known: frozenset[int]) -> None:
         self._job = job
         self._steps = steps
         self._roles = roles
         self._limits = limits
         self._baseline = job.history.baseline()
+        self._hosts = HostJudge(job, steps, roles, limits, known)
 
     def judge(self) -> Finding | None:
         """Tries the plainest explanation first; a later one is only worth an `info` unless its cause is clear."""
         if suspects := self._suspects("own_running", block=1):
+            if self._may_be_the_host(suspects[0]):
+                return self._slow_hosts(suspects)
             finding = self._finding(suspects)
             return None if _is_a_streak(suspects[0], finding) else finding
         if suspects := self._suspects("own_running", _BLOCK_STEPS):
-            finding = self._finding(suspects)
-            if _is_a_streak(suspects[0], finding):
+            is_host = self._may_be_the_host(suspects[0])
+            found = self._slow_hosts(suspects) if is_host else self._finding(suspects)
+            if found is None or _is_a_streak(suspects[0], found):
                 return None
-            if finding.cause in ("data_loader", "gc") or finding.kind != "straggler":
-                return finding
+            if found.cause in ("data_loader", "gc") or found.kind != "straggler":
+                return found
             note = "It is slow in some steps only, as a rank that evaluates, logs or saves alone would be."
-            return replace(finding, severity="info", evidence=[*finding.evidence, note])
+            return replace(found, severity="info", evidence=[*found.evidence, note])
         if suspects := self._suspects("own", block=1):
             return self._starved(suspects)
         return None
+
+    def _may_be_the_host(self, suspect: _Suspect) -> bool:
+        is_sampled = self._job.history.device_timed and not self._job.hindsight
+        return is_sampled and self._hosts.may_explain(suspect.run, suspect.excess, self._expected("own"))
 
     def _expected(self, measure: str) -> Matrix:
         """Its peers' level; for a rank with no peer, its own past, scaled by how the job has changed."""
@@ -213,6 +222,8 @@ class StragglerJudge:
             cause, because = (
                 ("data_loader", "its data loader") if extra["loader"] >= extra["gc"] else ("gc", "GC pauses")
             )
+        elif self._job.history.device_timed:
+            location = None  # it shows only where the host waits for the slow GPU
         parts = {
             "loader": extra["loader"],
             "GC": extra["gc"],
@@ -223,7 +234,19 @@ class StragglerJudge:
         finding = replace(finding, evidence=[*finding.evidence, f"Its extra time per step: {split}."])
         if cause in ("data_loader", "gc"):
             return finding
-        if work := self._more_work(lead):
+        if (uneven := self._unless_given_more_work(finding, suspects)) is not finding:
+            return uneven
+        if extra["background"] >= lead.excess / 2:
+            finding = self._describe(suspects, "user_code", "a background thread", "info", None)
+            busy = wording.duration(extra["background"])
+            note = f"Another of its threads uses {busy} of CPU per step, as an asynchronous checkpoint would."
+            return replace(
+                finding, evidence=[*finding.evidence, note], next_steps=["Nothing, if it ends with the save."]
+            )
+        return finding
+
+    def _unless_given_more_work(self, finding: Finding, suspects: list[_Suspect]) -> Finding:
+        if finding.cause not in ("data_loader", "gc") and (work := self._more_work(suspects[0])):
             headline = f"{wording.ranks_do([s.rank for s in suspects], 'is', 'are')} given more work"
             return replace(
                 finding,
@@ -236,14 +259,25 @@ class StragglerJudge:
                 evidence=[*finding.evidence, work],
                 next_steps=advice.next_steps("uneven_work"),
             )
-        if extra["background"] >= lead.excess / 2:
-            finding = self._describe(suspects, "user_code", "a background thread", "info", None)
-            busy = wording.duration(extra["background"])
-            note = f"Another of its threads uses {busy} of CPU per step, as an asynchronous checkpoint would."
-            return replace(
-                finding, evidence=[*finding.evidence, note], next_steps=["Nothing, if it ends with the save."]
-            )
         return finding
+
+    def _slow_hosts(self, suspects: list[_Suspect]) -> Finding | None:
+        """Their GPUs wait for their hosts. Only a host that is shown to be slower than its peers is named."""
+        found = [(item, delay) for item in suspects if (delay := self._hosts.delay(item.run, item.excess))]
+        if not found:
+            return None
+        lead, delay = found[0]
+        shown = [
+            replace(item, expected=item.own - min(item.excess, own.seconds), lost=min(item.lost, own.seconds))
+            for item, own in found
+        ]
+        severity: Severity = "ticket" if lead.is_large and delay.is_fault else "info"
+        finding = self._describe(shown, delay.cause, delay.because, severity, delay.location)
+        steps = (
+            finding.next_steps if delay.cause != "unknown" else ["Check the rank's CPU cores, and what else uses them."]
+        )
+        finding = replace(finding, evidence=[*finding.evidence, *delay.evidence], next_steps=steps)
+        return None if _is_a_streak(lead, finding) else self._unless_given_more_work(finding, suspects)
 
     def _starved(self, suspects: list[_Suspect]) -> Finding | None:
         lead = suspects[0]
@@ -264,19 +298,10 @@ class StragglerJudge:
 
     def _location(self, suspect: _Suspect) -> tuple[str | None, bool]:
         """The line at which it is seen more often than its peers, and whether they hardly run that line at all."""
-        job = self._job
-        since = job.history.updated_at - float(np.nansum(self._steps["seconds"][suspect.run.steps, suspect.rank]))
-        mine = job.ranks[suspect.rank].samples_since(since)
-        theirs: Counter[str] = Counter()
-        for peer in [rank for rank in self._roles.of[suspect.rank] if rank != suspect.rank][:16]:
-            theirs += job.ranks[peer].samples_since(since)
-        if not theirs or not any(mine):
+        line = busiest_line(self._job, self._steps, self._roles, suspect.run)
+        if line is None or not statistics.is_more_common(line.samples, line.of, line.peers_share):
             return None, False
-        usual = {line: (theirs[line] + 1) / (theirs.total() + 2) for line in mine if line}
-        line = max(usual, key=lambda line: mine[line] / mine.total() - usual[line])
-        if not statistics.is_more_common(mine[line], mine.total(), usual[line]):
-            return None, False
-        return line, theirs[line] == 0 and not job.history.device_timed
+        return line.location, line.peers_samples == 0 and not self._job.history.device_timed
 
     def _shortest_pipeline(self, suspects: list[_Suspect], step: float) -> float:
         """A slow stage works through the pipeline's filling and draining. At its peers' level, those would show."""

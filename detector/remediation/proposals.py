@@ -103,6 +103,8 @@ class Proposer:
                 reason = f"it rests on {len(strikes)} strikes of {strikes[0].gpu_uuid}, and no fault that it asserts"
             elif incident.owner != "node":
                 reason = "it rests on this site's settings, and no fault that a device asserts"
+            elif verdict.is_hearsay and incident.cause == "ecc":
+                reason = "it rests on the error that the job got from CUDA, and no fault that the node asserts"
             elif verdict.is_hearsay:
                 reason = "it rests on the rates of other nodes' links, and no fault that its own asserts"
             yield self._new(

@@ -55,7 +55,7 @@ def test_exporters_that_have_not_heard_of_a_quicker_pace_are_not_silent():
 
 def test_many_jobs_take_turns_in_the_search_for_slowness(monkeypatch):
     engine, searched = Engine(Settings()), []
-    monkeypatch.setattr(investigation, "find_slowness", lambda job, limits: searched.append(job.name) or [])
+    monkeypatch.setattr(investigation, "find_slowness", lambda job, *_: searched.append(job.name) or [])
     for second in range(1, 5):
         reports = [report(0, 1, ring=f"ring-{job}", steps=[summary(second, 1, 1, 1)]) for job in range(60)]
         engine.take(batch(replace(r, identity=replace(r.identity, job=r.ring)) for r in reports), 0.0, second)

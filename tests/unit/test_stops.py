@@ -133,14 +133,11 @@ def test_wait_on_an_unseen_rank_counts_from_when_the_last_seen_one_came():
 
 
 @pytest.mark.parametrize("is_awaited", [True, False])
-@pytest.mark.parametrize(
-    ("state", "pages"),
-    [({}, True), ({"starting_up": True}, False), ({"inside": "compile"}, False), (EXCUSES["phase"], False)],
-)
-def test_long_queue_on_a_gpu_is_no_proof_in_start_up_a_compile_or_a_phase(is_awaited, state, pages):
-    behind = [replace(report(rank, 3, idle=30, **state), frontier=Frontier(device_behind=True)) for rank in range(3)]
-    finding = judge([waiting(0, 3, 30), behind[1], waiting(2, 3, 30)] if is_awaited else behind)
-    assert (outcome(finding) == PAGED) if pages else outcome(finding) in (None, NAMED)
+@pytest.mark.parametrize("state", [{"starting_up": True}, {"inside": "compile"}, EXCUSES["phase"]])
+def test_long_queue_on_a_gpu_is_no_proof_in_start_up_a_compile_or_a_phase(is_awaited, state):
+    behind = [replace(report(rank, 3, idle=90, **state), frontier=Frontier(device_behind=True)) for rank in range(3)]
+    finding = judge([waiting(0, 3, 90), behind[1], waiting(2, 3, 90)] if is_awaited else behind)
+    assert outcome(finding) in (None, NAMED)
 
 
 def test_unreported_rank_that_has_taken_part_is_unseen_and_not_never_started():

@@ -87,8 +87,14 @@ def _low_clock(finding: Finding, job: JobState, scene: Scene) -> Finding | None:
 
 def _slowdown(finding: Finding, job: JobState, scene: Scene, evidence: list[Evidence], onset: float) -> Finding | None:
     faults = _on_gpus(job, scene, evidence, THROTTLES)
-    if 2 * len({rank for _, ranks in faults for rank in ranks}) <= job.world_size:
-        return None
+    throttled = {rank for _, ranks in faults for rank in ranks}
+    if 2 * len(throttled) <= job.world_size:
+        # Timing cannot tell the `involved` apart, as in a CUDA graph. A throttle that began with it can.
+        culprits = [job.ranks[rank].culprit(None) for rank in sorted(throttled & finding.involved)]
+        narrowed = replace(finding, kind="straggler", culprits=culprits)
+        recent = [item for item in evidence if not item.from_start]
+        explained = _straggler(narrowed, job, scene, recent, onset) if culprits else None
+        return explained if explained and explained.cause in THROTTLES else None
     found = [item for item, _ in faults]
     finding = replace(finding, culprits=telling.culprits(found, scene, job))
     return telling.blame(finding, found, scene, "none", onset, "every rank is slow: ")

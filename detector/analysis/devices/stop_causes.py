@@ -65,7 +65,7 @@ def _ranks_under(item: Evidence, job: JobState, scene: Scene) -> list[RankView]:
 def _may_be_the_device(finding: Finding, job: JobState) -> bool:
     raised = [view.ending.raised for rank in finding.ranks if (view := job.ranks.get(rank)) and view.ending]
     is_device_error = finding.cause == "exception" and any(r and _DEVICE_ERROR.search(r.message) for r in raised)
-    return is_device_error or finding.cause in _MAY_BE_THE_DEVICE
+    return is_device_error or finding.cause == "ecc" or finding.cause in _MAY_BE_THE_DEVICE
 
 
 def _fits(item: Evidence, finding: Finding, job: JobState, scene: Scene, onset: float, is_open: bool) -> bool:

@@ -1,0 +1,69 @@
+"""The two ways in which a job on GPUs slows down while the compute time of most ranks stays as it was."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stallwatch import wording
+from stallwatch.ring import IN_GRAPH
+from stallwatch.thresholds import Thresholds
+
+from . import advice
+from .finding import Finding
+from .history import Steps
+from .job import JobState
+from .slowdowns import Change, costs_enough, describe_change, find_changes
+from .statistics import row_medians
+
+_REPLAY_MULTIPLE = 2  # of `straggler_ratio`: this test stands in for the straggler's, and has no peers
+
+
+def find_gpu_slowdown(job: JobState, steps: Steps, baseline: Steps, limits: Thresholds) -> Finding | None:
+    series, past = (row_medians(part["seconds"])[:, None] for part in (steps, baseline))
+    change = find_changes(steps, series, baseline, past, limits).get(0)
+    return (_slow_hosts(change, limits) or _slow_replay(job, change, limits)) if change else None
+
+
+def _slow_hosts(change: Change, limits: Thresholds) -> Finding | None:
+    """The GPUs wait longer for their hosts. Only the GPU of the slowest shows it, since the others wait for that."""
+    extra, starved = change.now - change.was, change.after.most_starved - change.before.most_starved
+    if change.at_least < limits.slowdown_ratio or not costs_enough(change, extra, limits.slowdown_ratio, limits):
+        return None
+    if starved < extra / 3:
+        return None
+    loader, gc = change.rise("loader"), change.rise("gc")
+    cause = "unknown" if max(loader, gc) < extra / 2 else "data_loader" if loader >= gc else "gc"
+    headlines = {"data_loader": "every rank waits longer for data", "gc": "every rank spends longer in GC"}
+    longest = int(np.nanargmax(np.nanmean(change.after["starved"], axis=0)))
+    evidence = [
+        f"A step took {wording.duration(change.was)} and now takes {wording.duration(change.now)}. GPUs have nothing "
+        f"to do for {wording.duration(starved)} longer per step.",
+        f"The GPU of rank {longest} waits longest, but its host may be only a little slower than the rest.",
+    ]
+    steps = advice.next_steps(cause) or ["Look for new work on the hosts, and for what else uses their CPU cores."]
+    finding = describe_change(change, cause, headlines.get(cause, "the GPUs wait for their hosts"), evidence, steps)
+    finding = replace(finding, kind="slowdown", owner="unknown" if cause == "unknown" else "job")
+    has_helpers = change.rise("background") >= extra / 2
+    if cause == "unknown" and (has_helpers or change.is_contended):
+        note = "Background threads became busy, as in a save." if has_helpers else "The ranks compete for CPUs."
+        return replace(finding, severity="info", evidence=[*evidence, note])
+    return finding
+
+
+def _slow_replay(job: JobState, change: Change, limits: Thresholds) -> Finding | None:
+    """A replay that holds a collective ends on all its ranks together, whichever of them was slow."""
+    least = [np.median(np.nanmin(part["blocked"], axis=1)) for part in (change.before, change.after)]
+    extra, ratio = float(least[1] - least[0]), _REPLAY_MULTIPLE * limits.straggler_ratio
+    if change.at_least < ratio or not costs_enough(change, extra, ratio, limits):
+        return None
+    ranks = [rank for rank, calls in job.history.calls.items() if any(name.endswith(IN_GRAPH) for _, name, _ in calls)]
+    if not ranks:
+        return None
+    evidence = [
+        f"Even the rank that waits least spends {wording.duration(extra)} longer per step in replays and collectives.",
+        "Nothing inside a replay is seen, so a slow GPU cannot be told from its peers, or from a slow network.",
+    ]
+    steps = ["Compare the GPUs' clocks and temperatures. Without the graph, a run would name the rank."]
+    headline = "a CUDA graph replays more slowly, and its ranks cannot be told apart"
+    finding = describe_change(change, "unknown", headline, evidence, steps)
+    return replace(finding, kind="slowdown", involved=frozenset(ranks))
