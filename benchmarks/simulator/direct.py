@@ -8,11 +8,11 @@ import numpy as np
 
 from stallwatch.messages import Activity, Frontier, Group, Operation, Phase, StepSummary, Transfer, Wait, channel_key
 from stallwatch.reduction.rank import PAUSED_SECONDS
-from stallwatch.ring import StepSource
+from stallwatch.ring import GpuState, StepSource
 
 from .layout import Layout
 from .noise import Floats
-from .sight import DTYPE, INPUT_ELEMENTS, LOCATION, PHASE, PHASE_SECONDS, Sight, host_state, size_of
+from .sight import DTYPE, INPUT_ELEMENTS, LOCATION, PHASE, PHASE_SECONDS, Sight, gpu_state, host_state, size_of
 from .timing import Step
 
 _INSIDE: dict[str | None, Any] = {name: name for name in ("loader", "gc", "compile")}
@@ -33,7 +33,9 @@ class Direct:
         if step.load.number == 1:
             self._start_up_gap = np.nan_to_num(_longest_gaps(step), posinf=0.0).tolist()
 
-    def sights(self, steps: Sequence[Step], now: Floats, hushed_at: Floats, ended_at: Floats) -> list[Sight]:
+    def sights(
+        self, steps: Sequence[Step], now: Floats, hushed_at: Floats, ended_at: Floats, frozen_at: Floats
+    ) -> list[Sight]:
         until = np.minimum(now, hushed_at)
         summaries: defaultdict[int, list[StepSummary]] = defaultdict(list)
         sights: dict[int, Sight] = {}
@@ -50,7 +52,10 @@ class Direct:
             idle = now[ranks] - np.max([step.begin[ranks], *latest], axis=0)
             columns = (ranks, now[ranks], limit, idle, (ended_at <= now)[ranks], *(past.sum(axis=0) for past in passed))
             for rank, moment, seen, idle_seconds, has_ended, *place in zip(*(c.tolist() for c in columns), strict=True):
-                frontier = self._frontier(step, rank, moment, place, has_ended or idle_seconds >= PAUSED_SECONDS)
+                state = None
+                if has_ended or idle_seconds >= PAUSED_SECONDS:
+                    state = gpu_state(step, rank, seen, idle_seconds - (moment - seen), frozen_at.item(rank))
+                frontier = self._frontier(step, rank, moment, place, state)
                 sights[rank] = (frontier, self._activity(step, rank, moment, seen, idle_seconds), summaries[rank])
         return [sights[rank] for rank in range(self._layout.world)]
 
@@ -60,12 +65,13 @@ class Direct:
             self._channels[rank][axis] = (group, lane, channel_key(group.key, lane))
         return self._channels[rank][axis]
 
-    def _frontier(self, step: Step, rank: int, now: float, place: list[int], is_detailed: bool) -> Frontier:
+    def _frontier(self, step: Step, rank: int, now: float, place: list[int], state: int | None) -> Frontier:
+        """With no GpuState, only the counts."""
         issued, arrived, left = place
         program, done = step.programs[rank], step.load.number - 1
         counts = program.counts[arrived]
         reached = {key: seq for key, axis, count in self._regular[rank] if (seq := done * count + counts.get(axis, 0))}
-        if not is_detailed:
+        if state is None:
             return Frontier(reached)
         unfinished, wait = list(program.started[left]), None
         if arrived > left:
@@ -76,8 +82,9 @@ class Direct:
             wait = Wait([recent[awaited]], now - step.reached.item(left, rank))
             reached.setdefault(recent[awaited].channel, recent[awaited].seq)  # a stray call may be a channel's first
         groups = (self._channel(rank, program.calls[index].axis)[0] for index in unfinished)
-        is_behind = program.counts[issued].total() != counts.total()
-        return Frontier(reached, wait, None, 0.0, list(recent.values()), {g.key: g for g in groups}, is_behind)
+        is_behind = program.counts[issued].total() != counts.total() or state >= GpuState.BUSY
+        answers = {GpuState.RESPONSIVE: True, GpuState.UNRESPONSIVE: False}.get(state)
+        return Frontier(reached, wait, None, 0.0, list(recent.values()), {g.key: g for g in groups}, is_behind, answers)
 
     def _operation(self, step: Step, rank: int, index: int, now: float) -> Operation:
         program, done = step.programs[rank], step.load.number - 1
@@ -96,6 +103,7 @@ class Direct:
             start_up_gap=self._start_up_gap[rank] if step.load.number > 1 else 0.0,
             idle_seconds=idle,
             quiet_seconds=min(idle, now - moved_at),
+            host_quiet_seconds=min(idle, now - moved_at),
             pulse_age=now - pulse_at,
             inside=_INSIDE.get(doing),
             phase=Phase(PHASE, now - float(step.begin[rank]), PHASE_SECONDS) if doing == "phase" else None,
@@ -106,6 +114,8 @@ class Direct:
         layout, load = self._layout, step.load
         is_new &= (load.pause == 0) | (load.pause_kind not in ("compile", "phase"))
         gaps, inputs = _longest_gaps(step), (INPUT_ELEMENTS * load.inputs).astype(int)
+        with np.errstate(invalid="ignore"):
+            starved = step.launch - step.begin
         for stage, program in enumerate(layout.programs):
             ranks = np.flatnonzero(is_new[layout.ranks_of(stage)]) + stage * layout.per_stage
             reached, left = (matrix[: len(program.calls), ranks] for matrix in (step.reached, step.left))
@@ -123,7 +133,7 @@ class Direct:
             sizes = {axis: layout.channel(stage * layout.per_stage, axis)[0].size for axis in program.counts[-1]}
             shortest = np.array([np.min(durations, axis=0) for durations in alike.values()]).T
             columns = [ranks, step.end[ranks] - step.begin[ranks], (left - reached).sum(axis=0), shortest]
-            columns += [values[ranks] for values in (load.loader, load.gc, load.background, gaps, inputs)]
+            columns += [values[ranks] for values in (load.loader, load.gc, load.background, gaps, inputs, starved)]
             for rank, seconds, blocked, durations, loader, gc, *rest in zip(
                 *(c.tolist() for c in columns), strict=True
             ):
@@ -133,9 +143,9 @@ class Direct:
                     for (c, count, seq), duration in zip(shapes, durations, strict=True)
                 ]
                 head = (load.number, StepSource.OPTIMIZER, seconds, blocked, loader, gc, 0.0, 0.0)
-                background, gap, elements = rest
+                background, gap, elements, idle = rest
                 summaries[rank].append(
-                    StepSummary(*head, background, gap, elements, layout.microbatches, True, transfers)
+                    StepSummary(*head, background, gap, elements, layout.microbatches, True, transfers, idle)
                 )
 
 

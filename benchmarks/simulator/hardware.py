@@ -16,7 +16,7 @@ _DOWN = {"state": 1, "physical_state": 2}
 
 
 def _fail_or_freeze(job: Job, rank: int, onset: float, message: str) -> None:
-    job.timing.dead_at[rank] = onset
+    job.timing.freeze(rank, onset)
     if job.random.random() < 0.5:
         die(job, rank, onset + job.random.uniform(0, 1), raised(job, "RuntimeError", f"CUDA error: {message}"))
 
@@ -57,14 +57,38 @@ def fatal_xid(job: Job, onset: float, rank: int) -> Truth:
 
 
 def frozen_gpu(job: Job, onset: float, rank: int) -> Truth:
+    job.timing.freeze(rank, onset)
+    return Truth(True, [rank])
+
+
+def unread_ecc(job: Job, onset: float, rank: int) -> Truth:
+    """Only CUDA tells of it, as in a container that can read neither NVML nor the kernel log."""
+    die(job, rank, onset, raised(job, "AcceleratorError", "CUDA error: uncorrectable ECC error encountered"))
+    return Truth(True, [rank], causes=["ecc"], is_broken=True)
+
+
+def slow_graph(job: Job, onset: float, rank: int) -> Truth:
+    """Every rank's replay ends with the slow one's. Nothing tells them apart, so the right verdict names nobody."""
+    scale(job, "compute", [rank], job.random.uniform(1.3, 2), onset)
+    return Truth(True, steps=200)
+
+
+def hot_graph(job: Job, onset: float, rank: int) -> Truth:
+    _throttle(job, rank, onset, _HOT, job.random.uniform(1.3, 2))
+    return Truth(True, [rank], causes=["thermal"], is_broken=True, steps=200)
+
+
+def failed_connection(job: Job, onset: float, rank: int) -> Truth:
+    """NCCL reports it on one rank, and no port shows it."""
     job.timing.dead_at[rank] = onset
+    job.at(onset, partial(job.comm_errors.add, rank))
     return Truth(True, [rank])
 
 
 def driver_hang(job: Job, onset: float, rank: int) -> Truth:
     node, gpu = job.place(rank)
     for other in neighbours(job, rank):
-        job.timing.dead_at[other] = onset
+        job.timing.freeze(other, onset)
     _log(job, rank, onset + 6, 119, "Timeout after 6s of waiting for RPC response from GPU GSP")
     job.at(onset + 10, lambda: node.hung_calls.update({gpu: "nvmlDeviceGetPowerUsage"}))
     return Truth(True, neighbours(job, rank), True, ["driver_hung", "xid"], is_broken=True)
@@ -190,6 +214,11 @@ FLEET = {
 KINDS = [
     *FLEET,
     Kind("frozen GPU", frozen_gpu),
+    Kind("frozen GPU in a graph", frozen_gpu, graphs=1),
+    Kind("slow GPU in a graph", slow_graph, graphs=1),
+    Kind("overheating in a graph", hot_graph, graphs=1),
+    Kind("ECC error that only CUDA reports", unread_ecc),
+    Kind("failed connection", failed_connection),
     Kind("slow GPU", slow_gpu),
     Kind("site power event", site_power_event),
     Kind("link flap", link_flap),

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stallwatch.messages import BATCH_VERSION, Batch, Ending, Identity, RankReport
+from stallwatch.ring import WORLD_TITLE
 
 from . import noise
 from .direct import Direct
@@ -38,6 +39,7 @@ class Job:
         self.speed = noise.BETWEEN_RANKS.draw(random, layout.world)
         self.models = [MODEL] * layout.world
         self.nccl_settings: dict[str, str] = {}
+        self.comm_errors: set[int] = set()  # the ranks on which NCCL has reported one
         self.nodes = [Node(number, layout.per_node, layout.nodes > 2) for number in range(layout.nodes)]
         self.timing = Timing(layout, self.compute_seconds, int(random.integers(2, 16)), random)
         self.steps_done = 0
@@ -85,7 +87,7 @@ class Job:
         self._advance()
         per_node, moments = self.layout.per_node, self.now - self._lag
         now = np.repeat(moments, per_node)
-        sights = self._ranks.sights(self._steps, now, self._hushed_at, self._ended_at)
+        sights = self._ranks.sights(self._steps, now, self._hushed_at, self._ended_at, self.timing.frozen_at)
         self._identities = self._identities or [self._identity(rank) for rank in range(self.layout.world)]
         arrives, batches = self.random.random(len(self.nodes)) >= _LOST_SHARE, []
         while self._events and self._events[0][0] <= self.now - self.tick_seconds / 2:
@@ -130,5 +132,6 @@ class Job:
             ending = gone if age >= planned.age else Ending(age, exit_code=planned.exit_code, raised=planned.raised)
         elif (stopped := now - self._hushed_at.item(rank)) > 0.3:
             activity = replace(activity, stopped_seconds=stopped)
+        failed = WORLD_TITLE if rank in self.comm_errors else ""
         head = (f"ring-{rank}", self._identities[rank], now, 1000 + rank)
-        return RankReport(*head, frontier, activity, ending, steps, nccl_settings=self.nccl_settings)
+        return RankReport(*head, frontier, activity, ending, steps, nccl_settings=self.nccl_settings, comm_error=failed)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stallwatch.messages import Group
-from stallwatch.ring import WORLD_TITLE, Lane, is_sampled, to_ranges
+from stallwatch.ring import IN_GRAPH, WORLD_TITLE, Lane, is_sampled, to_ranges
 
 Indices = NDArray[np.int64]
 
@@ -27,7 +27,7 @@ class Call:
     size: int
     work: float  # before it
     transfer: float
-    mode: Literal["sync", "start", "wait"] = "sync"
+    mode: Literal["sync", "start", "wait", "replay"] = "sync"  # a replay's work is inside it, where no hook sees
     origin: int = -1  # of a wait: the call that it waits for
 
 
@@ -56,6 +56,7 @@ class Layout:
     stages: int = 1
     experts: int = 1  # replicas in an expert group
     microbatches: int = 4
+    graphs: int = 0  # if not 0, a step is so many replays of a CUDA graph that ends in an all_reduce
 
     @cached_property
     def per_node(self) -> int:
@@ -127,6 +128,9 @@ class Layout:
 
     def _calls(self, stage: int) -> list[Call]:
         """All forward passes, then all backward ones. Gradients are reduced while the last of those computes."""
+        if self.graphs:
+            share = (1 - OPTIMIZER_SHARE) / self.graphs
+            return [Call(f"all_reduce{IN_GRAPH}", "world", 81_000_000, share, share / 10, "replay")] * self.graphs
         data = "world" if self.tensor == self.stages == 1 else "data"
         is_first, is_last = stage == 0, stage == self.stages - 1
         forward = self._pass(0.3, None if is_first else "from_previous", None if is_last else "to_next")

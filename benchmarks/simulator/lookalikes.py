@@ -61,6 +61,19 @@ def slow_start(job: Job, onset: float, rank: int) -> Truth:
     return _HEALTHY
 
 
+def long_kernel(job: Job, onset: float, rank: int) -> Truth:
+    """One rank's GPU needs up to 45 s more for one step, while its host waits in a call."""
+    seconds = job.random.uniform(5, 45)
+    job.once(lambda load: load.compute.put(rank, load.compute[rank] + seconds), onset)
+    return _HEALTHY
+
+
+def host_bound(job: Job, onset: float, rank: int) -> Truth:
+    """No host keeps ahead of its GPU. Only the slowest one's GPU shows it: the others' wait in collectives."""
+    job.each_step(pause([rank], "work", job.random.uniform(0.3, 2) * job.step_seconds))
+    return _HEALTHY
+
+
 def heavy_last_stage(job: Job, onset: float, rank: int) -> Truth:
     layout = job.layout
     scale(job, "compute", range(layout.world - layout.per_stage, layout.world), job.random.uniform(1.2, 1.6))
@@ -152,6 +165,9 @@ KINDS = [
     Kind("background save", background_save),
     Kind("recompile", recompile),
     Kind("slow start", slow_start),
+    Kind("long kernel", long_kernel),
+    Kind("hosts cannot keep ahead", host_bound),
+    Kind("steady graph", steady, graphs=1),
     Kind("heavy last stage", heavy_last_stage, needs="stages"),
     Kind("uneven lengths", uneven_lengths),
     Kind("busy expert", busy_expert, needs="experts"),

@@ -6,15 +6,15 @@ from operator import itemgetter
 
 from stallwatch.notes import Notes
 from stallwatch.reduction import RankReduction
-from stallwatch.ring import Flag, Kind, Pulse, Record, Span, StepSource, Usage
+from stallwatch.ring import IN_GRAPH, Flag, GpuState, Kind, Pulse, Record, Span, StepSource, Usage
 
 from .layout import PEER_STAGE, Layout
 from .noise import Floats
-from .sight import DTYPE, INPUT_ELEMENTS, LOCATION, PHASE, PHASE_SECONDS, Sight, host_state, size_of
+from .sight import DTYPE, INPUT_ELEMENTS, LOCATION, PHASE, PHASE_SECONDS, Sight, gpu_state, host_state, size_of
 from .timing import Step
 
 _TEXTS = ["", DTYPE, LOCATION, PHASE, "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"]
-_TEXTS += ["send", "recv"]
+_TEXTS += ["send", "recv", f"all_reduce{IN_GRAPH}"]
 _AXES = ["", "tensor", "expert", "data", "world", *PEER_STAGE]
 _ALIKE = (_TEXTS.index(DTYPE), _TEXTS.index(LOCATION))  # in every call
 _SPANS = {"compile": Span.COMPILE, "phase": Span.PHASE}
@@ -46,12 +46,15 @@ class RecordedRank:
             self._queue.append((time, tuple.__new__(Record, values)))
         self._written += len(entries)
 
-    def sight(self, steps: Sequence[Step], now: float, hushed_at: float, has_ended: bool) -> Sight:
+    def sight(self, steps: Sequence[Step], now: float, hushed_at: float, has_ended: bool, frozen_at: float) -> Sight:
         seen_until, records = min(now, hushed_at), []
         while self._queue and self._queue[0][0] <= seen_until:
             records.append(self._queue.popleft()[1])
         self._reduction.add(records)
         step = next((step for step in steps if step.end[self._rank] > seen_until), steps[-1])
+        seen_at = self._local(seen_until)
+        state = gpu_state(step, self._rank, seen_until, self._reduction.idle_seconds(seen_at), frozen_at)
+        self._reduction.add([Record(0, seen_at, 0.0, 0, 0, 0, state, 0, 0, 0, Kind.SAMPLE, 0)])
         _, pulse_at, moved_at = host_state(step, self._rank, seen_until)
         pulse = Pulse(self._local(pulse_at), self._local(moved_at), _TEXTS.index(LOCATION), 0)
         local, reduction = self._local(now), self._reduction
@@ -71,13 +74,14 @@ class RecordedRank:
                 yield time, Kind.BEGIN, 0, PHASE_SECONDS, fields
                 yield time + seconds, Kind.END, 0, seconds, fields
             time += seconds
+        yield time, Kind.SAMPLE, 0, time - float(step.begin[rank]), (0, 0, 0, GpuState.IDLE, 0, 0)
         is_timed = self._layout.is_timed(load.number)
         yield from self._calls(step, Flag.ECHO | (0 if is_timed else Flag.UNTIMED))
         counted = float(step.counted[rank])
         yield counted, Kind.USAGE, 0, float(load.background[rank]), (0, 0, 0, Usage.BACKGROUND, 0, 0)
         fields = (self._layout.microbatches, int(INPUT_ELEMENTS * load.inputs[rank]), 0, StepSource.OPTIMIZER, 0, 0)
         yield counted, Kind.STEP, Flag.STARTED | Flag.ON_DEVICE, 0.0, fields
-        untimed = 0 if is_timed or self._layout.is_timed(load.number + 1) else Flag.UNTIMED
+        untimed = 0 if self._layout.is_timed(load.number + 1) else Flag.NEXT_UNTIMED | (0 if is_timed else Flag.UNTIMED)
         yield float(step.end[rank]), Kind.STEP, Flag.ECHO | untimed, 0.0, fields
 
     def _calls(self, step: Step, echo: int) -> Iterator[Entry]:
@@ -88,12 +92,12 @@ class RecordedRank:
             origin = call.origin if call.mode == "wait" else index
             seq = (step.load.number - 1) * per_step[call.axis] + program.counts[origin + 1][call.axis]
             fields = (seq, size_of(call, step.load, rank), _AXES.index(call.axis), _TEXTS.index(call.name), *_ALIKE)
-            yield issued, Kind.WAIT if call.mode == "wait" else Kind.ISSUE, Flag.ON_DEVICE, 0.0, fields
-            yield issued, Kind.RETURN, Flag.ON_DEVICE, 0.0, fields
-            if call.mode != "wait":
-                yield reached, Kind.ISSUE, echo, 0.0, fields
-            if call.mode != "start":
+            if call.mode == "wait":
                 yield reached, Kind.WAIT, echo, 0.0, fields
+            else:
+                yield issued, Kind.ISSUE, Flag.ON_DEVICE | Flag.QUEUED, 0.0, fields
+                yield reached, Kind.ISSUE, echo | (0 if call.mode == "start" else Flag.WAITS), 0.0, fields
+            if call.mode != "start":
                 yield left, Kind.DONE, echo, 0.0, fields
 
 
@@ -105,6 +109,8 @@ class Recorded:
         for rank in self._ranks:
             rank.add(step)
 
-    def sights(self, steps: Sequence[Step], now: Floats, hushed_at: Floats, ended_at: Floats) -> list[Sight]:
-        moments = zip(self._ranks, now.tolist(), hushed_at.tolist(), (ended_at <= now).tolist(), strict=True)
-        return [rank.sight(steps, *moment) for rank, *moment in moments]
+    def sights(
+        self, steps: Sequence[Step], now: Floats, hushed_at: Floats, ended_at: Floats, frozen_at: Floats
+    ) -> list[Sight]:
+        columns = (column.tolist() for column in (now, hushed_at, ended_at <= now, frozen_at))
+        return [rank.sight(steps, *moment) for rank, *moment in zip(self._ranks, *columns, strict=True)]

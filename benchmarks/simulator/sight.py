@@ -3,6 +3,7 @@
 from typing import Final
 
 from stallwatch.messages import Activity, Frontier, StepSummary
+from stallwatch.ring import GpuState
 
 from .layout import Call
 from .timing import Load, Step
@@ -12,12 +13,22 @@ LOCATION: Final = "train.py:1"
 PHASE: Final = "evaluation"
 PHASE_SECONDS: Final = 3600.0
 INPUT_ELEMENTS: Final = 32768
+PROBED_SECONDS: Final = 2.0  # of a stall, and as long again until a probe has failed
 
 Sight = tuple[Frontier, Activity, list[StepSummary]]
 
 
 def size_of(call: Call, load: Load, rank: int) -> int:
     return int(call.size * load.routed.item(rank)) if call.axis == "expert" else call.size
+
+
+def gpu_state(step: Step, rank: int, now: float, idle_seconds: float, frozen_at: float) -> int:
+    """What the rank's side thread sees of its GPU."""
+    if now < step.launch.item(rank) or (rank in step.load.stuck_at and idle_seconds >= PROBED_SECONDS / 2):
+        return GpuState.IDLE
+    if frozen_at <= now:
+        return GpuState.UNRESPONSIVE if idle_seconds >= 2 * PROBED_SECONDS else GpuState.BUSY
+    return GpuState.RESPONSIVE if idle_seconds >= PROBED_SECONDS else GpuState.BUSY
 
 
 def host_state(step: Step, rank: int, now: float) -> tuple[str | None, float, float]:

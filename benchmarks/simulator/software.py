@@ -23,6 +23,24 @@ def lock(job: Job, onset: float, rank: int) -> Truth:
     return Truth(True, [rank], causes=["user_code"])
 
 
+def stuck_in_backward(job: Job, onset: float, rank: int) -> Truth:
+    """Its first bucket of gradients is on its way, and its last is not."""
+    last = max(index for index, call in enumerate(job.layout.program_of(rank).calls) if call.mode == "start")
+    job.once(lambda load: load.stuck_at.update({rank: last}), onset)
+    return Truth(True, [rank], causes=["user_code"])
+
+
+def endless_kernel(job: Job, onset: float, rank: int) -> Truth:
+    """Its GPU still runs other streams."""
+    job.once(lambda load: load.compute.put(rank, math.inf), onset)
+    return Truth(True, [rank])
+
+
+def slow_host(job: Job, onset: float, rank: int) -> Truth:
+    job.each_step(pause([rank], "work", job.random.uniform(0.25, 0.6) * job.step_seconds), onset)
+    return Truth(True, [rank], steps=200)
+
+
 def held_gil(job: Job, onset: float, rank: int) -> Truth:
     job.once(pause([rank], "gil", math.inf), onset)
     return Truth(True, [rank], causes=["gil_held"])
@@ -130,6 +148,10 @@ def tcp_fallback(job: Job, onset: float, rank: int) -> Truth:
 KINDS = [
     Kind("loader hang", loader_hang),
     Kind("lock", lock),
+    Kind("lock beside a graph", lock, graphs=1),
+    Kind("stuck in backward", stuck_in_backward),
+    Kind("endless kernel", endless_kernel),
+    Kind("slow host", slow_host),
     Kind("held GIL", held_gil),
     Kind("stopped process", stopped),
     Kind("out of data", out_of_data),

@@ -29,6 +29,7 @@ class Load:
     network: Floats
     pause_kind: PauseKind = "work"
     slow_path: tuple[int, int, float] | None = None  # two nodes, and the factor for groups that hold both
+    stuck_at: dict[int, int] = field(default_factory=dict)  # by rank: the first call that its host never makes
     strays: dict[int, tuple[int, Call]] = field(default_factory=dict)  # by rank: a call in place of the usual one
 
 
@@ -51,10 +52,14 @@ class Timing:
     def __init__(self, layout: Layout, compute_seconds: float, run_ahead: int, random: np.random.Generator) -> None:
         """The host queues up to `run_ahead` calls before its GPU, and waits for it at the end of a step."""
         self.dead_at = np.full(layout.world, np.inf)  # from then on a rank's GPU finishes nothing
+        self.frozen_at = np.full(layout.world, np.inf)  # from then on it does not run the hooks' probe either
         self.cut_at = np.full(layout.world, np.inf)  # from then on its bytes do not leave its node
         self._layout, self._compute_seconds, self._run_ahead, self._random = layout, compute_seconds, run_ahead, random
         self._node = np.arange(layout.world) // layout.per_node
         self._order = self._causal_order()
+
+    def freeze(self, rank: int, time: float) -> None:
+        self.dead_at[rank] = self.frozen_at[rank] = time
 
     def step(self, load: Load, begin: Floats) -> Step:
         layout = self._layout
@@ -66,10 +71,17 @@ class Timing:
         ranks, lengths = np.arange(layout.world), np.array([len(program.calls) for program in programs])
         room = np.vstack([np.zeros((self._run_ahead, layout.world)), left])  # row N: when call N fits into the queue
         issued = np.maximum(launch, room[: len(left)])
+        for stage, program in enumerate(layout.programs):  # a wait leaves no record on the host
+            for index in (index for index, call in enumerate(program.calls) if call.mode == "wait"):
+                issued[index, layout.ranks_of(stage)] = issued[index - 1, layout.ranks_of(stage)]
+        for rank, index in load.stuck_at.items():
+            issued[index:, rank] = np.inf
         issued[np.arange(len(left))[:, None] >= lengths] = np.inf
         end = left[lengths - 1, ranks] + OPTIMIZER_SHARE * load.compute
         end[end > self.dead_at] = np.inf
-        return Step(load, programs, begin, launch, issued, reached, left, np.maximum(launch, room[lengths, ranks]), end)
+        counted = np.maximum(launch, room[lengths, ranks])
+        counted[list(load.stuck_at)] = np.inf
+        return Step(load, programs, begin, launch, issued, reached, left, counted, end)
 
     def _causal_order(self) -> list[tuple[list[int], int]]:
         """Stages, and how far from the end of their programs the call is. A receive comes after its send."""
@@ -94,12 +106,16 @@ class Timing:
         for (stages, from_end), by_chance in zip(self._order, factors, strict=True):
             places = [(layout.ranks_of(stage), len(layout.programs[stage].calls) + from_end) for stage in stages]
             call = layout.programs[stages[0]].calls[from_end]
+            is_replay = call.mode == "replay"
             astray = [r for r, (at, _) in load.strays.items() for s, i in places if at == i and s.start <= r < s.stop]
             for ranks, index in places:
+                clock[[r for r, at in load.stuck_at.items() if at == index and ranks.start <= r < ranks.stop]] = np.inf
+                began = np.where(clock[ranks] > self.dead_at[ranks], np.inf, clock[ranks]) if is_replay else None
                 clock[ranks] += call.work * load.compute[ranks]
                 if may_die:
                     clock[ranks][clock[ranks] > self.dead_at[ranks]] = np.inf
-                reached[index, ranks] = arrival[ranks] = clock[ranks]
+                arrival[ranks] = clock[ranks]
+                reached[index, ranks] = clock[ranks] if began is None else began
             if astray:
                 arrival[astray] = np.inf
             seconds = call.transfer * self._compute_seconds * by_chance

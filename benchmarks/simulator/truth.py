@@ -26,3 +26,4 @@ class Kind:
     arrange: Callable[[Job, float, int], Truth]
     needs: str = ""  # the Layout's field that must exceed 1
     step_seconds: float | None = None
+    graphs: int = 0  # as in the Layout, which is then data parallel

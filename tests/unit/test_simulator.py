@@ -37,12 +37,13 @@ def gist(report):
         for call in frontier.recent
         if call.state == "pending" and call.seq <= frontier.reached.get(call.channel, 0)
     )
-    activity = replace(report.activity, last_sign="", start_up_gap=0, quiet_seconds=0, inside=None)
+    activity = replace(
+        report.activity, last_sign="", start_up_gap=0, quiet_seconds=0, host_quiet_seconds=0, inside=None
+    )
+    on_gpu = [frontier.device_behind, frontier.device_answers]
     is_paused = report.activity.idle_seconds > 2
     paused = [report.activity.quiet_seconds, report.activity.inside] if is_paused else []
-    return flat(
-        [sorted(frontier.reached.items()), frontier.wait, begun, frontier.device_behind, activity, paused, steps]
-    )
+    return flat([sorted(frontier.reached.items()), frontier.wait, begun, on_gpu, activity, paused, steps])
 
 
 def check_alike(jobs, until):
@@ -50,7 +51,7 @@ def check_alike(jobs, until):
     while jobs[0].now < until:
         recorded, direct = ([report for _, batch in job.tick() for report in batch.ranks] for job in jobs)
         for real, short in zip(recorded, direct, strict=True):
-            if abs(real.activity.idle_seconds - 0.4) > 0.001 and abs(real.activity.idle_seconds - 2) > 0.001:
+            if all(abs(real.activity.idle_seconds - limit) > 0.001 for limit in (0.4, 1, 2, 4)):
                 # The nodes' clocks run at slightly different paces.
                 close = [pytest.approx(v, rel=1e-3, abs=1e-3) if isinstance(v, float) else v for v in gist(real)]
                 assert gist(short) == close, (jobs[0].now, real.identity.rank)
@@ -64,7 +65,7 @@ def test_direct_reports_are_those_of_the_reduction_in_every_layout(layout):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
-@pytest.mark.thorough(but=("stray barrier", "frozen GPU", "held GIL"))
+@pytest.mark.thorough(but=("stray barrier", "frozen GPU", "held GIL", "stuck in"))
 def test_direct_reports_are_those_of_the_reduction_in_every_fault(kind):
     staged = [stage(Plan(kind, 8, 0), is_recorded) for is_recorded in (True, False)]
     check_alike([job for job, _, _ in staged], staged[0][2] + 25)
