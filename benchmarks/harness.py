@@ -106,16 +106,19 @@ def publish(figures: Iterator[Figure], as_json: bool, headline: Mapping[str, obj
         f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {metadata.version('torch')}, no GPU used"
     )
     if not as_json:
-        print(f"{machine}\n{'':64} {'median':>8} {'worst':>8} {'target':>7}  runs")
+        print(f"{machine}\n{'':72} {'median':>8} {'worst':>8} {'target':>7}  runs")
     done = []
     for figure in figures:
         done.append(figure)
         if not as_json:
-            numbers = f"{statistics.median(figure.values):8.2f} {max(figure.values):8.2f}"
+            digits = 3 if figure.unit == "times" else 2
+            numbers = " ".join(
+                f"{value:8.{digits}f}" for value in (statistics.median(figure.values), max(figure.values))
+            )
             target = "" if figure.target is None else f"{figure.target:g}"
             missed = "" if figure.is_met else "  MISSED"
             print(
-                f"{f'{figure.name}, {figure.unit}':64} {numbers} {target:>7}  {len(figure.values)}{missed}", flush=True
+                f"{f'{figure.name}, {figure.unit}':72} {numbers} {target:>7}  {len(figure.values)}{missed}", flush=True
             )
     if as_json:
         rows = [asdict(figure) | {"met": figure.is_met} for figure in done]
