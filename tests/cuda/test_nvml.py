@@ -6,6 +6,7 @@ import pytest
 
 from tests.cuda.rig import CUDA_PYTHON, CUDASIM, EXAMPLES, uuid_of
 from tests.rigs import alarms, gist, samples, scraped, wait_for
+from tests.stand_ins import UNCORRECTED
 
 pytestmark = pytest.mark.cuda
 
@@ -27,8 +28,10 @@ def test_nvml_and_cuda_describe_the_same_gpus(bench, cuda_node):
     assert {gpu["gpu_uuid"]: [gpu["model"], gpu["pci_bus_id"]] for gpu in labels} == json.loads(cuda.out)
 
 
-def test_slow_rank_is_joined_to_its_overheating_gpu(gpus, cuda_node):
-    run = gpus.watched(EXAMPLES / "train.py", "ddp", "--steps", 999, ranks=3)
+@pytest.mark.alone
+@pytest.mark.parametrize("job", ["ddp", "graph"])
+def test_slow_rank_is_joined_to_its_overheating_gpu(gpus, cuda_node, job):
+    run = gpus.watched(EXAMPLES / "train.py", job, "--sync", "--steps", 999, ranks=3)
     metrics = run.find(r"metrics at (\S+)")
     wait_for(lambda: sum(scraped(metrics, "stallwatch_rank_steps_total", rank="2")) > HEALTHY_STEPS, "healthy steps")
     cuda_node.overheat(2)
@@ -37,3 +40,15 @@ def test_slow_rank_is_joined_to_its_overheating_gpu(gpus, cuda_node):
     assert gist(incident) == ("straggler", "thermal", "page", [2])
     assert (culprit["gpu_uuid"], culprit["pci_bus_id"]) == (uuid_of(2), cuda_node.address(2))
     assert len(alarms(run.incidents())) == 1
+
+
+def test_ecc_error_that_nvml_confirms_recommends_an_eviction(gpus, cuda_node):
+    run = gpus.watched(EXAMPLES / "train.py", "ddp", "--steps", 999, ranks=2)
+    metrics = run.find(r"metrics at (\S+)")
+    wait_for(lambda: sum(scraped(metrics, "stallwatch_rank_steps_total", rank="1")) > 5, "healthy steps")
+    cuda_node.set_gpu(1, {UNCORRECTED: 1})
+    run.incident(cause="ecc")
+    gpus.faults.write_text("1 ecc\n")
+    assert run.wait() != 0
+    incident = run.incident(kind="crash")
+    assert (gist(incident), incident["action"]) == (("crash", "ecc", "page", [1]), "evict")

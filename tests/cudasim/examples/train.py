@@ -168,7 +168,7 @@ torch.cuda.synchronize()
 ended = time.monotonic()
 contexts = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
 print(
-    f"rank {dist.get_rank()}: {(ended - began) / (args.steps - 5) * 1000:.1f} ms a step, "
+    f"rank {dist.get_rank()}: {(ended - began) / (args.steps - 5) * 1000:.2f} ms a step, "
     f"host {ended - queued:.2f} s ahead,"
     f" {held} bytes held, {torch.cuda.max_memory_allocated()} at most, {torch.cuda.memory_reserved()} reserved,"
     f" contexts on {contexts}\n",

@@ -1,0 +1,53 @@
+"""Starts a script's ranks as torchrun does, but by forking. Usage: forked.py RANKS SCRIPT [ARGUMENT...]
+
+Importing the CUDA build of torch takes seconds, and this does it once for all ranks.
+"""
+
+import contextlib
+import gc
+import os
+import runpy
+import signal
+import sys
+
+import torch._dynamo  # optimizers import it
+import torch.distributed.fsdp
+import torch.distributed.pipelining
+import torch.distributed.tensor.parallel  # noqa: F401
+
+
+def end(children):
+    for child in children:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGTERM)
+
+
+def supervise(children):
+    """When one rank fails, the others are ended."""
+    signal.signal(signal.SIGTERM, lambda *_: end(children))
+    has_failed = False
+    while children:
+        child, status = os.wait()
+        children.discard(child)
+        if status and not has_failed:
+            has_failed = True
+            end(children)
+    os._exit(has_failed)
+
+
+def start(ranks):
+    """Returns in each rank."""
+    os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    gc.freeze()
+    children = set()
+    for rank in range(ranks):
+        if not (child := os.fork()):
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+            return
+        children.add(child)
+    supervise(children)
+
+
+start(int(sys.argv[1]))
+del sys.argv[:2]
+runpy.run_path(sys.argv[0], run_name="__main__")

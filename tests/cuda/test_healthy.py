@@ -1,0 +1,61 @@
+"""Healthy NCCL jobs raise nothing, and the hooks change nothing in them."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.call_cases import ATTACHED, check_unchanged_and_counted, observe
+from tests.call_cases import CASES as CALLS
+from tests.cuda.rig import CASES, CUDA_PYTHON, EXAMPLES, KERNELS_ONLY, TRAIN, check_is_left_alone
+
+pytestmark = pytest.mark.cuda
+
+
+def test_host_that_waits_for_its_own_gpu_has_not_arrived(gpus):
+    run = gpus.watched(CASES, "long_kernels", 6, ranks=2, limits={})
+    check_is_left_alone(run)
+    assert run.incidents() == []
+
+
+def test_long_kernel_behind_a_full_queue_raises_nothing(gpus):
+    check_is_left_alone(gpus.watched(EXAMPLES / "full_queue.py", "pause", ranks=3, limits={}))
+
+
+def test_call_that_raised_is_no_wait(gpus):
+    check_is_left_alone(gpus.watched(CASES, "refused_call", ranks=2, limits={}))
+
+
+@pytest.mark.parametrize(
+    "job", [(CASES, "small_fsdp2", 0, 200), (TRAIN, "pipeline", "--steps=60")], ids=["fsdp2", "pipeline"]
+)
+def test_hosts_that_cannot_keep_ahead_raise_nothing_beside_two_busy_loops(gpus, bench, job):
+    for _ in range(2):
+        bench.start(sys.executable, "-c", "while True: pass")
+    check_is_left_alone(gpus.watched(*job, ranks=3, limits={}))
+
+
+def test_no_context_appears_that_the_plain_job_lacks(gpus):
+    run = gpus.watched(EXAMPLES / "no_set_device.py", 20, ranks=3)
+    check_is_left_alone(run)
+    assert sorted(re.findall(r"rank (\d): contexts on \[(.*)\]", run.out)) == [(rank, rank) for rank in "012"]
+
+
+@pytest.mark.parametrize("env", [{}, KERNELS_ONLY], ids=["native", "kernels"])
+def test_allocated_and_peak_memory_equal_the_plain_jobs(gpus, env):
+    plain, run = gpus.plain(CASES, "memory", ranks=2), gpus.watched(CASES, "memory", ranks=2, env=env)
+    check_is_left_alone(run)
+    assert (plain.wait(), run.out) == (0, plain.out)
+    assert max(json.loads(plain.out)) > 2**29
+
+
+def test_native_hooks_record_what_the_kernels_do(gpus, bench):
+    """On gloo, with the CUDA build's torch 2.14."""
+    cases = {case: count for case, count in CALLS.items() if "profiler" not in case}  # that needs a real driver
+    native = check_unchanged_and_counted(bench, CUDA_PYTHON, cases)
+    by_kernels = observe(bench, CUDA_PYTHON, cases, "kernels", ATTACHED | KERNELS_ONLY)
+    for case in cases:  # the native hooks cannot tell a list of several tensors from a coalesced call
+        first, second = (json.dumps(way[case]["records"]).replace("_coalesced", "") for way in (native, by_kernels))
+        assert first == second, case
+    assert (native["plain"]["kernel_calls"], by_kernels["plain"]["kernel_calls"]) == (0, 12)
