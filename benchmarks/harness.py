@@ -30,12 +30,9 @@ def clean_environment() -> dict[str, str]:
 
 
 class WatchedJob:
-    def __init__(
-        self, folder: Path, script: str, scenario: str, flags: Sequence[str], variables: Mapping[str, str]
-    ) -> None:
+    def __init__(self, folder: Path, job: Sequence[str], variables: Mapping[str, str]) -> None:
         self.folder = folder
         watch = ["run", "--state-dir", str(folder), "--report", str(folder / "report.json")]
-        job = [sys.executable, str(JOBS / script), scenario, str(folder), *flags]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
                 [*STALLWATCH, *watch, "--", *job],
@@ -71,7 +68,8 @@ class WatchedJob:
 def watched(script: str, scenario: str, node: StandInNode | None = None, /, **settings: object) -> Iterator[WatchedJob]:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     with tempfile.TemporaryDirectory() as folder:
-        job = WatchedJob(Path(folder), script, scenario, flags, node.environment if node else {})
+        command = [sys.executable, str(JOBS / script), scenario, folder, *flags]
+        job = WatchedJob(Path(folder), command, node.environment if node else {})
         try:
             yield job
         finally:
@@ -100,11 +98,14 @@ class Figure:
         return self.target is None or value <= self.target
 
 
-def publish(figures: Iterator[Figure], as_json: bool, headline: Mapping[str, object] | None = None) -> None:
+def publish(
+    figures: Iterator[Figure], as_json: bool, headline: Mapping[str, object] | None = None, jobs_on: str = ""
+) -> None:
     """Exits with 1 if a target is missed. `headline` goes to the top level of the JSON."""
     machine = (
         f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {metadata.version('torch')}, no GPU used"
     )
+    machine += f"; the jobs run on {jobs_on}" if jobs_on else ""
     if not as_json:
         print(f"{machine}\n{'':72} {'median':>8} {'worst':>8} {'target':>7}  runs")
     done = []

@@ -165,7 +165,7 @@ class RingReader:
         if len(data) < ring.HEADER.size + ring.CRC.size:
             raise BadRing("truncated")
         _, version, capacity, created_at = ring.HEADER.unpack_from(data)
-        if version != ring.VERSION:
+        if version not in ring.READABLE_VERSIONS:
             raise BadRing("version")
         if not (ring.is_sealed(data) and 0 < capacity <= _MAX_CAPACITY and math.isfinite(created_at)):
             raise BadRing("torn")

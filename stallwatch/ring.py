@@ -13,7 +13,10 @@ import struct
 import zlib
 from typing import Final, NamedTuple
 
-VERSION: Final = 1
+VERSION: Final = 2
+READABLE_VERSIONS: Final = (1, 2)
+"""A job keeps the hooks with which it began. Version 2 only adds flags, which an older exporter would misread."""
+
 MAGIC: Final = b"STALLWCH"
 
 DEFAULT_DIRECTORY: Final = "/dev/shm"

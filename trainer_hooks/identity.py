@@ -74,7 +74,7 @@ def _likely_gpu() -> int | None:
     """Return the GPU that the process uses, or None. Without `set_device` the current one is GPU 0 on every rank."""
     if not torch.cuda.is_initialized():  # asking earlier would initialise CUDA
         return None
-    in_use = list(filter(vars(torch._C)["_cuda_hasPrimaryContext"], range(torch.cuda.device_count())))
+    in_use: list[int] = list(filter(vars(torch._C)["_cuda_hasPrimaryContext"], range(torch.cuda.device_count())))
     current = torch.cuda.current_device()
     if len(in_use) == 1:
         return in_use[0]

@@ -33,7 +33,7 @@ class Baselines:
             rank = report.identity.rank
             self._latest[rank] = report
             for step in report.steps:
-                final = next(item for item in reversed(step.transfers) if item.size == 1)
+                final = next((item for item in reversed(step.transfers) if item.size == 1), step.transfers[-1])
                 self._steps[step.number].append((step.seconds, final.shortest_seconds or 0.0, rank))
 
     def judge(self, now: float) -> None:

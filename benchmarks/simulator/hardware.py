@@ -68,9 +68,9 @@ def unread_ecc(job: Job, onset: float, rank: int) -> Truth:
 
 
 def slow_graph(job: Job, onset: float, rank: int) -> Truth:
-    """Every rank's replay ends with the slow one's. Nothing tells them apart, so the right verdict names nobody."""
+    """Every rank's replay ends with the slow one's. Only the optimizer's step, outside the graph, tells them apart."""
     scale(job, "compute", [rank], job.random.uniform(1.3, 2), onset)
-    return Truth(True, steps=200)
+    return Truth(True, [rank], steps=200)
 
 
 def hot_graph(job: Job, onset: float, rank: int) -> Truth:

@@ -32,7 +32,7 @@ def stuck_in_backward(job: Job, onset: float, rank: int) -> Truth:
 
 def endless_kernel(job: Job, onset: float, rank: int) -> Truth:
     """Its GPU still runs other streams."""
-    job.once(lambda load: load.compute.put(rank, math.inf), onset)
+    job.once(lambda load: load.compute.put(rank, 1e9), onset)
     return Truth(True, [rank])
 
 

@@ -56,14 +56,41 @@ def _slow_replay(job: JobState, change: Change, limits: Thresholds) -> Finding |
     extra, ratio = float(least[1] - least[0]), _REPLAY_MULTIPLE * limits.straggler_ratio
     if change.at_least < ratio or not costs_enough(change, extra, ratio, limits):
         return None
-    ranks = [rank for rank, calls in job.history.calls.items() if any(name.endswith(IN_GRAPH) for _, name, _ in calls)]
+    ranks = replaying_ranks(job)
     if not ranks:
         return None
     evidence = [
         f"Even the rank that waits least spends {wording.duration(extra)} longer per step in replays and collectives.",
-        "Nothing inside a replay is seen, so a slow GPU cannot be told from its peers, or from a slow network.",
     ]
+    if slow := _slow_outside_replays(change, ranks, limits):
+        evidence.append(
+            f"The kernels of {wording.ranks(slow)} outside the graph have slowed likewise, and no other's have."
+        )
+        steps = [f"Check the GPU of {wording.ranks(slow)}. Timing alone is no reason to evict it."]
+        finding = describe_change(
+            change, "unknown", f"{wording.ranks_do(slow, 'is', 'are')} slow: slower compute", evidence, steps
+        )
+        return replace(finding, kind="straggler", culprits=[job.ranks[rank].culprit(None) for rank in slow])
+    evidence.append(
+        "Nothing inside a replay is seen, so a slow GPU cannot be told from its peers, or from a slow network."
+    )
     steps = ["Compare the GPUs' clocks and temperatures. Without the graph, a run would name the rank."]
     headline = "a CUDA graph replays more slowly, and its ranks cannot be told apart"
     finding = describe_change(change, "unknown", headline, evidence, steps)
     return replace(finding, kind="slowdown", involved=frozenset(ranks))
+
+
+def replaying_ranks(job: JobState) -> list[int]:
+    """Return the ranks that have collectives inside a CUDA graph."""
+    calls = job.history.calls
+    return [rank for rank in job.ranks if any(name.endswith(IN_GRAPH) for _, name, _ in calls.get(rank, ()))]
+
+
+def _slow_outside_replays(change: Change, ranks: list[int], limits: Thresholds) -> list[int]:
+    """Return the ranks whose GPUs have slowed about as much as the replay, if the others' have clearly not."""
+    was, now = (row_medians(part.own[:, ranks].T) for part in (change.before, change.after))
+    rises, whole = now / was - 1, change.now / change.was - 1
+    is_on_gpu = np.nanmean(change.after["starved"][:, ranks], axis=0) < (now - was) / 4
+    is_slow = (rises >= whole / 2) & (now - was >= limits.excess_seconds) & is_on_gpu
+    is_clear = 2 * is_slow.sum() <= len(ranks) and (rises[~is_slow] < whole / 4).all()
+    return sorted(rank for rank, slow in zip(ranks, is_slow, strict=True) if slow) if is_clear else []

@@ -7,7 +7,7 @@ import numpy as np
 from stallwatch.thresholds import Thresholds
 
 from .finding import Finding
-from .gpu_slowdowns import find_gpu_slowdown
+from .gpu_slowdowns import find_gpu_slowdown, replaying_ranks
 from .imbalance import find_heavy_stage, find_moving_straggler, together
 from .job import JobState
 from .roles import roles_of
@@ -24,6 +24,10 @@ def find_slowness(job: JobState, limits: Thresholds, known: frozenset[int] = fro
         warnings.simplefilter("ignore", RuntimeWarning)  # NaN is how missing data is meant to spread
         roles, steps = roles_of(job), recent.complete()
         faults = [StragglerJudge(job, steps, roles, limits, known).judge()] if job.world_size > 1 else []
+        if baseline and any(faults) and job.history.device_timed and replaying_ranks(job):
+            # A slow GPU's cost inside the replays is not in its own time.
+            in_replays = find_gpu_slowdown(job, steps, baseline.complete(), limits)
+            faults = [in_replays] if in_replays and in_replays.ranks else faults
         if baseline and not any(fault and fault.urgency for fault in faults):
             baseline = baseline.complete()
             on_gpus = find_gpu_slowdown(job, steps, baseline, limits) if job.history.device_timed else None

@@ -139,7 +139,7 @@ _WATCHDOG = "[rank5]:[E921 1 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_
     ("lines", "expected"),
     [
         ([f"{_WARN} NET/IB : Got completion from peer 10.0.0.1<4> with error 12, opcode 0"], ("unknown", [])),
-        ([f"{_WARN} Cuda failure 'uncorrectable ECC error encountered'"], ("exception", [5])),
+        ([f"{_WARN} Cuda failure 'uncorrectable ECC error encountered'"], ("ecc", [5])),
         ([f"{_WATCHDOG} ProcessGroupNCCL's watchdog got stuck for 480 seconds"], ("process_died", [5])),
         ([f"{_WATCHDOG} Process group watchdog thread terminated with exception: CUDA error: x"], ("exception", [5])),
         (["mpirun noticed that process rank 5 with PID 0 on node node-1 exited on signal 11"], ("process_died", [5])),

@@ -51,6 +51,14 @@ def test_record_of_an_operation_reads_like_any_other(tmp_path):
     assert second == first._replace(number=2, time=second.time)
 
 
+def test_ring_of_the_first_releases_hooks_is_read(tmp_path, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(ring, "VERSION", 1)
+        writer, path = make(tmp_path)
+    write(writer, [7])
+    assert read(RingReader(path, Counter())) == [7]
+
+
 def test_record_fills_one_cache_line():
     assert ring.RECORD.size == 64
 
