@@ -121,6 +121,7 @@ def channel_key(group: str, lane: str) -> str:
 class Wait(Struct, frozen=True, gc=False):
     operations: Annotated[list[Operation], Meta(min_length=1)]  # several for a coalesced batch
     age: Seconds
+    is_inexact: bool = False  # in a step that is not timed, the GPU may be in the kernels before or after it
 
 
 class Frontier(Struct, frozen=True, omit_defaults=True, gc=False):

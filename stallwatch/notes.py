@@ -49,7 +49,7 @@ class _Note(msgspec.Struct):
     exit: _Exit | None = None
     blind: Text | None = None
     gpu_error: Text = ""
-    comm_error: Text = ""
+    comm_error: Text | None = None  # empty once the job has recovered
     off: bool = False
     user_roots: list[Text] | None = None
     library_roots: list[Text] | None = None
@@ -99,7 +99,7 @@ class Notes:
         if note.blind and len(self.blind_spots) < _MAX_BLIND_SPOTS:
             self.blind_spots.append(note.blind)
         self.gpu_error = self.gpu_error or note.gpu_error
-        self.comm_error = self.comm_error or note.comm_error
+        self.comm_error = self.comm_error if note.comm_error is None else note.comm_error
         if note.off:
             self.recording = False
         if note.user_roots is not None:

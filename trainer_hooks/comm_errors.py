@@ -1,6 +1,7 @@
 """Asks torch whether NCCL has reported an error. Its watchdog knows at once, and ends the process minutes later."""
 
 import contextlib
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,16 +15,21 @@ _EVERY_SECONDS = 0.5
 class CommErrors:
     def __init__(self) -> None:
         self._checked_at = float("-inf")
-        self._is_found = False
+        self._noted = ""
 
     def check(self, ring: RingWriter, now: float) -> None:
-        """Note the first group whose own communicator has failed. A time-out, or word from a peer, is no such error."""
-        if self._is_found or now - self._checked_at < _EVERY_SECONDS:
-            return
-        self._checked_at = now
-        for process_group in list(dist.distributed_c10d._world.pg_map):
-            with contextlib.suppress(AttributeError, RuntimeError):  # another backend, or a torch before 2.7
-                if process_group._get_backend(torch.device("cuda")).get_error().name == "COMM_ERROR":
-                    ring.note(comm_error=title_of(process_group.group_name, process_group.group_desc)[:100])
-                    self._is_found = True
-                    return
+        """Note a group whose own communicator has failed, and when there is none any more, as after a recovery."""
+        if now - self._checked_at >= _EVERY_SECONDS:
+            self._checked_at = now
+            failed = next(filter(_has_failed, list(dist.distributed_c10d._world.pg_map)), None)
+            title = title_of(failed.group_name, failed.group_desc)[:100] if failed else ""
+            if title != self._noted:
+                self._noted = title
+                ring.note(comm_error=title)
+
+
+def _has_failed(process_group: Any) -> bool:
+    """A time-out, or word from a peer, is no error of its own."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # another backend, or a torch before 2.7
+        return bool(process_group._get_backend(torch.device("cuda")).get_error().name == "COMM_ERROR")
+    return False

@@ -4,6 +4,7 @@ Each point of interest gets a mark on the current stream, most of them with a CU
 that the GPU has passed a mark, it writes the mark's record again as an echo. Nothing here waits for the GPU.
 """
 
+import struct
 from bisect import bisect_left
 from itertools import count
 from typing import Any
@@ -23,6 +24,7 @@ _RAREST_TIMED = 16  # one step in so many
 _MAX_ERROR_LENGTH = 300
 _BLOCK = OPERATION_FIELDS.pack(0, 0, 0, Span.BLOCKED, 0, 0)
 
+_seq_of = struct.Struct("<Q").unpack_from  # the first of `OPERATION_FIELDS`
 _ISSUE, _WAIT, _DONE, _STEP = Kind.ISSUE, Kind.WAIT, Kind.DONE, Kind.STEP
 _ECHO, _UNTIMED, _OTHER_STREAM, _BATCHED, _WAITS = Flag.ECHO, Flag.UNTIMED, Flag.SIDE_THREAD, Flag.BATCHED, Flag.WAITS
 
@@ -218,19 +220,19 @@ class DeviceTimeline:
             passed.sort()
         write, spare = self._ring.write_echo, self._pools[_UNTIMED]
         # In a step that is not timed only the position counts, and a channel's last DONE tells all before it.
-        last_done = {mark[6]: mark for mark, _ in passed if mark[2] == _DONE}
-        last_order = {channel: mark[0] for channel, mark in last_done.items()}
-        last_seq = {channel: mark[4][7::-1] for channel, mark in last_done.items()}  # as bytes that sort like it
+        ends = {mark[6]: mark for mark, _ in passed if mark[2] == _DONE}
+        last_done = {channel: (mark[0], _seq_of(mark[4])[0]) for channel, mark in ends.items()}
         for (order, event, kind, flags, packed, step, channel), stream in passed:
             if flags & _UNTIMED:
                 if event is not None:
                     spare.append(event)
-                if order < last_order.get(channel, 0) and packed[7::-1] <= last_seq[channel]:
+                last = last_done.get(channel)
+                if last and order < last[0] and _seq_of(packed)[0] <= last[1]:
                     continue
             elif event is not None:
                 stream.seconds = self._read_and_recycle(event, kind, step)
             if channel and kind != _WAIT:
-                channel.reached_on_gpu = max(channel.reached_on_gpu or 0, int.from_bytes(packed[:8], "little"))
+                channel.reached_on_gpu = max(channel.reached_on_gpu or 0, _seq_of(packed)[0])
             if kind != _STEP or not flags & _OTHER_STREAM:
                 write(kind, flags, packed, step, stream.seconds)
         self.echoes += len(passed)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from stallwatch.ring import OPERATION_FIELDS, SAMPLE_SECONDS, GpuState, Kind, Pulse, Usage
+from stallwatch.ring import SAMPLE_SECONDS, GpuState, Kind, Pulse, Usage
 
 from . import frames, pauses, terminate
 from .comm_errors import CommErrors
@@ -163,7 +163,7 @@ def _find_failed_calls(recorder: Recorder) -> None:
     for calls in list(recorder.open_calls.values()):
         for thread, operation in calls.copy().items():
             stack = frames.thread_stacks(thread.__eq__).get(thread)
-            has_left = stack and recorder.locator.site_in(stack) != OPERATION_FIELDS.unpack(operation.packed)[-1]
+            has_left = stack and recorder.locator.site_in(stack) != operation.site
             if has_left and calls.get(thread) is operation and calls.pop(thread, None):
                 recorder.failed([operation])
 

@@ -10,6 +10,7 @@ import re
 import signal
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -315,6 +316,10 @@ def _destroy_group(original: Callable[..., Any]) -> Callable[..., Any]:
     def destroy_process_group(group: Any = None) -> Any:
         with waits.counted(tell(announce, group)):
             time.sleep(_WORKERS_SECONDS)  # also with the hooks off, since their kernels stay
-            return original(group)
+            before = list(dist.distributed_c10d._world.pg_map) if native_hooks.is_available() else []
+            result = original(group)
+        for destroyed in (item for item in before if item not in dist.distributed_c10d._world.pg_map):
+            _safely(partial(native_hooks.detach, destroyed))
+        return result
 
     return destroy_process_group

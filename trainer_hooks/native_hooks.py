@@ -3,6 +3,7 @@
 They cost a third of what a dispatcher kernel does.
 """
 
+import atexit
 import weakref
 from collections.abc import Callable
 from threading import get_ident
@@ -57,6 +58,10 @@ class _Installed:
 _by_name: dict[int, tuple[Operator, Operator, Operator, bool]] = {}  # and whether the outputs give the call's size
 
 
+_attached: weakref.WeakSet[Any] = weakref.WeakSet()
+_names: set[str] = set()
+
+
 def is_available() -> bool:
     return hasattr(dist.ProcessGroup, "register_pre_hook")
 
@@ -70,16 +75,38 @@ def install() -> None:
     # A group that is split from another passes only the first, and one that is made by hand only the second.
     wrap(c10d, "_register_process_group", _register_group)
     wrap(dist.ProcessGroup, "_register_backend", _register_backend)
+    wrap(dist.ProcessGroup, "_set_group_name", _set_group_name)
+    atexit.register(uninstall)
     for process_group in list(c10d._world.pg_map):
         _attach(process_group)
 
 
 def uninstall() -> None:
+    """Remove the hooks from all groups. A group that outlives Python would crash when it frees them."""
     _Installed.is_active = False
-    process_groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-    for process_group in process_groups:
+    registry: Any = torch._C._distributed_c10d
+    for name in _names:
+        try:
+            detach(registry._resolve_process_group(name))
+        except RuntimeError:  # it is gone, but its hooks last for as long as torch's registry has its name
+            registry._unregister_process_group(name)
+    for process_group in list(_attached):
+        detach(process_group)
+
+
+def detach(process_group: Any) -> None:
+    if hasattr(process_group, "unregister_pre_hook"):
         process_group.unregister_pre_hook(_HOOK_ID)
         process_group.unregister_post_hook(_HOOK_ID)
+
+
+def _set_group_name(original: Callable[..., Any]) -> Callable[..., Any]:
+    def _set_group_name(self: Any, name: str) -> Any:
+        result = original(self, name)
+        _names.add(name)
+        return result
+
+    return _set_group_name
 
 
 def _register_group(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,6 +129,7 @@ def _attach(process_group: Any) -> None:
     if _Installed.is_active and not state.off and hasattr(process_group, "register_pre_hook"):
         try:
             hooks = _GroupHooks(process_group)
+            _attached.add(process_group)
             process_group.register_pre_hook(_HOOK_ID, hooks.before)
             process_group.register_post_hook(_HOOK_ID, hooks.after)
         except Exception as error:

@@ -31,6 +31,7 @@ class Operation:
     channel: Channel
     flags: int
     packed: bytes  # its `OPERATION_FIELDS`
+    site: int  # the id of the line that made it
     in_call: bool  # synchronous: the call and its wait count as one
     finished = False
     needs_everyone = False  # no member can finish it before the last has come. A broadcast's root or a small send can

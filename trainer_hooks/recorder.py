@@ -21,7 +21,7 @@ from .ring_writer import RingWriter
 from .steps import StepCounter
 
 _MAX_IN_SCOPE = 4096
-_HOOK_FRAMES = 5  # at least: `site`, `_number`, `issue`, its caller, and a wrapper or `tell`
+_HOOK_FRAMES = 4  # at least: `site`, `issue`, its caller, and a wrapper or `tell`
 _CATCH_UP_SECONDS = 0.00015
 _OVERDUE_SECONDS = 0.00005  # reading the CPU queue is a system call, and a thread that keeps writing is not queued
 
@@ -66,7 +66,8 @@ class Recorder:
 
         `in_loop` marks the kinds of operation whose repetition can stand for a step.
         """
-        operation = self._number(channel, op, size, dtype, in_loop, is_sync, 0)
+        operation = self._number(channel, op, size, dtype, self.locator.site(_HOOK_FRAMES), in_loop, 0)
+        operation.in_call = is_sync
         if self.ring.write_operation(_ISSUE, operation.flags, operation.packed) >= self._due_at:
             self._catch_up(operation.flags, was_waiting=False)
         if self.gpus.main and not operation.flags & _SIDE_THREAD:
@@ -81,25 +82,22 @@ class Recorder:
         if timeline.is_capturing():
             captures.remember(self.ring, captures.Call(channel, op, size, dtype, gpu, in_loop))
             return None
+        flags = _QUEUED_ON_DEVICE
         if channel.reached_on_gpu is None:  # its first call may block while NCCL connects
-            channel.reached_on_gpu = 0
-            operation = self._number(channel, op, size, dtype, in_loop, is_sync, _ON_DEVICE)
-        else:
-            operation = self._number(channel, op, size, dtype, in_loop, is_sync, _QUEUED_ON_DEVICE)
+            flags, channel.reached_on_gpu = _ON_DEVICE, 0
+        batch = self._batches.get(get_ident()) if self._batches else None
+        # A batch's operations share one line and one event.
+        site = batch[0].site if batch else self.locator.site(_HOOK_FRAMES)
+        operation = self._number(channel, op, size, dtype, site, in_loop, flags)
+        operation.in_call, operation.timeline = is_sync and batch is None, timeline
         self.ring.write_operation(_ISSUE, operation.flags, operation.packed)
-        operation.timeline = timeline
-        if self._batches and (batch := self._batches.get(get_ident())) is not None:
-            operation.in_call = False
-            timeline.arrive(operation, not batch)  # a batch's operations share one event
-        else:
-            timeline.arrive(operation, True)
+        timeline.arrive(operation, not batch)
         return operation
 
     def _number(
-        self, channel: Channel, op: int, size: int, dtype: int, in_loop: bool, is_sync: bool, flags: int
+        self, channel: Channel, op: int, size: int, dtype: int, site: int, in_loop: bool, flags: int
     ) -> Operation:
         """Count a call in its step and its channel."""
-        site = self.locator.site(_HOOK_FRAMES)
         if get_ident() != self.training_thread and _backward_task() == -1:
             flags |= _SIDE_THREAD
         else:
@@ -116,7 +114,7 @@ class Recorder:
         operation.channel = channel
         operation.flags = flags
         operation.packed = _pack_fields(seq, size, channel.id, op, dtype, site)
-        operation.in_call = is_sync
+        operation.site = site
         return operation
 
     def returned(self, operation: Operation, work: Any) -> None:

@@ -86,7 +86,7 @@ def has_left(view: RankView, awaited: list[Operation]) -> bool:
     """It has destroyed a group in which others still expect it."""
     frontier = view.frontier
     last = min(frontier.recent, key=lambda op: op.age, default=None)
-    if last is None or last.lane != Lane.DESTROY:
+    if last is None or last.lane != Lane.DESTROY or _is_still_to_come(view):
         return False
     is_world = frontier.groups[last.group].title == WORLD_TITLE
     known = {channel.partition("/")[0] for channel in frontier.reached}
@@ -95,9 +95,15 @@ def has_left(view: RankView, awaited: list[Operation]) -> bool:
     )
 
 
+def _is_still_to_come(view: RankView) -> bool:
+    """Its host may be done, but its GPU has yet to come to operations that were queued."""
+    return view.frontier.device_behind and view.gone_at is None and queued_by(view) != view.frontier.reached
+
+
 def _proof(view: RankView, awaited: list[Operation], is_gpu_frozen: bool) -> Diagnosis | None:
     activity, name = view.activity, f"Rank {view.rank}"
-    if view.ending and not view.ending.cancelled and not endings.is_victim(view) and not _ended_in_cleanup(view):
+    ending = None if view.ending and endings.is_clean(view.ending) and _is_still_to_come(view) else view.ending
+    if ending and not ending.cancelled and not endings.is_victim(view) and not _ended_in_cleanup(view):
         return diagnose_ending(view)
     if view.report.gpu_error:
         error = Raised(GPU_ERROR, view.report.gpu_error)

@@ -249,6 +249,8 @@ class HangJudge:
             evidence = "Every rank that the files tell of was waiting."
         elif meetings[0].operation.name.endswith(IN_GRAPH):
             evidence = "Nothing inside a replay is seen, so a rank that stays in a kernel looks like those that wait."
+        elif any(wait and wait.is_inexact for wait in (self._graph.standings[rank].wait for rank in stall.waiters)):
+            evidence += " Or every GPU is in a long kernel next to it: this step has too few events to tell."
         steps = ["Check the network between the group's nodes, their GPUs, and the NCCL log.", *finding.next_steps]
         return replace(finding, owner="unknown", evidence=[evidence, *finding.evidence], next_steps=steps)
 
@@ -278,7 +280,12 @@ class HangJudge:
 
     def _seconds_together(self, meeting: Meeting) -> float:
         """Until the last one came, it was an ordinary wait. One that has only just come is not yet a waiter."""
-        seconds = [self._graph.standings[rank].waited_seconds for rank in meeting.waiters]
+        standings = [self._graph.standings[rank] for rank in meeting.waiters]
+        seconds = [standing.waited_seconds for standing in standings]
+        # An evaluation that follows the operation leaves no mark either. In a hang the hosts soon stop too.
+        seconds += [
+            s.view.activity.quiet_seconds for s in standings if s.wait and s.wait.is_inexact and not self._timed_out
+        ]
         members, channel = counterparts(meeting.waiters[0], meeting.operation, meeting.group)
         for rank in () if self._timed_out else set(members).difference(meeting.waiters):
             if view := self._job.ranks.get(rank):

@@ -167,7 +167,10 @@ class Position:
 
     def _wait(self, records: list[Record], until: float, now: float) -> Wait | None:
         operations = [self._operation(record, now) for record in records if record.channel in self._notes.channels]
-        return Wait(operations, max(0.0, until - min(record.time for record in records))) if operations else None
+        if not operations:
+            return None
+        is_inexact = all(record.flags & Flag.UNTIMED for record in records)
+        return Wait(operations, max(0.0, until - min(record.time for record in records)), is_inexact)
 
     def _operation(self, record: Record, now: float) -> Operation:
         key = (record.channel, record.seq)

@@ -23,6 +23,37 @@ def test_long_kernel_behind_a_full_queue_raises_nothing(gpus):
     check_is_left_alone(gpus.watched(EXAMPLES / "full_queue.py", "pause", ranks=3, limits={}))
 
 
+@pytest.mark.parametrize("way", ["destroy", "exit"])
+def test_host_that_ends_ahead_of_its_gpu_has_not_left(gpus, way):
+    check_is_left_alone(gpus.watched(CASES, "early_end", way, ranks=2, limits={}))
+
+
+def test_evaluation_after_a_step_that_is_not_timed_is_no_hang(gpus):
+    check_is_left_alone(gpus.watched(CASES, "evaluation_after_a_metric", ranks=2))
+
+
+def test_error_of_nccl_is_forgotten_once_the_job_has_recovered(gpus):
+    run = gpus.watched(CASES, "recovery", ranks=2, limits={}, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
+    check_is_left_alone(run)
+
+
+ENDINGS = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+by_hand = dist.ProcessGroup(dist.HashStore(), 0, 1)
+by_hand._register_backend(torch.device("cpu"), by_hand.BackendType.GLOO, dist.ProcessGroupGloo(dist.HashStore(), 0, 1))
+by_hand._set_group_name("by hand")
+torch._C._distributed_c10d._register_process_group("by hand", by_hand)
+del by_hand
+"""
+
+
+def test_job_that_never_destroys_its_groups_exits_as_usual(gpus, bench):
+    process = bench.start(CUDA_PYTHON, "-c", ENDINGS, env=ATTACHED)
+    assert (process.wait(), process.err) == (0, "")
+
+
 def test_call_that_raised_is_no_wait(gpus):
     check_is_left_alone(gpus.watched(CASES, "refused_call", ranks=2, limits={}))
 

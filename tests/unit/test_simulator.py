@@ -43,7 +43,17 @@ def gist(report):
     on_gpu = [frontier.device_behind, frontier.device_answers]
     is_paused = report.activity.idle_seconds > 2
     paused = [report.activity.quiet_seconds, report.activity.inside] if is_paused else []
-    return flat([sorted(frontier.reached.items()), frontier.wait, begun, on_gpu, activity, paused, steps])
+    return flat(
+        [
+            sorted(frontier.reached.items()),
+            frontier.wait and replace(frontier.wait, is_inexact=False),
+            begun,
+            on_gpu,
+            activity,
+            paused,
+            steps,
+        ]
+    )
 
 
 def check_alike(jobs, until):

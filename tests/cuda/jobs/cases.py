@@ -3,6 +3,7 @@
 The last rank is the one that differs. Each case announces its fault as `train.py` does.
 """
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -70,6 +71,52 @@ def long_kernels(seconds):
     if not IS_LAST:
         TENSOR.cpu()
     dist.barrier(host_group)
+
+
+def early_end(way):
+    """Healthy. The hosts end while the last GPU has seconds of work before its all_reduce."""
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for _ in range(8):
+        spin(0.02)
+        dist.all_reduce(TENSOR)
+        optimizer.step()
+    spin(5 * IS_LAST)
+    dist.all_reduce(TENSOR)
+    if way == "destroy":
+        dist.destroy_process_group()
+    elif not IS_LAST:
+        torch.cuda.synchronize()
+    else:
+        atexit.register(torch.cuda.synchronize)
+    sys.exit()
+
+
+def evaluation_after_a_metric():
+    """Healthy. Its steps are not timed, and the evaluation keeps the GPUs busy with no collective."""
+    for _ in steps(8):
+        for _ in range(110):
+            dist.all_reduce(TENSOR)
+    dist.all_reduce(TENSOR)
+    earlier, deadline = torch.cuda.current_stream().record_event(), time.monotonic() + 8
+    while time.monotonic() < deadline:
+        spin(0.2)
+        time.sleep(0.1)
+        latest = torch.cuda.current_stream().record_event()
+        earlier.synchronize()
+        earlier = latest
+
+
+def recovery():
+    """After an error of NCCL's, it makes its groups again, on gloo. Then rank 0 works alone for a while."""
+    for _ in steps(ONSET + 1, fault="remote"):
+        dist.all_reduce(TENSOR)
+    time.sleep(1.2)
+    dist.distributed_c10d._abort_process_group()
+    dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=RANK, world_size=WORLD)
+    for step in steps(20):
+        time.sleep(4 if (step, RANK) == (15, 0) else 0.05)
+        dist.all_reduce(torch.ones(1))
+    os._exit(0)
 
 
 def endless_kernel():
