@@ -1,6 +1,6 @@
 """Sees collectives through the pre- and post-hooks of each process group, which torch has from 2.14 on.
 
-They cost a third of what a dispatcher kernel does.
+They are used where torch has them because they need no Python kernel in the dispatcher.
 """
 
 import atexit
