@@ -205,7 +205,7 @@ def detector_cost() -> Iterator[Figure]:
     pipelines, seconds, ratios = [Pipeline(Settings()), Pipeline(Settings())], [0.0, 0.0], []
     gc.disable()  # its passes would fall on either pipeline by chance
     for now in range(1, _FED_SECONDS + 1):
-        batches = [node.batch(now, is_paced=True) for node in nodes[now % 3 :: 3]]
+        batches = [node.batch(now, is_compact=True) for node in nodes[now % 3 :: 3]]
         bare = [replace(item, ranks=[replace(report, progress=None) for report in item.ranks]) for item in batches]
         for index in (0, 1) if now % 2 else (1, 0):
             bodies = list(map(msgspec.msgpack.encode, bare if index else batches))

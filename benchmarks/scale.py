@@ -1,12 +1,13 @@
-"""One real detector under the traffic of a simulated job: its CPU, its memory, and how soon it names a hang.
+"""One real detector under the traffic of a simulated job: its CPU, its memory, and how soon it names a culprit.
 
-The job trains until the detector's history is full, is measured, and then hangs on a rank that only falls quiet.
-The same is done with a tenth of the ranks. The default takes 13 minutes.
+The job trains until the detector's history is full, and is measured. Then one rank becomes slow, and later falls quiet.
+The same is done with a tenth of the ranks, and the slow rank is also timed in a job of 8. The default takes 14 minutes.
 """
 
 import argparse
 import asyncio
 import contextlib
+import random
 import re
 import secrets
 import subprocess
@@ -27,15 +28,17 @@ from stallwatch.protocol.batch import SLOWEST_BATCH_SECONDS
 
 from .harness import STALLWATCH, Figure, clean_environment, publish
 from .scale_feed import Exporter
-from .scale_job import GPUS, SLOWNESS, STAGES, Job, Node
+from .scale_job import GPUS, SLOWNESS, STAGES, STEP_SECONDS, Job, Node
 from .scale_traffic import real_traffic
 
 _WARM_SECONDS = 260.0  # a detector keeps 256 steps
+_SHORT_WARM_SECONDS = 15.0
 _SCRAPE_SECONDS = 15.0
 _PATIENCE_SECONDS = 90.0
 _AFTER_HANG_SECONDS = 16.0  # its evidence is stored and drawn in that time, which needs memory too
 _MOST_KILOBYTES = 20
 _MOST_LAG = 1.05
+_MOST_CORES, _MOST_GIGABYTES, _MOST_HANG_SECONDS, _MOST_LATER_SECONDS = 0.35, 0.8, 12, 3
 _PIPELINE = GPUS * STAGES
 
 
@@ -51,7 +54,8 @@ class Result:
     node_bytes_per_second: float
     slowest_scrape_seconds: float
     feed_cores: float
-    straggler_seconds: float | None = None
+    straggler_seconds: float  # from the start of its first slow step
+    slow_cores: float
 
 
 @contextlib.contextmanager
@@ -72,8 +76,8 @@ def detector(token: str) -> Iterator[tuple[psutil.Process, int]]:
 
 
 class Trial:
-    def __init__(self, ranks: int, process: psutil.Process, port: int, token: str, with_straggler: bool) -> None:
-        self._job, self._process, self._with_straggler = Job(ranks), process, with_straggler
+    def __init__(self, ranks: int, process: psutil.Process, port: int, token: str) -> None:
+        self._job, self._process = Job(ranks), process
         nodes = [Node(self._job, number) for number in range(ranks // GPUS)]
         self._exporters = [Exporter(node, port, tokens.mint(token, "node", node.name)) for node in nodes]
         headers = {"Authorization": f"Bearer {tokens.mint(token, 'viewer', 'benchmark')}"}
@@ -106,7 +110,9 @@ class Trial:
         await asyncio.sleep(seconds)
         elapsed, cpu, feed_cpu, batches, sent = (b - a for a, b in zip(before, self._totals(), strict=True))
         unseen_ranks = await self._unseen_ranks()
-        straggler_seconds = await self._slow_down(after_hang_seconds) if self._with_straggler else None
+        straggler_seconds = await self._slow_down()
+        slow_at, slow_cpu = self._totals()[:2]
+        await asyncio.sleep(after_hang_seconds + random.random() * SLOWEST_BATCH_SECONDS)
         hung_at, hung_cpu = self._totals()[:2]
         self._job.hung_at = hung_at - self._began_at
         hang_seconds = await self._named_at(("hang", "user_code"), hung_at + _PATIENCE_SECONDS) - hung_at
@@ -126,15 +132,14 @@ class Trial:
             slowest_scrape_seconds=max(self._scrapes),
             feed_cores=feed_cpu / elapsed,
             straggler_seconds=straggler_seconds,
+            slow_cores=(hung_cpu - slow_cpu) / (hung_at - slow_at),
         )
 
-    async def _slow_down(self, after_seconds: float) -> float:
-        """Returns how long the straggler took to name."""
-        slowed_at = time.monotonic()
-        self._job.slow_from = slowed_at - self._began_at
-        seconds = await self._named_at(("straggler", "unknown"), slowed_at + _PATIENCE_SECONDS) - slowed_at
-        await asyncio.sleep(after_seconds)
-        return seconds
+    async def _slow_down(self) -> float:
+        """Returns how long the straggler took to name. It is slow from the next step on."""
+        self._job.slow_from = (self._job.steps_done(time.monotonic() - self._began_at) + 1) * STEP_SECONDS
+        slowed_at = self._began_at + self._job.slow_from
+        return await self._named_at(("straggler", "unknown"), slowed_at + _PATIENCE_SECONDS) - slowed_at
 
     def _totals(self) -> tuple[float, float, float, int, int]:
         batches, sent = sum(e.batches for e in self._exporters), sum(e.sent_bytes for e in self._exporters)
@@ -179,30 +184,32 @@ class Trial:
         return float("inf")
 
 
-def measured(
-    ranks: int, warm_seconds: float, seconds: float, after_hang_seconds: float, with_straggler: bool = False
-) -> Result:
+def measured(ranks: int, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
     token = secrets.token_hex(32)
     with detector(token) as (process, port):
-        return uvloop.run(
-            Trial(ranks, process, port, token, with_straggler).run(warm_seconds, seconds, after_hang_seconds)
-        )
+        return uvloop.run(Trial(ranks, process, port, token).run(warm_seconds, seconds, after_hang_seconds))
 
 
-def figures_of(result: Result) -> Iterator[Figure]:
-    yield Figure(f"Detector, {result.ranks:,} simulated ranks", "cores", [result.cores], 1)
-    yield Figure("  not seen at the end of that", "ranks", [result.unseen_ranks], 0)
-    yield Figure("  its peak memory", "GB", [result.memory_bytes / 1e9], 2)
-    yield Figure("  a quiet culprit named", "s", [result.hang_seconds], 15)
-    if result.straggler_seconds is not None:
-        yield Figure(f"  a rank {SLOWNESS:.0%} slower named", "s", [result.straggler_seconds], None)
-    yield Figure("  while the job hangs", "cores", [result.hung_cores], None)
-    yield Figure("  slowest scrape", "s", [result.slowest_scrape_seconds], None)
+def figures_of(results: list[Result], straggler_seconds_of_8: float) -> Iterator[Figure]:
+    """Of runs of one size. Each must meet the targets."""
+
+    def figure(name: str, unit: str, field: str, target: float | None = None, per: float = 1) -> Figure:
+        return Figure(name, unit, [getattr(result, field) / per for result in results], target)
+
+    ranks, latest = results[0].ranks, round(straggler_seconds_of_8 + _MOST_LATER_SECONDS, 1)
+    yield figure(f"Detector, {ranks:,} simulated ranks", "cores", "cores", _MOST_CORES)
+    yield figure("  not seen at the end of that", "ranks", "unseen_ranks", 0)
+    yield figure("  its peak memory", "GB", "memory_bytes", _MOST_GIGABYTES, 1e9)
+    yield figure("  a quiet culprit named", "s", "hang_seconds", _MOST_HANG_SECONDS)
+    yield figure(f"  a rank {SLOWNESS:.0%} slower named", "s", "straggler_seconds", latest)
+    yield figure("  while that rank is slow", "cores", "slow_cores")
+    yield figure("  while the job hangs", "cores", "hung_cores")
+    yield figure("  slowest scrape", "s", "slowest_scrape_seconds")
     # One process can hardly pass one core. A detector that needs more shows it by answering late.
-    asked_seconds = batch_seconds(result.ranks // GPUS)
-    yield Figure("  between a node's batches", "s", [result.batch_seconds], round(_MOST_LAG * asked_seconds, 2))
-    yield Figure("  a node's traffic", "kB/s", [result.node_bytes_per_second / 1000], _MOST_KILOBYTES)
-    yield Figure("  the feed's own load", "cores", [result.feed_cores], None)
+    asked_seconds = batch_seconds(ranks // GPUS)
+    yield figure("  between a node's batches", "s", "batch_seconds", round(_MOST_LAG * asked_seconds, 2))
+    yield figure("  a node's traffic", "kB/s", "node_bytes_per_second", _MOST_KILOBYTES, 1000)
+    yield figure("  the feed's own load", "cores", "feed_cores")
 
 
 def main() -> None:
@@ -211,27 +218,31 @@ def main() -> None:
     parser.add_argument("--warm-seconds", type=float, default=_WARM_SECONDS)
     parser.add_argument("--seconds", type=float, default=60, help="over which CPU and traffic are measured")
     parser.add_argument("--skip", choices=["tenth", "real-node"], action="append", default=[])
-    parser.add_argument("--straggler", action="store_true", help="the culprit is slow before it hangs")
+    parser.add_argument("--runs", type=int, default=1, help="at the full size")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.ranks < 2 * _PIPELINE or options.ranks % _PIPELINE:
         parser.error(f"--ranks must be a multiple of {_PIPELINE}, and at least {2 * _PIPELINE}")
     raise_open_file_limit()
     times = (options.warm_seconds, options.seconds, _AFTER_HANG_SECONDS)
-    large = measured(options.ranks, *times, options.straggler)
+    runs = [measured(options.ranks, *times) for _ in range(options.runs)]
+    of_8, large = measured(GPUS, _SHORT_WARM_SECONDS, 1, 0).straggler_seconds, max(runs, key=lambda run: run.cores)
 
     def figures() -> Iterator[Figure]:
-        yield from figures_of(large)
+        yield Figure(f"A rank {SLOWNESS:.0%} slower named among {GPUS}", "s", [of_8], None)
+        yield from figures_of(runs, of_8)
         if "tenth" not in options.skip and (tenth := options.ranks // 10 // _PIPELINE * _PIPELINE) > _PIPELINE:
-            small = measured(tenth, *times, options.straggler)
-            yield from figures_of(small)
+            small = measured(tenth, *times)
+            yield from figures_of([small], of_8)
             title = f"{large.ranks / small.ranks:.1f} times the ranks"
             yield Figure(f"{title}: CPU", "times", [large.cores / small.cores], 12)
             yield Figure(f"{title}: memory", "times", [large.memory_bytes / small.memory_bytes], 12)
         if "real-node" not in options.skip:
             yield from (real_traffic(collectives, _MOST_KILOBYTES) for collectives in (4, 256))
 
-    headline = {name: getattr(large, name) for name in ("ranks", "cores", "memory_bytes", "hang_seconds")}
+    headline = {
+        name: max(getattr(run, name) for run in runs) for name in ("ranks", "cores", "memory_bytes", "hang_seconds")
+    }
     publish(figures(), options.json, headline)
 
 

@@ -33,7 +33,7 @@ class Exporter:
             while True:
                 await asyncio.sleep(due - time.monotonic())
                 taken_at, wanted = time.monotonic(), [request.ring for request in reply.stack_requests]
-                batch = self._node.batch(taken_at - began_at, reply.batch_seconds > BATCH_SECONDS, wanted)
+                batch = self._node.batch(taken_at - began_at, reply.is_compact, wanted)
                 body, headers = batch_body(_encode(batch), reply.batch_seconds)
                 headers |= {DELAY_HEADER: f"{time.monotonic() - taken_at:.4f}", "Content-Length": str(len(body))}
                 lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())

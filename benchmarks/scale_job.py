@@ -1,6 +1,7 @@
 """A simulated 3D-parallel job, as the exporters of its nodes would report it.
 
-A node is one tensor-parallel group of 8 GPUs, and 8 nodes are one pipeline. Every step is summarised.
+A node is one tensor-parallel group of 8 GPUs, and 8 nodes, if it has that many, are one pipeline.
+Every step is summarised.
 """
 
 import hashlib
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from stallwatch.devices.status import Devices, GpuStatus, PortStatus
-from stallwatch.exporters.push.compact import compacted
+from stallwatch.exporters.push.compact import Compactor
 from stallwatch.exporters.ranks.reduction.rank import PAUSED_SECONDS
 from stallwatch.protocol.batch import (
     BATCH_VERSION,
@@ -88,7 +89,7 @@ class Job:
     @property
     def culprit(self) -> int:
         """In the third stage of the middle pipeline."""
-        return self.world_size // (2 * STAGES * GPUS) * STAGES * GPUS + 2 * GPUS + 3
+        return (self.world_size // (2 * STAGES * GPUS) * STAGES * GPUS + 2 * GPUS + 3) % self.world_size
 
     def steps_done(self, now: float) -> int:
         return int(min(now, self.hung_at) / STEP_SECONDS)
@@ -116,7 +117,7 @@ class _Rank:
         self._draws = itertools.count(_dice.randrange(_DRAWS), 1 + _dice.randrange(_DRAWS - 1))
 
     def _calls_of_a_step(self) -> list[_Call]:
-        rank, world, width = self._rank, self._job.world_size, STAGES * GPUS
+        rank, world, width = self._rank, self._job.world_size, min(STAGES * GPUS, self._job.world_size)
         tensor = _group("group TENSOR_MODEL_PARALLEL_GROUP", rank - rank % GPUS, rank - rank % GPUS + GPUS, 1)
         first = rank - rank % width + rank % GPUS
         pipeline = _group("group PIPELINE_MODEL_PARALLEL_GROUP", first, first + width, GPUS)
@@ -222,8 +223,9 @@ class Node:
         self._address = f"10.1.{number // 250}.{number % 250 + 1}"
         self._boot = "{:08x}-{:04x}-{:04x}-{:04x}-{:012x}".format(*_bits(32, 16, 16, 16, 48))
         self._job, self._numbers, self._reported_at = job, itertools.count(1), 0.0
+        self._compactor = Compactor()
 
-    def batch(self, now: float, is_paced: bool = False, wanted_stacks: Collection[str] = ()) -> Batch:
+    def batch(self, now: float, is_compact: bool = False, wanted_stacks: Collection[str] = ()) -> Batch:
         """With all that has happened since the last one."""
         since, self._reported_at = self._reported_at, now
         network = Network(int(2e5 * now), 0, [self._address], interfaces=["eth0", "ib0"])
@@ -232,7 +234,8 @@ class Node:
             for index, rank in enumerate(self._ranks)
         ]
         head = (BATCH_VERSION, self.name, self.name, self._boot[:8], next(self._numbers))
-        return Batch(*head, list(map(compacted, reports)) if is_paced else reports, devices=self._devices(now))
+        batch = Batch(*head, reports, devices=self._devices(now))
+        return self._compactor.compact(batch) if is_compact else batch
 
     def _devices(self, now: float) -> Devices:
         first, busy = int(now * 1000) % (_DRAWS - _PORTS), min(now, self._job.hung_at)

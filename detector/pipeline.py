@@ -27,11 +27,13 @@ from .remediation.action_log import ActionLog
 from .remediation.cluster_view import ClusterView
 from .remediation.cluster_view_builder import ClusterViewBuilder
 from .runs.accountant import RunAccountant
-from .state.budget import AnalysisBudget
+from .state.budget import TICK_SECONDS, AnalysisBudget, pause_seconds, tick_cost
 from .state.cluster import ClusterState
 from .state.registry import Attempt, JobRegistry
 
 _ASK_FOR_STACKS_SECONDS = 1.0
+_REPORT_SECONDS = 0.15  # after a stall has reached a limit, until some node of a large job has reported that
+_STRETCH_MULTIPLE = 1.6  # of a long pause: a tick that began at its end would still be running
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ class Pipeline:
         self._accountant = RunAccountant(self._tracker)
         self._inquiries = Inquiries()
         self._traces = IncidentTraces(self._inquiries)
-        self._view_builder = ClusterViewBuilder(self._registry, self._tracker)
+        self._view_builder = ClusterViewBuilder(self._registry, self._tracker, settings.remediation.strikes)
         self._save_orders = SaveOrders()
         self._progress: dict[Attempt, _AttemptProgress] = {}
         self._stack_requests: dict[Attempt, dict[str, StackRequest]] = {}
@@ -135,10 +137,13 @@ class Pipeline:
             # `run` asks for the verdict as soon as this batch is answered.
             if ended := [a for a in self._registry.attempts if a.job.is_closed and batch.exporter in a.exporters]:
                 self._evaluate_jobs(ended, self.cluster_state(now), evicting)
-        rings = [report.ring for report in batch.ranks]
-        requests = [unsent.pop(ring) for unsent in self._stack_requests.values() for ring in rings if ring in unsent]
-        orders = self._save_orders.reply_to(batch, self._registry.attempts, now)
-        return Reply(requests, orders, self._budget.batch_seconds, questions)
+        return Reply(
+            self._stack_requests_for(batch),
+            self._save_orders.reply_to(batch, self._registry, now),
+            self._budget.batch_seconds_of(batch.exporter),
+            questions,
+            self._budget.wants_compact_batches,
+        )
 
     def tick(self, now: float, evicting: Evicting = NOT_EVICTING) -> None:
         """Evaluate every job and device once."""
@@ -155,6 +160,20 @@ class Pipeline:
         self._registry.forget_ended_runs(now)
         while self._ended_exporters:
             self._registry.hardware.remove_exporter(self._ended_exporters.pop())
+
+    def tick_seconds(self, now: float) -> float:
+        """Return the pause before the next tick. It grows with the work that a tick has.
+
+        A long pause is cut or stretched to end when a stall reaches a limit, so that the verdict waits for no tick.
+        """
+        analyzers = [self._evaluator.analyzer_of(attempt) for attempt in self._registry.attempts]
+        pause = pause_seconds(sum(tick_cost(analyzer.job, analyzer.has_slowness) for analyzer in analyzers))
+        if pause <= TICK_SECONDS:
+            return pause
+        limits = (self.thresholds.stall_seconds, self.thresholds.quiet_seconds)
+        onsets = (onset for analyzer in analyzers if (onset := analyzer.job.paused_at()) is not None)
+        dues = (onset + limit + _REPORT_SECONDS - now for onset in onsets for limit in limits)
+        return min((due for due in dues if 0 < due < _STRETCH_MULTIPLE * pause), default=pause)
 
     def close(self, now: float, evicting: Evicting = NOT_EVICTING) -> None:
         """Evaluate for the last time, and resolve the incidents of jobs that nobody will watch again."""
@@ -183,6 +202,13 @@ class Pipeline:
             return self._device_error
         return self._progress[attempt].error if attempt in self._progress else None
 
+    def _stack_requests_for(self, batch: Batch) -> list[StackRequest]:
+        if not any(self._stack_requests.values()):
+            return []
+        rings = [report.ring for report in batch.ranks]
+        rings += [view.ring for view in self._registry.steady_views(batch.exporter)]
+        return [unsent.pop(ring) for unsent in self._stack_requests.values() for ring in rings if ring in unsent]
+
     def _evaluate_jobs(self, attempts: Sequence[Attempt], cluster: ClusterState, evicting: Evicting) -> None:
         now = cluster.now
         for attempt in attempts:
@@ -201,7 +227,10 @@ class Pipeline:
         job, now, thresholds = attempt.job, cluster.now, cluster.thresholds
         progress, silent_seconds = self._progress.setdefault(attempt, _AttemptProgress()), thresholds.silent_seconds
         try:
-            stall = self._evaluator.evaluate_job(attempt, cluster, self._budget.may_search(attempt, now), evicting)
+            may_search = self._budget.may_search(attempt, now)
+            stall = self._evaluator.evaluate_job(attempt, cluster, may_search, evicting)
+            if may_search and (searched := self._evaluator.analyzer_of(attempt).searched):
+                self._budget.record_search(attempt, searched)
             self._save_orders.update(attempt, stall, cluster)
             if not (progress.evaluated_at is None or attempt.is_over or job.silent_views(now, silent_seconds)):
                 self._watched_gpu_seconds += job.world_size * max(0.0, now - progress.evaluated_at)

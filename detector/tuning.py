@@ -82,6 +82,20 @@ MAX_RANKS_WITH_TIMED_PAIRS: Final = 1024
 LEAVE_ONE_OUT_MAX_RANKS: Final = 16
 """In a peer group up to this size, each rank is left out of the median that it is compared with. In a larger one, a
 single rank hardly moves the median."""
+MAX_RANKS_ALL_SEARCHED: Final = 1024
+"""A larger job is searched for slowness only in a sample of its ranks, and in its outliers."""
+SAMPLED_RANKS: Final = 512
+"""The size of that sample. Each peer group has its share of it."""
+LEAST_SAMPLED_PEERS: Final = 32
+"""Of one peer group, however small its share. The error of their median is about a fifth of the ranks' spread."""
+LEAST_SAMPLED_NODES: Final = 8
+"""Of one peer group, since the GPUs of a node are alike. The sample is on few nodes so that those can report sooner."""
+OUTLIER_STEPS: Final = 64
+"""The latest steps, in which outliers are looked for. No test calls a rank slow that has not been so within them."""
+MAX_SLIGHT_OUTLIERS: Final = 192
+"""Of the ranks that are less than `straggler_ratio` behind, the slowest this many are searched."""
+MAX_OUTLIERS: Final = 2048
+"""In all. If more ranks than this are slow, a verdict names the slowest."""
 TRIM_QUANTILE: Final = 0.9
 """Steps above this quantile are cut down to it, so that one evaluation or pause does not count as lasting slowness."""
 

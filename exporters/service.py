@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stallwatch.protocol.batch import BATCH_SECONDS, BATCH_VERSION, Batch, RankReport
 
 from .collectors.registry import NodeCollectors
-from .push.compact import compacted
+from .push.compact import Compactor
 from .push.schedule import SendSchedule, fingerprint
 from .push.sender import Sender
 from .ranks.monitor import RankMonitor
@@ -41,6 +41,7 @@ class Exporter:
         self._numbers = itertools.count(1)
         self._read_at: float | None = None
         self._schedule = SendSchedule()
+        self._compactor = Compactor()
 
     def run(self) -> None:
         """Report until `stopping` is set: on a schedule, and early for a new device fault or a rank's death."""
@@ -92,8 +93,6 @@ class Exporter:
             number, blind_spots = next(self._numbers), self._ranks.blind_spots()
             reports, devices = [self._with_transport(report) for report in reports], self._node.devices(taken_at)
             was_suspended = not devices.is_site and taken_at - (self._read_at or taken_at) > _SUSPENDED_SECONDS
-            if self._sender.batch_seconds > BATCH_SECONDS:
-                reports = [compacted(report) for report in reports]
             batch = Batch(
                 version=BATCH_VERSION,
                 exporter=self._name,
@@ -107,6 +106,7 @@ class Exporter:
                 was_suspended=was_suspended,
                 answers=self._ranks.answers.take(taken_at),
             )
+            batch = self._compactor.compact(batch) if self._sender.is_compact else batch
             self._read_at = taken_at
             self._sender.send(msgspec.msgpack.encode(batch), taken_at, fingerprint(reports, devices))
             self._schedule.record_sent(reports, devices, taken_at)

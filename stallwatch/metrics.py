@@ -27,6 +27,10 @@ class Metric:
             family.add_metric(labels, value)
         return family
 
+    def read(self, samples: Iterable[tuple[Sequence[str], float]]) -> "Reading":
+        """Return this metric with a copy of its samples, of which another thread can make the `family`."""
+        return self, list(samples)
+
     def single(self, value: float) -> Family:
         """Return this metric with one sample that has no labels."""
         return self.family([((), value)])
@@ -37,6 +41,7 @@ class Metric:
 
 
 Sample = tuple[Metric, tuple[str, ...], float]
+Reading = tuple[Metric, list[tuple[Sequence[str], float]]]
 
 # Prometheus sets `job` itself, so a training job is `training_job`.
 _RANK = ("training_job", "rank")

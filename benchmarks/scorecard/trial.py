@@ -1,6 +1,7 @@
 """One run: a simulated job before the real detector and the baselines. The truth is used only to end it."""
 
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,7 @@ from benchmarks.simulator.truth import Kind, Truth
 from stallwatch.config.settings import Settings
 from stallwatch.detector.evidence.recorder import EvidenceRecorder
 from stallwatch.detector.pipeline import Pipeline
+from stallwatch.exporters.push.compact import Compactor
 from stallwatch.incident import EVICTIONS, Incident
 
 from .baselines import Baselines
@@ -26,6 +28,7 @@ class Plan:
     seed: int
     noise: float | None = None
     seconds: float | None = None  # to watch, in place of what the kind asks
+    is_compact: bool = False  # its batches are so even if the detector, which has no other job, would not ask for that
 
 
 @dataclass(frozen=True)
@@ -81,10 +84,12 @@ def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
     outcome = Outcome(plan.kind.name, plan.world, job.layout.per_node, plan.seed, truth, onset)
     settings = Settings.model_construct()  # the defaults, in any shell
     pipeline, baselines = Pipeline(settings, recorder=_NoCharts(settings)), Baselines()
+    compactors: defaultdict[str, Compactor] = defaultdict(Compactor)
     told = outcome.alarms[STALLWATCH] = {}
     while not _is_over(plan, job, outcome):
         for delay, batch in job.tick():
-            pipeline.ingest(batch, delay, job.now)
+            is_compact = plan.is_compact or pipeline.budget.wants_compact_batches
+            pipeline.ingest(compactors[batch.exporter].compact(batch) if is_compact else batch, delay, job.now)
             baselines.take(batch)
         pipeline.tick(job.now)
         baselines.tick(job.now)

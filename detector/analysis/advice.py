@@ -5,7 +5,7 @@ from typing import Final
 
 from stallwatch.protocol.batch import ExitInfo
 
-from ..state.job import RankView
+from ..state.rank_view import RankView
 
 _BY_CAUSE: Final = {
     "data_loader": "Check the dataset and its storage{at}. To see a worker's problem in the rank, set num_workers=0.",
@@ -59,8 +59,8 @@ def next_steps(cause: str, view: RankView | None = None, location: str | None = 
     """
     step = instead or _BY_CAUSE.get(cause, "").format(at=f" at {location}" if location else "")
     steps = [step] if step else []
-    if view and view.report.pid and view.gone_at is None and view.has_process:
+    if view and view.fixed.pid and view.gone_at is None and view.has_process:
         command = "kill -CONT" if cause == "process_stopped" else "py-spy dump --native --pid"
         if not view.ending or cause == "exception":
-            steps.append(f"On {view.node}, run: {command} {view.report.pid}")
+            steps.append(f"On {view.node}, run: {command} {view.fixed.pid}")
     return steps

@@ -3,6 +3,7 @@
 from stallwatch.incident import FAULT_FAMILIES
 
 from .. import tuning
+from ..state.budget import SearchedRanks
 from ..state.cluster import ClusterState
 from ..state.job import JobState
 from .checkpoints import find_failed_save
@@ -14,7 +15,8 @@ from .devices.stall_causes import explain_stall, fatal_faults
 from .devices.transport import TransportDetector
 from .finding import Finding
 from .memory import find_memory_growth
-from .slow.detect import find_slowness
+from .slow.detect import find_slowness_in
+from .slow.examined import examine
 from .slow.input_bound import find_input_bound
 from .stall.detect import find_stall
 from .stall.log_causes import explain_by_logs
@@ -33,6 +35,7 @@ class JobAnalyzer:
     def __init__(self, job: JobState) -> None:
         self.job = job
         self._version = 0
+        self.searched: SearchedRanks | None = None  # by the last search for slowness
         self._stall_cause: str | None = None
         self._slowness: list[Finding] = []
         self._explained: dict[int, Finding] = {}  # those that a device explains, by index in `_slowness`
@@ -43,6 +46,11 @@ class JobAnalyzer:
         self._input_bound: Finding | None = None
         self._has_told_of_loaders = False
         self._memory_growth: Finding | None = None
+
+    @property
+    def has_slowness(self) -> bool:
+        """There is slowness for which a device may turn out to be the cause, so each tick looks at all of them."""
+        return any(found.kind != "imbalance" for found in self._slowness)
 
     def find_stall(self, cluster: ClusterState) -> Finding | None:
         """Return the job's hang or crash, with the device that caused it if there is one."""
@@ -67,7 +75,10 @@ class JobAnalyzer:
         job = self.job
         if may_search and job.history.version != self._version:  # only new steps can change it
             known = frozenset(rank for kind, ranks in self.onsets if kind == "straggler" for rank in ranks)
-            self._version, self._slowness = job.history.version, find_slowness(job, cluster.thresholds, known)
+            examined = examine(job, cluster.thresholds, known)
+            self._version = job.history.version
+            self._slowness = find_slowness_in(examined, job, cluster.thresholds, known)
+            self.searched = SearchedRanks(examined.sample, examined.outliers) if examined else None
             self._explained = {}
             self._record_onsets()
             self._input_bound = self._find_input_bound(cluster)

@@ -5,7 +5,8 @@ from stallwatch.ring import RescueStage, Stage
 from stallwatch.text import format
 
 from .. import tuning
-from ..state.job import JobState, RankView
+from ..state.job import JobState
+from ..state.rank_view import RankView
 from .finding import Finding
 
 _SAME_MOMENT_SECONDS = 0.1  # a signal can end a loader's worker, and so the script, before the rank has noted it
@@ -91,11 +92,11 @@ def _awaits_verdict_on_nans(view: RankView) -> bool:
 
 def find_failed_save(job: JobState, is_corruption_known: bool) -> Finding | None:
     """Return a finding if any rank reports that a checkpoint could not be saved, unless another verdict says why."""
-    statuses = (view.report.saver for view in job.ranks.values())
+    statuses = (view.report.saver for view in job.unsteady_views())
     if not (failed := next((status for status in statuses if status and status.problem), None)):
         return None
     problem, has_diverged = failed.problem, failed.has_diverged
-    if has_diverged and (is_corruption_known or any(map(_awaits_verdict_on_nans, job.ranks.values()))):
+    if has_diverged and (is_corruption_known or any(map(_awaits_verdict_on_nans, job.unsteady_views()))):
         return None
     return Finding(
         kind="misconfiguration",

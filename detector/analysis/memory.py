@@ -8,7 +8,8 @@ from stallwatch.protocol.progress import MemoryGrowth
 from stallwatch.text import format
 
 from .. import tuning
-from ..state.job import JobState, RankView
+from ..state.job import JobState
+from ..state.rank_view import RankView
 from .finding import Finding
 
 _ADVICE = {
@@ -37,9 +38,9 @@ def is_near(seconds_left: float, lasted_seconds: float, thresholds: Thresholds) 
 def find_memory_growth(job: JobState, thresholds: Thresholds, is_known: bool) -> Finding | None:
     """Return a ticket if a limit is near. Once it `is_known`, the ticket stays for as long as the memory grows."""
     sharing: defaultdict[object, list[tuple[RankView, MemoryGrowth]]] = defaultdict(list)
-    for view in job.ranks.values():
-        for growth in view.report.memory_growth:
-            seat = view.report.identity.seat
+    for view in job.unsteady_views():
+        for growth in view.fixed.memory_growth:
+            seat = view.identity.seat
             sharing[view.rank if growth.where == "gpu" else (view.node, seat and seat.host)].append((view, growth))
     climbs = []
     for ranks in sharing.values():

@@ -21,7 +21,7 @@ def rescue_verbs(stall: Finding, job: JobState, cluster: ClusterState) -> dict[i
     blames_gpu = FAULT_FAMILIES.get(stall.cause) == "gpu" or stall.cause == "gpu_hang"
     verbs = dict.fromkeys(stall.ranks, Verb.WITHHOLD if blames_gpu else Verb.RESCUE_AS_CULPRIT)
     faulty = [view for fault in fatal_faults(job, cluster) for view in affected_ranks(fault, job, cluster)]
-    faulty += [view for view in job.ranks.values() if view.report.gpu_error]
+    faulty += [view for view in job.ranks.values() if view.fixed.gpu_error]
     return verbs | {view.rank: Verb.WITHHOLD for view in faulty}
 
 

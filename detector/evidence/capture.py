@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from typing import Any
+from typing import Any, cast
 
+import msgspec
 from msgspec.structs import replace
 
 from stallwatch.config.settings import Settings
+from stallwatch.config.thresholds import Thresholds
 
 from ..analysis.analyzer import JobAnalyzer
-from ..analysis.slow.peer_groups import peer_groups_of
+from ..analysis.slow.examined import examine
+from ..analysis.slow.peer_groups import PeerColumns
 from ..incidents.tracked import TrackedIncident
 from ..state.cluster import ClusterState
 from ..state.hardware import NodeView
-from ..state.history import StepWindow
-from ..state.job import JobState, RankView
-from ..state.step_arrays import FIELDS
+from ..state.job import JobState
+from ..state.rank_view import RankView
+from ..state.step_window import FIELDS, StepWindow
 from .snapshot import (
     AnalyzerMemory,
     FaultRecord,
@@ -28,6 +31,7 @@ from .snapshot import (
 )
 
 _SAMPLED_PEERS = 64  # more than a straggler's lines of code are compared with
+_ENCODED_RANKS = 4096  # the reports of more would stay in memory beside their successors, until they are stored
 _VERDICT_SETTINGS: Any = {
     **dict.fromkeys(("thresholds", "causes", "xids"), True),
     "remediation": {"same_step_failures", "restart_seconds", "horizon_seconds"},
@@ -48,8 +52,10 @@ def capture(tracked: TrackedIncident, cluster: ClusterState, memory: AnalyzerMem
     nodes |= dict.fromkeys(itertools.islice(with_devices, 2 * cluster.thresholds.many_nodes))
     return Snapshot(
         cluster.now,
-        _job(subject, tracked if tracked.topic in ("slow", "pipeline") else None) if subject else None,
-        [_job(job, None) for job in others],
+        _job(subject, tracked if tracked.topic in ("slow", "pipeline") else None, cluster.thresholds)
+        if subject
+        else None,
+        [_job(job, None, cluster.thresholds) for job in others],
         [_node(node) for node in nodes],
         memory,
         settings.model_copy(update={"thresholds": cluster.thresholds}).model_dump(
@@ -65,19 +71,25 @@ def memory_of(analyzer: JobAnalyzer, failures: int) -> AnalyzerMemory:
     return AnalyzerMemory(onsets, traffic, failures)
 
 
-def _job(job: JobState, slow_incident: TrackedIncident | None) -> JobRecord:
-    """Return a job's record. Its steps and stack samples are included only for a `slow_incident`."""
+def _job(job: JobState, slow_incident: TrackedIncident | None, thresholds: Thresholds) -> JobRecord:
+    """Return a job's record. Only for a `slow_incident` it has the steps that are searched, and stack samples."""
     history, origin = job.history, job.origin
-    sampled = _sampled_ranks(job, slow_incident.ranks) if slow_incident else set()
+    examined = examine(job, thresholds, slow_incident.ranks) if slow_incident else None
+    sampled = _sampled_ranks(examined.peers, slow_incident.ranks) if examined and slow_incident else set()
+    recent = history.recent() if examined else None
+    # A large job has thousands of channels, and their times decide no other verdict.
+    is_large = examined is not None and len(examined.sample) < job.world_size
+    with_transfers = not is_large or (slow_incident is not None and slow_incident.incident.kind == "slow_network")
+    ranks = (_rank(view, job, slow_incident is not None, view.rank in sampled) for view in job.ranks.values())
     return JobRecord(
         job.name,
         job.world_size,
-        [_rank(view, job, slow_incident is not None, view.rank in sampled) for view in job.ranks.values()],
+        list(map(_encoded, ranks) if job.world_size > _ENCODED_RANKS else ranks),
         history.normal_gap(),
         history.updated_at,
         history.device_timed,
-        _steps(history.recent()) if slow_incident else None,
-        _steps(history.baseline()) if slow_incident else None,
+        _steps(recent.of_ranks(examined.steps.ranks), job, with_transfers) if examined and recent else None,
+        _steps(examined.baseline, job, with_transfers) if examined and examined.baseline else None,
         list(job.survived_pauses.items()),
         _finite(job.resumed_at),
         job.start_up_seconds,
@@ -89,36 +101,44 @@ def _job(job: JobState, slow_incident: TrackedIncident | None) -> JobRecord:
     )
 
 
-def _sampled_ranks(job: JobState, culprits: frozenset[int]) -> set[int]:
+def _encoded(record: RankRecord) -> RankRecord:
+    """Return the record as its JSON, which takes a fifth of the memory. Such a snapshot can only be stored."""
+    return cast(RankRecord, msgspec.Raw(msgspec.json.encode(record)))
+
+
+def _sampled_ranks(peers: PeerColumns, culprits: frozenset[int]) -> set[int]:
     """Return the ranks whose stack samples are kept: the culprits and some of their peers."""
-    peer_groups = peer_groups_of(job).of if culprits else {}
-    return {*culprits, *(peer for rank in culprits for peer in peer_groups.get(rank, [])[:_SAMPLED_PEERS])}
+    groups = (peers.of.get(column, []) for column, rank in enumerate(peers.ranks) if rank in culprits)
+    return {*culprits, *(peers.ranks[column] for group in groups for column in group[:_SAMPLED_PEERS])}
 
 
 def _rank(view: RankView, job: JobState, with_steps: bool, with_samples: bool) -> RankRecord:
-    calls = job.history.calls.get(view.rank) if with_steps else None
+    calls, report = job.history.calls, view.report
+    counts = calls.counts(view.rank) if with_steps else {}
     return RankRecord(
-        replace(view.report, stacks=[]) if view.report.stacks else view.report,
+        replace(report, stacks=[]) if report.stacks else report,
         view.seen_at,
-        None if view.activity is view.report.activity else view.activity,
+        None if view.activity is report.activity else view.activity,
         _finite(view.in_phase_at),
         dict(view.advanced_at),
         view.stacks,
         view.samples if with_samples else [],
-        view.last_step,
+        calls.last_step(view.rank),
         view.group_titles,
-        dict(view.elements),
-        job.history.step_counts[view.rank] if with_steps else 0,
-        [(channel, name, size, count) for (channel, name, size), count in calls.items()] if calls else [],
+        dict(calls.elements(view.rank)) if report.network else {},
+        int(calls.step_counts[view.rank]) if with_steps else 0,
+        [(*call, count) for call, count in counts.items()],
     )
 
 
-def _steps(steps: StepWindow | None) -> StepsRecord | None:
-    if steps is None:
-        return None
+def _steps(steps: StepWindow, job: JobState, with_transfers: bool) -> StepsRecord:
     values = {name: steps.stored(name).astype("<f4").tobytes() for name in FIELDS}
-    transfers = [{channel: _finite(seconds) for channel, seconds in row.items()} for row in steps.transfers]
-    return StepsRecord(steps.rows.tolist(), values, transfers)
+    transfers = [
+        {channel: None if math.isnan(seconds) else seconds for channel, seconds in row.items()}
+        for row in (steps.transfers.as_dicts() if with_transfers else [{}] * len(steps))
+    ]
+    ranks = steps.ranks.tolist() if len(steps.ranks) < job.world_size else None
+    return StepsRecord(steps.rows.tolist(), values, transfers, ranks)
 
 
 def _node(node: NodeView) -> NodeRecord:

@@ -11,7 +11,7 @@ from stallwatch.protocol.batch import Batch, RankAnswer
 from stallwatch.protocol.replies import Question, QuestionKind
 from stallwatch.protocol.traces import MAX_TRACED_RANKS
 
-from ..state.job import RankView
+from ..state.rank_view import RankView
 from ..state.registry import Attempt
 
 
@@ -95,4 +95,4 @@ def _record(inquiry: Inquiry, exporter: str, received: ReceivedAnswer) -> None:
 
 def _own_name(view: RankView) -> str:
     """Return the exporter's own name for a ring, without the suffix that keeps users apart."""
-    return view.report.ring.partition("@")[0]
+    return view.ring.partition("@")[0]

@@ -8,7 +8,7 @@ import msgspec
 from stallwatch.protocol.batch import Stack
 from stallwatch.protocol.stacks import STACKS_VERSION, AlikeRanks, JobStacks, UnansweredRanks
 
-from ..state.job import RankView
+from ..state.rank_view import RankView
 from .charts.positions import INSIDE, relevant_stacks
 from .inquiries import Inquiry
 
@@ -72,7 +72,7 @@ def _reason(view: RankView, is_silent: bool, was_reached: bool) -> str:
         return "its exporter is silent"
     if view.activity.stopped_seconds is not None:
         return "its process is stopped"
-    if not view.report.recording:
+    if not view.fixed.recording:
         return "its hooks are off"
     return "its Python does not run, as when native code holds the GIL" if was_reached else "its exporter was too slow"
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -36,6 +36,7 @@ from .snapshot import AnalyzerMemory, Snapshot
 _AGAIN_AFTER_SECONDS = (2.0, 5.0, 15.0)  # after a new verdict, when its charts are drawn again
 _LEAD_SECONDS = 60.0  # of device readings from before the problem
 _QUICK_RANKS = 512  # the steps of a larger job take tenths of a second to draw
+_PROMPT_RANKS = 4096  # the evidence of a larger job takes tenths of a second to record
 _MIN_REDRAW_SECONDS = 1.0  # between drawings, while the verdict keeps changing
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ class EvidenceRecorder:
         self._snapshots: dict[str, Snapshot] = {}
         self._charts: dict[str, IncidentCharts] = {}
         self._traces: dict[str, Trace] = {}
+        self._waiting: set[str] = set()  # incidents that were passed over at the last tick
+        self._layout = -1  # of the hardware, when the traces were last checked against it
         self._schedules: dict[str, _DrawSchedule] = {}
 
     def add_readings(self, node: NodeView) -> None:
@@ -81,7 +84,7 @@ class EvidenceRecorder:
         """
         failures = 0
         for tracked in tracker.open():
-            if tracked.attempt is attempt and tracked.found_at == cluster.now:
+            if tracked.attempt is attempt and tracked.found_at == cluster.now and not self._can_wait(tracked):
                 try:
                     self._take_snapshot(tracked, cluster, evaluator)
                     self.draw_if_due(tracked, cluster, tracker.wall_clock())
@@ -89,6 +92,17 @@ class EvidenceRecorder:
                     failures += 1
                     log.exception("the evidence of incident %s could not be recorded", tracked.incident.id)
         return failures
+
+    def _can_wait(self, tracked: TrackedIncident) -> bool:
+        """Return whether to leave a large job's new verdict for its next tick, since its evidence delays its page."""
+        job, name = tracked.attempt.job if tracked.attempt else None, tracked.incident.id
+        if job is None or job.world_size <= _PROMPT_RANKS or job.is_final or job.is_closed or job.ended_views():
+            return False
+        if name in self._waiting or tracked.proven_verdict == tracked.recorded_verdict:
+            self._waiting.discard(name)
+            return False
+        self._waiting.add(name)
+        return True
 
     def take_snapshots(self) -> dict[str, Snapshot]:
         """Return the snapshots taken since the last call, by incident."""
@@ -100,11 +114,13 @@ class EvidenceRecorder:
         charts, self._charts = self._charts, {}
         return charts
 
-    def forget_all_but(self, incident_ids: Iterable[str], cluster: ClusterState) -> None:
+    def forget_all_but(self, incident_ids: Collection[str], cluster: ClusterState) -> None:
         """Drop the schedules of other incidents, and the readings of nodes that have gone."""
         self._schedules = {name: self._schedules[name] for name in incident_ids if name in self._schedules}
-        for name in self._traces.keys() - cluster.hardware.nodes.keys():
-            del self._traces[name]
+        self._waiting.intersection_update(incident_ids)
+        if self._layout != cluster.hardware.layout:
+            self._layout = cluster.hardware.layout
+            self._traces = {name: trace for name, trace in self._traces.items() if name in cluster.hardware.nodes}
 
     def _take_snapshot(self, tracked: TrackedIncident, cluster: ClusterState, evaluator: Evaluator) -> None:
         if tracked.proven_verdict != tracked.recorded_verdict:
@@ -151,7 +167,7 @@ class EvidenceRecorder:
         if tracked.topic == "corruption":
             return replace(charts, world_size=job.world_size, numerics=draw_numerics(job, culprits))
         must_wait = schedule.is_urgent and job.world_size > _QUICK_RANKS
-        heatmap, timing = (None, None) if must_wait else draw_timing(job, culprits, opened_at)
+        heatmap, timing = (None, None) if must_wait else draw_timing(job, culprits, opened_at, cluster.thresholds)
         charts = replace(charts, world_size=job.world_size, heatmap=heatmap, timing=timing)
         if tracked.incident.kind == "straggler":
             return replace(charts, waits=None if must_wait else draw_slow_waits(job, culprits))
@@ -178,7 +194,7 @@ class EvidenceRecorder:
         gpus: GpusByNode = dict.fromkeys(itertools.islice(hardware.nodes.values(), PEER_NODES))
         if job:
             placed = itertools.islice(cluster.nodes_of(job).items(), PEER_NODES)
-            uuids = {node: [bare_uuid(v.report.identity.gpu_uuid or "") for v in views] for node, views in placed}
+            uuids = {node: [bare_uuid(v.identity.gpu_uuid or "") for v in views] for node, views in placed}
             gpus = {node: {node.gpus[u].uuid or "" for u in own if u in node.gpus} for node, own in uuids.items()}
             gpus = {**({culprit_node: set()} if culprit_node else {}), **gpus}
         since = cluster.now - 2 * (tracked.lasted_seconds or 0.0) - _LEAD_SECONDS

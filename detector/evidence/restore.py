@@ -7,10 +7,13 @@ from msgspec.structs import astuple
 
 from ..analysis.analyzer import JobAnalyzer
 from ..analysis.devices.transport import TrafficTotals
+from ..state.file_origin import FileOrigin
 from ..state.hardware import DeviceFault, Hardware
-from ..state.history import RestoredHistory, StepWindow
-from ..state.job import FileOrigin, JobState, RankView
-from ..state.step_arrays import FIELDS
+from ..state.history import RestoredHistory
+from ..state.job import JobState
+from ..state.rank_view import RankView
+from ..state.step_window import FIELDS, StepValues, StepWindow
+from ..state.transfers import TransferTable
 from .snapshot import AnalyzerMemory, JobRecord, NodeRecord, RankRecord, StepsRecord
 
 _NEVER = float("-inf")
@@ -29,10 +32,9 @@ def restored_job(record: JobRecord) -> JobState:
     job.resumed_at = _NEVER if record.resumed_at is None else record.resumed_at
     job.replicas.differences = {("", place): found for place, found in enumerate(record.differences)}
     for item in record.ranks:
-        view = job.ranks[item.report.identity.rank] = _view(item, job.origin)
-        if item.steps:
-            job.history.step_counts[view.rank] = item.steps
-            job.history.calls[view.rank] = Counter({call[:3]: call[3] for call in item.calls})
+        rank = job.add_view(_view(item, job.origin)).rank
+        counts = Counter({call[:3]: call[3] for call in item.calls})
+        job.history.calls.restore(rank, item.last_step, item.steps, counts, Counter(item.elements))
     return job
 
 
@@ -44,6 +46,8 @@ def restored_hardware(records: list[NodeRecord], now: float) -> Hardware:
             node.faults = [DeviceFault(node.name, *astuple(fault)) for fault in record.faults]
             if record.seen_at is None:
                 node.reports.clear()
+                node.has_site_exporter = False
+            hardware.index(node)
     return hardware
 
 
@@ -55,24 +59,27 @@ def restored_analyzer(job: JobState, memory: AnalyzerMemory) -> JobAnalyzer:
 
 
 def _view(record: RankRecord, origin: FileOrigin | None) -> RankView:
-    view = RankView(record.report, record.seen_at, origin)
-    view.activity = record.activity or view.activity
+    view = RankView(record.report, record.seen_at, origin, record.activity)
     view.in_phase_at = _NEVER if record.in_phase_at is None else record.in_phase_at
-    view.advanced_at, view.stacks, view.stacks_at = record.advanced_at, record.stacks, record.seen_at
+    view.advanced_at.update(record.advanced_at)
+    view.stacks, view.stacks_at, view.group_titles = record.stacks, record.seen_at, record.group_titles
     for seen_at, samples in record.samples:
         view.add_samples(samples, seen_at)
-    view.last_step, view.group_titles, view.elements = record.last_step, record.group_titles, Counter(record.elements)
     return view
 
 
 def _steps(record: StepsRecord | None, world_size: int) -> StepWindow | None:
     if record is None:
         return None
-    shape = (len(record.rows), world_size)
+    ranks = np.arange(world_size) if record.ranks is None else np.array(record.ranks, np.int64)
+    if not (np.diff(ranks, append=world_size) > 0).all():
+        raise ValueError("the ranks of its steps are not those of its job")
+    shape = (len(record.rows), len(ranks))
     columns = {name: np.frombuffer(data, "<f4").reshape(shape) for name, data in record.values.items()}
     absent = np.where(np.isfinite(columns["seconds"]), 0, np.nan)  # a field that is newer than the snapshot
-    values = np.stack([columns.get(name, absent) for name in FIELDS], axis=2).astype(np.float32)
+    values, (slots, places) = StepValues(*shape), np.indices(shape).reshape(2, -1)
+    values.write(slots, places, np.column_stack([columns.get(name, absent).ravel() for name in FIELDS]))
     transfers = [
         {name: np.nan if seconds is None else seconds for name, seconds in row.items()} for row in record.transfers
     ]
-    return StepWindow(np.array(record.rows, np.int64), values, transfers)
+    return StepWindow(np.array(record.rows, np.int64), values, TransferTable.of_dicts(transfers), ranks=ranks)

@@ -20,7 +20,7 @@ EXPORT_FORMAT: Final = "stallwatch-export"
 EXPORT_VERSION: Final = 1
 
 
-class RankRecord(Struct, frozen=True, omit_defaults=True):
+class RankRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """The stored form of a `RankView`, with the counts of its steps and calls."""
 
     report: RankReport
@@ -37,12 +37,13 @@ class RankRecord(Struct, frozen=True, omit_defaults=True):
     calls: list[tuple[str, str, int, int]] = []  # channel, operation, group size, and in how many steps
 
 
-class StepsRecord(Struct, frozen=True):
+class StepsRecord(Struct, frozen=True, omit_defaults=True):
     """The stored form of a `StepWindow`."""
 
     rows: list[Count]
     values: dict[str, bytes]  # by field: little-endian float32, a row for each step and a column for each rank
     transfers: list[dict[str, float | None]]
+    ranks: list[Rank] | None = None  # of the columns, unless all ranks have one
 
 
 class FileOriginRecord(Struct, frozen=True):

@@ -82,7 +82,7 @@ class Evaluator:
             attempt.failure = "failed" if stall.kind == "crash" else "hung"
         elif not (is_silent or is_ending or attempt.is_over):
             attempt.failure = None
-        is_own_stop = any(view.report.ring in evicting.stopping for view in job.ended_views())
+        is_own_stop = any(view.ring in evicting.stopping for view in job.ended_views())
         if is_ending and not (stall or attempt.failure or is_own_stop) and (stop := find_stop(job)):
             findings.append(stop)
         blind_spots = job.blind_spots(now, thresholds.silent_seconds)
@@ -103,7 +103,7 @@ class Evaluator:
         stall, job = self.analyzer_of(attempt).find_stall(cluster), attempt.job
         if stall is None:
             return None
-        rings = [view.report.ring for view in job.ranks.values()]
+        rings = [view.ring for view in job.ranks.values()]
         # The action that sent the signal decides whether the save failed.
         may_be_saving = stall.kind == "crash" or (not stall.while_ending and stall.cause in _CAUSES_LIKE_A_SAVE)
         if stall.while_ending and not evicting.stopping.isdisjoint(rings):

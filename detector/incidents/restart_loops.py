@@ -94,14 +94,14 @@ def _is_step_comparable(attempt: Attempt) -> bool:
 
 def _restart_id(attempt: Attempt) -> frozenset[str]:
     """Return a value that a restart changes. The runs of a sweep, which may all fail at their first step, share it."""
-    scheduled = [item for view in attempt.job.ranks.values() if (item := view.report.identity.seat)]
+    scheduled = [item for view in attempt.job.ranks.values() if (item := view.identity.seat)]
     pods = attempt.exporters if any(item.namespace for item in scheduled) else ()
     return frozenset((*(item.restarts for item in scheduled), *pods))
 
 
 def _keys_of(attempt: Attempt) -> list[tuple[str, str]]:
     """Return what links a job's attempts: one `run`, or one scheduler's job. A script tried again by hand has none."""
-    scheduled = (view.report.identity.seat for view in attempt.job.ranks.values())
+    scheduled = (view.identity.seat for view in attempt.job.ranks.values())
     owners = {item.slurm_job or item.namespace for item in scheduled if item} - {""}
     return [
         *(("run", run_of(name)) for name in attempt.exporters if name.startswith("run-")),

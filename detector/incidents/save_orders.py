@@ -4,7 +4,6 @@ They ask a failed job for a rescue, pass a request that some of a job's ranks ha
 rank that its parameters must not be saved.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from stallwatch.protocol.batch import Batch, RankReport
@@ -15,7 +14,7 @@ from ..analysis.corruption.divergence import distrusted_ranks
 from ..analysis.finding import Finding
 from ..analysis.rescues import rescue_verbs
 from ..state.cluster import ClusterState
-from ..state.registry import Attempt
+from ..state.registry import Attempt, JobRegistry
 
 _RELAY_SECONDS = 5.0  # as long as the ranks wait for each other's votes
 _SAVE_SECONDS = 1800.0
@@ -27,6 +26,10 @@ class _AttemptOrders:
     rescue: dict[int, int] | None = None  # the verbs of the ranks that are not plain survivors
     distrusted: dict[int, int] | None = None  # by rank: the last step at which it was sound. None if that is not known
     relayed: dict[tuple[int, int], float] = field(default_factory=dict)  # by request and verb: when it was first seen
+
+    def has_any(self, now: float) -> bool:
+        is_relaying = any(now - seen_at < _RELAY_SECONDS for seen_at in self.relayed.values())
+        return is_relaying or self.rescue is not None or self.distrusted is not None
 
 
 class SaveOrders:
@@ -48,18 +51,23 @@ class SaveOrders:
     def forget(self, attempt: Attempt) -> None:
         self._orders.pop(attempt, None)
 
-    def reply_to(self, batch: Batch, attempts: Iterable[Attempt], now: float) -> list[RankOrder]:
+    def reply_to(self, batch: Batch, registry: JobRegistry, now: float) -> list[RankOrder]:
         """Note the requests that a batch's ranks have begun, and return the orders for its ranks."""
         for report in batch.ranks:
             saver = report.saver
             if saver and saver.stage == Stage.AGREEING and saver.asks in (Verb.SAVE_AND_GO_ON, Verb.SAVE_AND_STOP):
-                for attempt in (attempt for attempt in attempts if _has(attempt, report)):
+                for attempt in (attempt for attempt in registry.attempts if _has(attempt, report)):
                     self._of(attempt).relayed.setdefault((saver.request, saver.asks), now)
+        own = [
+            (attempt, orders)
+            for attempt, orders in self._orders.items()
+            if batch.exporter in attempt.exporters and orders.has_any(now)
+        ]
+        reports = [*batch.ranks, *(view.report for view in registry.steady_views(batch.exporter))] if own else []
         return [
             order
-            for attempt, orders in self._orders.items()
-            if batch.exporter in attempt.exporters
-            for report in batch.ranks
+            for attempt, orders in own
+            for report in reports
             if _has(attempt, report) and (order := _order_for(report, orders, now))
         ]
 
@@ -69,7 +77,7 @@ class SaveOrders:
 
 def _has(attempt: Attempt, report: RankReport) -> bool:
     view = attempt.job.ranks.get(report.identity.rank)
-    return view is not None and view.report.ring == report.ring
+    return view is not None and view.ring == report.ring
 
 
 def _order_for(report: RankReport, orders: _AttemptOrders, now: float) -> RankOrder | None:

@@ -1,18 +1,16 @@
 """Copies what remediation needs out of the detector's state."""
 
-import statistics
 from collections import deque
 
 from stallwatch.config.thresholds import Thresholds
-from stallwatch.incident import bare_uuid
+from stallwatch.incident import Incident, bare_uuid
 from stallwatch.ring import RescueStage
 
 from ..analysis.checkpoints import lost_work
 from ..analysis.corruption.detect import is_spoiled
-from ..incidents.tracked import TrackedIncident
+from ..incidents.tracked import TrackedIncident, topic_of
 from ..incidents.tracker import IncidentTracker
-from ..state.hardware import Hardware
-from ..state.job import RankView
+from ..state.placement import placement_of
 from ..state.registry import Attempt, JobRegistry
 from .action_log import ActionLog
 from .cluster_view import ClusterView, Condition, JobSummary, OpenIncident, RankSummary
@@ -28,7 +26,8 @@ _WARM_MULTIPLE = 3.0  # of `silent_seconds`
 class ClusterViewBuilder:
     """Builds each `ClusterView`. It copies only the jobs that remediation may act on, since there may be many."""
 
-    def __init__(self, registry: JobRegistry, tracker: IncidentTracker) -> None:
+    def __init__(self, registry: JobRegistry, tracker: IncidentTracker, strikes_to_evict: int) -> None:
+        self._strikes_to_evict = strikes_to_evict
         self._registry, self._tracker = registry, tracker
         self._began_at: float | None = None
         self._past: deque[tuple[float, float, JobSummary]] = deque(maxlen=_PAST_JOBS)  # retired at, began at
@@ -52,7 +51,10 @@ class ClusterViewBuilder:
             if (home := hardware.node_name_of_gpu(gpu))
         }
         serious = [tracked.incident for tracked in still_open if tracked.incident.severity != "info"]
-        names = {*(action.job for action in action_log.live), *(incident.job for incident in serious)}
+        names = {
+            *(action.job for action in action_log.live),
+            *(i.job for i in serious if self._may_act_on(i, action_log)),
+        }
         runs = {name for action in action_log.live for name in action.exporters}
         with_all_jobs |= (
             any(action.owner is None for action in action_log.live)
@@ -72,6 +74,16 @@ class ClusterViewBuilder:
         ]
         oldest_first = [job for _, job in sorted(jobs, key=lambda pair: pair[0])]
         return ClusterView(verdicts, oldest_first, nodes, gpu_nodes, is_warm, just_ended)
+
+    def _may_act_on(self, incident: Incident, action_log: ActionLog) -> bool:
+        """Return whether a ticket or a page may lead to an action. Slowness can be only a ticket for days."""
+        if incident.action != "none" or topic_of(incident.kind, incident.cause) in ("stall", "corruption"):
+            return True
+        gpus = {culprit.gpu_uuid for culprit in incident.culprits}
+        earlier = [
+            strike for strike in action_log.strikes if strike.gpu_uuid in gpus and strike.incident != incident.id
+        ]
+        return len(earlier) + 1 >= self._strikes_to_evict
 
     def _open_incident(self, tracked: TrackedIncident, now: float, thresholds: Thresholds) -> OpenIncident:
         """Return the incident, marked if its evidence does not come from the nodes that it blames.
@@ -101,12 +113,13 @@ class ClusterViewBuilder:
     ) -> JobSummary:
         job = attempt.job
         own = {tracked.topic: tracked for tracked in still_open if tracked.attempt is attempt}
+        nodes = placement_of(job, self._registry.hardware).node_of
         ranks = [
             RankSummary(
-                view.report.ring,
-                _node_of(view, self._registry.hardware),
+                view.ring,
+                nodes[view.rank].name if view.rank in nodes else view.node,
                 view.exporter,
-                view.report.identity.seat,
+                view.identity.seat,
                 view.report.saver,
                 view.ending,
             )
@@ -119,8 +132,8 @@ class ClusterViewBuilder:
             ranks,
             self._condition(attempt, now, thresholds),
             lost_work(job),
-            statistics.median(job.step_seconds) if job.step_seconds else None,
-            max(job.history.step_counts.values(), default=0),
+            job.history.usual_step_seconds,
+            int(job.history.calls.step_counts.max()),
             is_slow=slow is not None and slow.incident.severity != "info",
             looping_incident=own["stall"].incident.id if attempt.is_looping and "stall" in own else None,
             age_seconds=now - attempt.began_at,
@@ -134,7 +147,7 @@ class ClusterViewBuilder:
             return attempt.failure
         if job.is_closed:
             return "ended"
-        is_ending = any(view.ending for view in job.ranks.values())
+        is_ending = bool(job.ended_views())
         return "blind" if is_ending or job.unseen_ranks(now, thresholds.silent_seconds) else "moving"
 
 
@@ -149,8 +162,3 @@ def _pending_rescue_seconds(attempt: Attempt, now: float, thresholds: Thresholds
     seconds = now - attempt.failed_at
     is_pending = RescueStage.RUNNING in stages or (RescueStage.READY in stages and seconds < _RESCUE_START_SECONDS)
     return seconds if is_pending and stages.isdisjoint((RescueStage.SAVED, RescueStage.FAILED)) else None
-
-
-def _node_of(view: RankView, hardware: Hardware) -> str:
-    node = hardware.locate(view)[0]
-    return node.name if node else view.node

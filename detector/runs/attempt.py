@@ -15,9 +15,9 @@ from stallwatch.protocol.progress import Interruption
 from stallwatch.ring import WARM_UP_STEPS
 
 from .. import tuning
-from ..state.history import StepWindow
 from ..state.job import JobState
 from ..state.progress import StepMark
+from ..state.step_window import StepWindow
 from .faults import AttemptFaults, TimeSlice
 from .step_split import StepSplit, split_steps
 

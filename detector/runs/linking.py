@@ -30,7 +30,7 @@ class AttemptFacts:
     @classmethod
     def of(cls, attempt: Attempt) -> "AttemptFacts":
         job = attempt.job
-        seat = next(iter(job.ranks.values())).report.identity.seat or SchedulerIdentity()
+        seat = next(iter(job.ranks.values())).identity.seat or SchedulerIdentity()
         keys = {f"run {run_of(name)}" for name in attempt.exporters if name.startswith("run-")}
         if seat.slurm_job or seat.namespace:
             keys.add(f"slurm {seat.slurm_job}" if seat.slurm_job else f"pods {seat.namespace} {job.name}")
@@ -65,7 +65,7 @@ def restart_counts(job: JobState) -> list[int]:
 
     Each is the sum of its different values, since torchrun counts a restart only on the nodes whose own ranks failed.
     """
-    texts = {seat.restarts for view in job.ranks.values() if (seat := view.report.identity.seat)}
+    texts = {seat.restarts for view in job.ranks.values() if (seat := view.identity.seat)}
     columns = itertools.zip_longest(*(text.split(".")[:3] for text in texts), fillvalue="")
     return [sum(int(count[:9]) for count in set(column) if count.isascii() and count.isdecimal()) for column in columns]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import tuning
-from ..state.history import Matrix, StepWindow
+from ..state.step_window import Matrix, StepWindow
 
 
 @dataclass(frozen=True)

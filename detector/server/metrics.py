@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
+from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from stallwatch import metrics
 from stallwatch.incident import SEVERITIES, Incident, Owner
+from stallwatch.metrics import Reading
 from stallwatch.text import verdict
 
 from ..remediation.records import LIVE
@@ -19,68 +21,72 @@ from .overview import faulty_nodes, unmonitored_nodes
 from .service import Service
 
 
-class DetectorCollector(Collector):
-    """Reads the detector's metrics at each scrape. stallwatch/metrics.py defines them."""
+class DetectorScrape(Collector):
+    """The detector's metrics at one moment. stallwatch/metrics.py defines them.
+
+    Make it on the event loop, which owns the state, and call `text` off it: thousands of nodes take a while.
+    """
 
     def __init__(self, election: LeaderElection, partition: str, batches: Counter[str]) -> None:
-        self._election = election
-        self._partition = partition
-        self._batches = batches
+        """A standby has only that it is not active, since zeros would look like health."""
+        service = election.service
+        self._readings = [metrics.DETECTOR_ACTIVE.read([((partition,), service is not None)])]
+        if service:
+            counts = (((result,), batches[result]) for result in ("accepted", "refused"))
+            self._readings += [metrics.BATCHES.read(counts), *_ServiceMetrics(service).all()]
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the metrics. A standby yields only that it is not active, since zeros would look like health."""
-        service = self._election.service
-        yield metrics.DETECTOR_ACTIVE.family([((self._partition,), service is not None)])
-        if service:
-            yield metrics.BATCHES.family(((result,), self._batches[result]) for result in ("accepted", "refused"))
-            yield from _ServiceMetrics(service).all()
+        return (metric.family(samples) for metric, samples in self._readings)
+
+    def text(self) -> bytes:
+        return generate_latest(self)
 
 
 class _ServiceMetrics:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    def all(self) -> Iterator[Metric]:
+    def all(self) -> Iterator[Reading]:
         incidents = [item for item in self._service.current() if item.status == "open"]
         return itertools.chain(
             self._monitoring_metrics(incidents), self._incident_metrics(incidents), self._route_metrics()
         )
 
-    def _monitoring_metrics(self, incidents: list[Incident]) -> Iterator[Metric]:
+    def _monitoring_metrics(self, incidents: list[Incident]) -> Iterator[Reading]:
         service, pipeline, now = self._service, self._service.pipeline, time.monotonic()
         still_open = Counter((item.kind, item.severity) for item in incidents)
         labels = [(kind, severity) for kind in verdict.KIND_TAGS for severity in SEVERITIES]
-        yield metrics.OPEN_INCIDENTS.family((pair, still_open[pair]) for pair in labels)  # type: ignore[index]
+        yield metrics.OPEN_INCIDENTS.read((pair, still_open[pair]) for pair in labels)  # type: ignore[index]
         is_up = dict.fromkeys(pipeline.registry.missing_nodes, False)
         for state in pipeline.registry.exporters_of_nodes:
             is_up[state.node] = (
                 is_up.get(state.node, True) and now - state.reported_at <= pipeline.thresholds.silent_seconds
             )
-        yield metrics.EXPORTER_UP.family(((node,), up) for node, up in is_up.items())
+        yield metrics.EXPORTER_UP.read(((node,), up) for node, up in is_up.items())
         unmonitored: Counter[str] = Counter()
         for attempt in pipeline.registry.attempts:
             if not attempt.is_over:
                 unmonitored[attempt.job.name] += len(attempt.job.unseen_ranks(now, pipeline.thresholds.silent_seconds))
-        yield metrics.BLIND_RANKS.family(((job,), count) for job, count in unmonitored.items())
+        yield metrics.BLIND_RANKS.read(((job,), count) for job, count in unmonitored.items())
         replicas = {a.job.name: a.job.replicas for a in pipeline.registry.attempts if a.job.replicas.compared}
-        yield metrics.REPLICA_COMPARISONS.family(((job,), item.compared) for job, item in replicas.items())
-        yield metrics.ODD_REPLICAS.family(
+        yield metrics.REPLICA_COMPARISONS.read(((job,), item.compared) for job, item in replicas.items())
+        yield metrics.ODD_REPLICAS.read(
             ((job,), len({rank for found in item.differences.values() for rank in found.odd_ranks}))
             for job, item in replicas.items()
         )
         errors = pipeline.errors + service.problems.counts()
-        yield metrics.DETECTOR_ERRORS.family(
+        yield metrics.DETECTOR_ERRORS.read(
             ((part,), errors[part]) for part in ("analysis", "store", "actions", "exhibits", "runs")
         )
         action_log = service.controller.action_log
         states = Counter(action.state for action in action_log.live)
-        yield metrics.ACTIONS.family(((state,), states[state]) for state in LIVE)
-        yield metrics.NODE_EVICTED.family(((node,), 1) for node in sorted(action_log.nodes_out))
-        yield metrics.ACTIONS_PAUSED.single(action_log.paused_by is not None)
+        yield metrics.ACTIONS.read(((state,), states[state]) for state in LIVE)
+        yield metrics.NODE_EVICTED.read(((node,), 1) for node in sorted(action_log.nodes_out))
+        yield metrics.ACTIONS_PAUSED.read([((), action_log.paused_by is not None)])
 
-    def _incident_metrics(self, incidents: list[Incident]) -> Iterator[Metric]:
+    def _incident_metrics(self, incidents: list[Incident]) -> Iterator[Reading]:
         pipeline, price = self._service.pipeline, self._service.settings.gpu_hour_price
-        yield metrics.INCIDENT_INFO.family(
+        yield metrics.INCIDENT_INFO.read(
             (
                 (i.id, i.job or "", next(iter(i.nodes), ""), i.kind, i.cause, i.owner, i.severity),
                 i.opened_at.timestamp(),
@@ -89,28 +95,26 @@ class _ServiceMetrics:
         )
         is_blind = unmonitored_nodes(pipeline.registry, time.monotonic(), pipeline.thresholds.silent_seconds)
         faulty = faulty_nodes(incidents)
-        yield metrics.NODE_BLIND.family(((node,), value) for node, value in is_blind.items())
-        yield metrics.NODE_UNHEALTHY.family(((node,), node in faulty) for node in sorted({*is_blind, *faulty}))
-        yield metrics.WATCHED_TIME.single(pipeline.watched_gpu_seconds)
-        yield metrics.LOST_TIME.family(
-            ((owner,), pipeline.tracker.lost_gpu_seconds(owner)) for owner in get_args(Owner)
-        )
+        yield metrics.NODE_BLIND.read(((node,), value) for node, value in is_blind.items())
+        yield metrics.NODE_UNHEALTHY.read(((node,), node in faulty) for node in sorted({*is_blind, *faulty}))
+        yield metrics.WATCHED_TIME.read([((), pipeline.watched_gpu_seconds)])
+        yield metrics.LOST_TIME.read(((owner,), pipeline.tracker.lost_gpu_seconds(owner)) for owner in get_args(Owner))
         by_job = pipeline.accountant.gpu_seconds.items()
-        yield metrics.JOB_TIME.family(((job, part), value) for job, parts in by_job for part, value in parts.items())
-        yield metrics.JOB_GOODPUT.family(((job,), value) for job, value in pipeline.accountant.goodput.items())
-        yield metrics.EXPLORER_INFO.family([((self._service.settings.explorer_url.rstrip("/"),), 1)])
+        yield metrics.JOB_TIME.read(((job, part), value) for job, parts in by_job for part, value in parts.items())
+        yield metrics.JOB_GOODPUT.read(((job,), value) for job, value in pipeline.accountant.goodput.items())
+        yield metrics.EXPLORER_INFO.read([((self._service.settings.explorer_url.rstrip("/"),), 1)])
         if price is not None:
-            yield metrics.PRICE.single(price)
+            yield metrics.PRICE.read([((), price)])
 
-    def _route_metrics(self) -> Iterator[Metric]:
+    def _route_metrics(self) -> Iterator[Reading]:
         workers, results = self._service.notifier.workers, ("delivered", "failed", "dropped")
-        yield metrics.NOTIFICATIONS.family(
+        yield metrics.NOTIFICATIONS.read(
             ((worker.name, result), worker.results[result]) for worker in workers for result in results
         )
-        yield metrics.UNROUTED.family(((page,), 1) for page in self._service.notifier.unrouted)
+        yield metrics.UNROUTED.read(((page,), 1) for page in self._service.notifier.unrouted)
         ages = {
             worker.name: [time.time() - notification.at.timestamp() for notification in worker.waiting]
             for worker in workers
         }
-        yield metrics.OUTBOX_MESSAGES.family(((name,), len(waiting)) for name, waiting in ages.items())
-        yield metrics.OUTBOX_AGE.family(((name,), max([0.0, *waiting])) for name, waiting in ages.items())
+        yield metrics.OUTBOX_MESSAGES.read(((name,), len(waiting)) for name, waiting in ages.items())
+        yield metrics.OUTBOX_AGE.read(((name,), max([0.0, *waiting])) for name, waiting in ages.items())

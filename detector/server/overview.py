@@ -1,7 +1,6 @@
 """The rows of `top` and the explorer's overview: each job's step time and slowest ranks, and each node's state."""
 
 import heapq
-import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -21,10 +20,10 @@ _NOTABLE_RATIO = 0.02  # of a step
 
 
 def job_row(attempt: Attempt, run_id: str, now: float, thresholds: Thresholds) -> JobRow:
-    job, views = attempt.job, attempt.job.ranks.values()
+    job, views = attempt.job, attempt.job.leading_views()
     watched = job.world_size - len(job.unseen_ranks(now, thresholds.silent_seconds))
     idle = min(view.activity.idle_seconds for view in views)
-    step_seconds = statistics.median(job.step_seconds) if job.step_seconds else None
+    step_seconds = job.history.usual_step_seconds
     states: dict[JobPhase, bool] = {
         "ended": attempt.is_over,
         "stalled": attempt.failure is not None,

@@ -148,12 +148,14 @@ class Service:
         reply = self.pipeline.ingest(batch, delay_seconds, now, self._evicting)
         if batch.last and batch.exporter == self._run_id:
             self._close(now)
-        orders = [order for report in batch.ranks if report.saver and (order := self._orders.for_rank(report))]
+        steady = self.pipeline.registry.steady_views(batch.exporter) if self._orders.by_ring else ()
+        reports = (*batch.ranks, *(view.report for view in steady))
+        orders = [order for report in reports if report.saver and (order := self._orders.for_rank(report))]
         orders += reply.orders  # a ring holds one order, so these take precedence
         if reply.batch_seconds > BATCH_SECONDS and any(order.verb in SAVES for order in orders):
             # The first ranks to get the order wait only seconds for the rest, whose orders a search would delay.
             self.pipeline.budget.postpone_searches(now)
-        return replace(reply, orders=orders)
+        return replace(reply, orders=orders) if orders else reply
 
     def current(self, run: str | None = None) -> list[Incident]:
         """Return the incidents that are open or were resolved within the hour, with what was done about them."""
@@ -212,10 +214,7 @@ class Service:
                 self.problems.clear("analysis")
             except Exception as error:  # if this task ended, the API would go on answering "no incidents"
                 self.problems.report("analysis", f"the detector cannot analyse jobs: {type(error).__name__}: {error}")
-            await asyncio.sleep(self._tick_seconds())
-
-    def _tick_seconds(self) -> float:
-        return budget.tick_seconds(attempt.job for attempt in self.pipeline.registry.attempts)
+            await asyncio.sleep(self.pipeline.tick_seconds(time.monotonic()))
 
     def _tick(self) -> None:
         self.pipeline.tick(time.monotonic(), self._evicting)
@@ -229,9 +228,8 @@ class Service:
     async def _act_forever(self) -> None:
         while True:
             has_changed = await asyncio.shield(self.act())  # a step that has begun is finished and recorded
-            await asyncio.sleep(
-                0.01 if has_changed else self._tick_seconds() * (10 if "actions" in self.problems else 1)
-            )
+            pause = budget.pause_seconds(sum(budget.tick_cost(a.job, True) for a in self.pipeline.registry.attempts))
+            await asyncio.sleep(0.01 if has_changed else pause * (10 if "actions" in self.problems else 1))
 
     async def _follow_clock_steps(self) -> None:
         """When the wall clock has been set, move the stored times of the actions with it."""

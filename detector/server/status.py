@@ -8,6 +8,7 @@ from stallwatch.text import format
 from ..analysis.devices.faults import unwatched_gpus
 from ..incidents.tracker import IncidentTracker
 from ..pipeline import Pipeline
+from ..state.placement import placement_of
 from ..state.registry import Attempt
 
 _START_UP_SECONDS = 10.0  # for all the ranks of a new job to be reported
@@ -41,17 +42,17 @@ def stalls_of(tracker: IncidentTracker, exporter: str) -> RunStatus:
     return RunStatus(
         stopped=[incident.id for incident, attempt in stalls if not attempt.is_over],
         is_looping=any(attempt.is_looping for _, attempt in stalls),
-        stopped_rings=[view.report.ring for view in views if view.exporter == exporter],
+        stopped_rings=[view.ring for view in views if view.exporter == exporter],
     )
 
 
 def _job_status(attempt: Attempt, now: float, silent_seconds: float) -> JobStatus:
     job, views = attempt.job, attempt.job.ranks.values()
     watched = job.world_size - len(job.unseen_ranks(now, silent_seconds))
-    step = max(view.report.activity.step for view in views)
-    living = (view for view in views if view.gone_at is None and view.report.recording)
+    step = max(view.report.activity.step for view in job.leading_views())
+    living = (view for view in views if view.gone_at is None and view.fixed.recording)
     is_seen = any(not job.is_silent(view, now, silent_seconds) for view in living)
-    unchecked = sum(bool(view.report.numerics and view.report.numerics.is_off) for view in views)
+    unchecked = sum(bool(view.fixed.numerics and view.fixed.numerics.is_off) for view in views)
     return JobStatus(
         job.name,
         job.world_size,
@@ -67,7 +68,6 @@ def _blind_spots_of(attempt: Attempt, pipeline: Pipeline, now: float) -> list[st
     is_starting = len(job.ranks) < job.world_size and now - attempt.began_at < _START_UP_SECONDS
     if not (is_starting or attempt.is_over):
         spots += job.blind_spots(now, pipeline.thresholds.silent_seconds)
-        on_gpus = (view for view in job.ranks.values() if view.report.identity.gpu_uuid)
-        if unread := [view.rank for view in on_gpus if pipeline.registry.hardware.locate(view)[1] is None]:
+        if unread := placement_of(job, pipeline.registry.hardware).unread:
             spots.append(f"no GPU is read for {format.ranks(unread)}")
     return [*spots, *filter(None, [pipeline.error_of(attempt)])]

@@ -7,9 +7,15 @@ a step or joins early, so rows follow the sequence numbers of collectives, which
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Final
 
-_LAST_ROW = 2**63 - 1
+import numpy as np
+
+from .transfers import Integers
+
+LAST_ROW: Final = 2**61
+"""No row and no number of a step is larger, so the sum of two does not overflow."""
 
 
 class StepBoundaries:
@@ -39,46 +45,49 @@ class StepBoundaries:
 
 
 class Aligner:
-    """Assigns the steps of all ranks of a job to rows."""
+    """Assigns the steps of all ranks of a job to rows. Channels are given by their `ChannelNumbers`."""
 
     def __init__(self, window: int) -> None:
         """At least `window` steps are remembered."""
         self._window = window
-        self._channels: defaultdict[str, StepBoundaries] = defaultdict(StepBoundaries)
+        self._channels: defaultdict[int, StepBoundaries] = defaultdict(StepBoundaries)
 
-    def channels(self, names: Iterable[str]) -> list[StepBoundaries]:
-        return [self._channels[name] for name in names]
+    def assign(self, previous: int, steps_since: int, channels: Sequence[int], seqs: Sequence[int]) -> int:
+        """Return the row of a step that ended at `seqs`, so many steps after the rank's step in the row `previous`.
 
-    def rows(
-        self, number: int, row: int, numbers: list[int], channels: list[StepBoundaries], positions: list[list[int]]
-    ) -> list[int]:
-        """Return the rows of a rank's new steps `numbers`, given that its step `number` is in `row`.
-
-        `positions` has, for each of `channels`, the sequence number at the end of each new step.
+        That is the row that a peer has given this step, or else the first row that it can have.
         """
-        shift = row - number
-        last = numbers[-1] + shift
-        # Usually the rank has not drifted, and a peer in each of its groups has already reported these steps.
-        unsettled = [
-            (channel, seqs)
-            for channel, seqs in zip(channels, positions, strict=True)
-            if channel.head != (seqs[-1], last) and channel.row_of(seqs[-1]) != last
-        ]
-        if not unsettled and last <= _LAST_ROW:
-            return [own + shift for own in numbers]
-        rows = []
-        for index, own in enumerate(numbers):
-            ends = [(channel, seqs[index]) for channel, seqs in zip(channels, positions, strict=True)]
-            row, number = min(_row_of(ends, row, own - number), _LAST_ROW), own
-            rows.append(row)
-            for channel, seq in ends:
-                channel.record(seq, row, self._window)
-        return rows
+        ends = [(self._channels[channel], seq) for channel, seq in zip(channels, seqs, strict=True)]
+        for channel, seq in ends:
+            if (row := channel.row_of(seq)) > previous:
+                break
+        else:
+            ahead = (channel.head[1] + 1 for channel, seq in ends if channel.head[0] < seq)
+            row = min(max([previous + steps_since, *ahead]), LAST_ROW)
+        for channel, seq in ends:
+            channel.record(seq, row, self._window)
+        return row
 
+    def confirm(self, channels: Integers, seqs: Integers, rows: Integers) -> bool:
+        """Record that steps in `rows` ended at `seqs`, if `assign` would give all of them those rows.
 
-def _row_of(ends: list[tuple[StepBoundaries, int]], previous: int, steps_since: int) -> int:
-    """Return the row that a peer has given this step, or else the first row that it can have."""
-    for channel, seq in ends:
-        if (row := channel.row_of(seq)) > previous:
-            return row
-    return max([previous + steps_since, *(channel.head[1] + 1 for channel, seq in ends if channel.head[0] < seq)])
+        Usually no rank has drifted, and then the many members of a group say the same, which is checked only once.
+        """
+        order = np.lexsort((seqs, channels))
+        channels, seqs, rows = channels[order], seqs[order], rows[order]
+        is_same_channel = channels[1:] == channels[:-1]
+        is_repeat = is_same_channel & (seqs[1:] == seqs[:-1])
+        if np.where(is_repeat, rows[1:] != rows[:-1], is_same_channel & (rows[1:] <= rows[:-1])).any():
+            return False
+        distinct, unknown = np.flatnonzero(np.append(True, ~is_repeat))[: len(seqs)], []
+        for number, seq, row in zip(*(part[distinct].tolist() for part in (channels, seqs, rows)), strict=True):
+            channel = self._channels[number]
+            is_ahead = seq > channel.head[0]
+            known = 0 if is_ahead else channel.row_of(seq)
+            if known not in (0, row) or (is_ahead and row <= channel.head[1]):
+                return False
+            if not known:
+                unknown.append((channel, seq, row))
+        for channel, seq, row in unknown:
+            channel.record(seq, row, self._window)
+        return True

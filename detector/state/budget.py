@@ -4,13 +4,15 @@ The intervals follow from sizes and never from measured time, so the same batche
 """
 
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, NamedTuple
 
 from stallwatch.config.thresholds import Thresholds
 from stallwatch.protocol.batch import BATCH_SECONDS, SLOWEST_BATCH_SECONDS
 
+from .. import tuning
 from .job import JobState
 from .registry import Attempt
+from .transfers import Integers
 
 TICK_SECONDS: Final = 0.2
 SLOWEST_TICK_SECONDS: Final = 1.0
@@ -21,9 +23,27 @@ _RANKS_EVALUATED_PER_SECOND = 12_000
 _RANKS_SEARCHED_PER_SECOND = 1280
 
 _JOB_OVERHEAD_RANKS = 64  # what a job costs whatever its size
+_RANKS_SKIMMED_FOR_ONE = 32  # so many are looked at for outliers in the time that one is searched
+_PLAIN_EXPORTERS = 32  # more are asked for compact batches
+_HURRIED_BATCH_SECONDS = 1.0
+_MAX_HURRIED_EXPORTERS = 160
+_HURRIED_OUTLIERS = 16
 _GC_OBJECTS = 10_000
 _GC_OBJECTS_PER_RANK = 48
 _NEVER = float("-inf")
+
+
+class SearchedRanks(NamedTuple):
+    """The ranks that a search for slowness has examined."""
+
+    sample: Integers
+    outliers: Integers  # the slowest first
+
+
+class _LastSearch(NamedTuple):
+    ranks: SearchedRanks
+    row: int  # the newest that the whole sample had reported
+    exporters: frozenset[str]  # whose steps the next search waits for
 
 
 def batch_seconds(exporters: int) -> float:
@@ -32,9 +52,14 @@ def batch_seconds(exporters: int) -> float:
     return min(max(rounds, 1) * BATCH_SECONDS, SLOWEST_BATCH_SECONDS)
 
 
-def tick_seconds(jobs: Iterable[JobState]) -> float:
-    """Return the pause between two ticks while these jobs run."""
-    return min(max(sum(map(_cost, jobs)) / _RANKS_EVALUATED_PER_SECOND, TICK_SECONDS), SLOWEST_TICK_SECONDS)
+def pause_seconds(ranks: int) -> float:
+    """Return the pause between two passes of a loop that reads so many ranks, or that does as much work."""
+    return min(max(ranks / _RANKS_EVALUATED_PER_SECOND, TICK_SECONDS), SLOWEST_TICK_SECONDS)
+
+
+def tick_cost(job: JobState, reads_all: bool) -> int:
+    """Return the work of a tick on a job, in ranks. Unless it `reads_all`, it reads those that are not steady."""
+    return _JOB_OVERHEAD_RANKS + len(job.ranks if reads_all else job.unsteady_views())
 
 
 def gc_threshold(jobs: Iterable[JobState]) -> int:
@@ -45,8 +70,8 @@ def gc_threshold(jobs: Iterable[JobState]) -> int:
 class AnalysisBudget:
     """Keeps the detector's load within one core.
 
-    It sets the interval between batches, and lets jobs take turns in the search for slowness, which reads every rank's
-    whole history.
+    It sets the interval between batches, and lets jobs take turns in the search for slowness, which reads the whole
+    history of the ranks that it examines. In a large job those are few, and their exporters are asked to report sooner.
     """
 
     def __init__(self, thresholds: Thresholds) -> None:
@@ -55,11 +80,17 @@ class AnalysisBudget:
         self._longest_interval = (BATCH_SECONDS, _NEVER)  # that an exporter may still be using, and until when
         self._searched_at: dict[Attempt, float] = {}
         self._busy_until = _NEVER
+        self._searches: dict[Attempt, _LastSearch] = {}  # only of jobs that are searched in a sample
+        self._hurried: set[str] = set()
+        self.wants_compact_batches = False
 
     @property
     def batch_seconds(self) -> float:
         """The interval between batches that exporters are asked to keep."""
         return self._batch_seconds
+
+    def batch_seconds_of(self, exporter: str) -> float:
+        return min(self._batch_seconds, _HURRIED_BATCH_SECONDS) if exporter in self._hurried else self._batch_seconds
 
     @property
     def thresholds(self) -> Thresholds:
@@ -68,6 +99,7 @@ class AnalysisBudget:
 
     def set_batch_interval(self, exporters: int, now: float) -> None:
         self._batch_seconds, (longest, until) = batch_seconds(exporters), self._longest_interval
+        self.wants_compact_batches = exporters > _PLAIN_EXPORTERS
         if self._batch_seconds >= longest or now > until:
             self._longest_interval = (self._batch_seconds, now + self._thresholds.silent_seconds)
             if self._batch_seconds != longest:
@@ -77,17 +109,27 @@ class AnalysisBudget:
     def grant_searches(self, attempts: Iterable[Attempt], now: float) -> None:
         """Choose the attempts that are searched for slowness in this tick. Those that have waited longest go first."""
         for attempt in sorted(attempts, key=lambda attempt: self._searched_at.get(attempt, _NEVER)):
-            # In a large fleet a search takes seconds, and the verdict on a job that has stalled must not wait for it.
+            # The verdict on a job that has stalled must not wait for searches that can find nothing new.
             history = attempt.job.history
             is_old = now - history.updated_at > self._batch_seconds + SLOWEST_TICK_SECONDS
             has_paused = self._batch_seconds > BATCH_SECONDS and history.version and is_old
-            if not has_paused and self._busy_until <= now:
+            if not has_paused and self._busy_until <= now and not self._awaits_sample(attempt, now):
                 start = max(self._busy_until, now - SLOWEST_TICK_SECONDS)
-                self._busy_until = start + _cost(attempt.job) / _RANKS_SEARCHED_PER_SECOND
+                self._busy_until = start + self._search_cost(attempt) / _RANKS_SEARCHED_PER_SECOND
                 self._searched_at[attempt] = now
 
     def may_search(self, attempt: Attempt, now: float) -> bool:
         return self._searched_at.get(attempt) == now
+
+    def record_search(self, attempt: Attempt, ranks: SearchedRanks) -> None:
+        """Note which ranks a search has examined, if those were not all."""
+        job, earlier = attempt.job, self._searches.get(attempt)
+        if len(ranks.sample) < job.world_size:
+            awaited = (job.ranks.get(rank) for rank in (*ranks.sample.tolist(), *ranks.outliers[:_HURRIED_OUTLIERS]))
+            exporters = frozenset(view.exporter for view in awaited if view)
+            self._searches[attempt] = _LastSearch(ranks, job.history.reported_by_all(ranks.sample), exporters)
+            if earlier is None or exporters != earlier.exporters:
+                self._choose_hurried()
 
     def postpone_searches(self, now: float) -> None:
         """Start no search until every exporter has sent another batch."""
@@ -95,8 +137,26 @@ class AnalysisBudget:
 
     def forget(self, attempt: Attempt) -> None:
         self._searched_at.pop(attempt, None)
+        if self._searches.pop(attempt, None):
+            self._choose_hurried()
 
+    def _awaits_sample(self, attempt: Attempt, now: float) -> bool:
+        """Return whether the next search should wait a little, because its sample has no new step yet."""
+        last = self._searches.get(attempt)
+        is_recent = last is not None and now - self._searched_at[attempt] < SLOWEST_BATCH_SECONDS
+        return bool(last and is_recent and attempt.job.history.reported_by_all(last.ranks.sample) == last.row)
 
-def _cost(job: JobState) -> int:
-    """Return the work of analysing a job, in ranks."""
-    return len(job.ranks) + _JOB_OVERHEAD_RANKS
+    def _search_cost(self, attempt: Attempt) -> int:
+        """Return the work of a search, in ranks."""
+        ranks, last = len(attempt.job.ranks), self._searches.get(attempt)
+        if ranks > tuning.MAX_RANKS_ALL_SEARCHED:
+            examined = len(last.ranks.sample) + len(last.ranks.outliers) if last else tuning.SAMPLED_RANKS
+            ranks = examined + ranks // _RANKS_SKIMMED_FOR_ONE
+        return _JOB_OVERHEAD_RANKS + ranks
+
+    def _choose_hurried(self) -> None:
+        """Choose the exporters that report sooner: those of as many searches as fit, of the largest jobs first."""
+        self._hurried = set()
+        for attempt in sorted(self._searches, key=lambda attempt: -attempt.job.world_size):
+            if len(more := self._hurried | self._searches[attempt].exporters) <= _MAX_HURRIED_EXPORTERS:
+                self._hurried = more

@@ -9,13 +9,16 @@ from msgspec.structs import replace
 from stallwatch.config.thresholds import Thresholds
 from stallwatch.devices import nccl_settings
 from stallwatch.devices.port_health import gigabits
-from stallwatch.devices.status import Grade, PortStatus, Symptom
+from stallwatch.devices.status import GpuStatus, Grade, PortStatus, Symptom
 
 from .. import tuning
-from .hardware import DeviceFault, Hardware, NodeView
-from .job import JobState, RankView
+from .hardware import DeviceFault, Hardware, NodeView, Rates
+from .job import JobState
+from .placement import placement_of
+from .rank_view import RankView
 
 _OLD_DAMAGE = ("ecc", "row_remap")  # when exporters find these as they start, they did not all happen at that moment
+_USUAL_NODES = 32
 
 
 class ClusterState:
@@ -26,12 +29,11 @@ class ClusterState:
         self.jobs = jobs
         self.now = now
         self.thresholds = thresholds
-        self._placed: dict[JobState, dict[NodeView, list[RankView]]] = {}
 
     @cached_property
     def faults(self) -> list[DeviceFault]:
         """All faults: those that the nodes report, and those that show when their ports are compared."""
-        own = [fault for node in self.hardware.nodes.values() for fault in node.faults]
+        own = [fault for node in self.hardware.troubled.values() for fault in node.faults]
         known = {(fault.node, fault.symptom.port) for fault in own if fault.cause == "link_degraded"}
         compared = self.jobs if self.jobs and self._rates_differ() else ()
         slower = {(e.node, e.symptom.port): e for job in compared for e in self._slower_ports(job)}
@@ -39,17 +41,12 @@ class ClusterState:
         unlike = (fault for fault in self._ports_down_alone() if (fault.node, fault.symptom.port) not in down)
         return [*own, *(fault for place, fault in slower.items() if place not in known), *unlike]
 
-    @cached_property
-    def _nodes_with_devices(self) -> int:
-        """The number of nodes that have a GPU, a port or a fault."""
-        return sum(bool(node.gpus or node.ports or node.faults) for node in self.hardware.nodes.values())
-
     def is_settled(self, fault: DeviceFault) -> bool:
         """Return whether other nodes have had the time to report the same fault."""
         if self.hardware.nodes[fault.node].devices.from_files:
             return True
         return (
-            self._nodes_with_devices <= 1
+            len(self.hardware.with_devices) <= 1
             or self.now - fault.known_at >= self.thresholds.settle_seconds + tuning.SAMPLE_SKEW_SECONDS
         )
 
@@ -58,13 +55,11 @@ class ClusterState:
 
     def nodes_of(self, job: JobState) -> dict[NodeView, list[RankView]]:
         """Return the job's ranks by node. A rank on a node whose devices are unknown is left out."""
-        if job not in self._placed:
-            placed: defaultdict[NodeView, list[RankView]] = defaultdict(list)
-            for view in job.ranks.values():
-                if node := self.hardware.locate(view)[0]:
-                    placed[node].append(view)
-            self._placed[job] = dict(placed)
-        return self._placed[job]
+        return placement_of(job, self.hardware).by_node
+
+    def gpus_of(self, job: JobState) -> dict[int, GpuStatus]:
+        """Return the GPU of each rank whose GPU is read."""
+        return placement_of(job, self.hardware).gpus(job)
 
     def ranks_on_node(self, job: JobState, fault: DeviceFault) -> list[RankView]:
         return self.nodes_of(job).get(self.hardware.nodes[fault.node], [])
@@ -73,7 +68,7 @@ class ClusterState:
         gpu = self.hardware.nodes[fault.node].gpu_of(fault.symptom)
         views = self.ranks_on_node(job, fault)
         if gpu is None and fault.symptom.gpu_uuid:  # only the kernel log knows this GPU
-            return [view for view in views if view.report.identity.gpu_uuid == fault.symptom.gpu_uuid]
+            return [view for view in views if view.identity.gpu_uuid == fault.symptom.gpu_uuid]
         return [view for view in views if gpu and self.hardware.locate(view)[1] is gpu]
 
     def ports_in_use(self, node: NodeView, views: Collection[RankView]) -> list[PortStatus]:
@@ -82,11 +77,11 @@ class ClusterState:
         Those are the ports that NCCL has logged, or else that its settings allow. If some have carried traffic during
         the job, the idle ones are left out.
         """
-        choices = {view.report.nccl_settings.get("NCCL_IB_HCA", "") for view in views}
+        choices = {view.fixed.nccl_settings.get("NCCL_IB_HCA", "") for view in views}
         allowed = {
             p.name for choice in choices for p in nccl_settings.chosen_ports({"NCCL_IB_HCA": choice}, node.ports)
         }
-        logged = {name for view in views if view.report.nccl_log for name in view.report.nccl_log.ports}
+        logged = {name for view in views if view.fixed.nccl_log for name in view.fixed.nccl_log.ports}
         ports = [port for port in node.ports if port.name in (logged or allowed)]
         age = max(view.report.age + self.now - view.seen_at for view in views)
         busy = [port for port in ports if port.quiet_seconds is not None and port.quiet_seconds <= age]
@@ -100,7 +95,7 @@ class ClusterState:
             if fault.grade > Grade.NOTE and not (fault.from_start and (fault.is_event or fault.cause in _OLD_DAMAGE)):
                 is_link_loss = fault.cause in ("link_down", "link_flap")
                 alike["link" if is_link_loss else (fault.cause, fault.grade >= Grade.IMPAIRED)].append(fault)
-        enough = max(2, min(self.thresholds.many_nodes, self._nodes_with_devices // 2 + 1))
+        enough = max(2, min(self.thresholds.many_nodes, len(self.hardware.with_devices) // 2 + 1))
         return [burst for faults in alike.values() for burst in self._bursts(faults, enough)]
 
     def outbreak_of(self, fault: DeviceFault) -> list[DeviceFault] | None:
@@ -131,12 +126,14 @@ class ClusterState:
 
         A reboot clears the counters that show that a port was once up, so its own exporter cannot know.
         """
-        nodes = [node for node in self.hardware.nodes.values() if node.inactive_ports and not node.devices.from_files]
+        nodes = [
+            node for node in self.hardware.troubled.values() if node.inactive_ports and not node.devices.from_files
+        ]
         if not nodes:
             return
         down = Counter((port.name, port.model, port.link_layer) for node in nodes for port in node.inactive_ports)
         up: Counter[tuple[str, str, str]] = Counter()
-        for rates, count in Counter(node.rates for node in self.hardware.nodes.values()).items():
+        for rates, count in self.hardware.rate_counts.items():
             up.update({port[:3]: count for port in rates})
         rare = {
             kind
@@ -155,7 +152,7 @@ class ClusterState:
 
     def _rates_differ(self) -> bool:
         """Return whether any one port runs at different rates on different nodes."""
-        rates = {port for ports in {node.rates for node in self.hardware.nodes.values()} for port in ports}
+        rates = {port for ports in self.hardware.rate_counts for port in ports}
         return len(rates) > len({port[:-1] for port in rates})
 
     def _slower_ports(self, job: JobState) -> list[DeviceFault]:
@@ -163,11 +160,18 @@ class ClusterState:
 
         A link that came up slow has no better past that its exporter could compare it with.
         """
-        if len({node.rates for node in self.nodes_of(job)}) < 2:
+        by_rates: defaultdict[Rates, list[NodeView]] = defaultdict(list)
+        for node in self.nodes_of(job):
+            by_rates[node.rates].append(node)
+        if len(by_rates) < 2:
             return []
+        # Most nodes of a large job are alike. Enough of those to be a clear majority stand for the rest.
+        *odd, usual_nodes = sorted(by_rates.values(), key=len)
+        compared = {node for own in odd for node in own}
+        compared.update(usual_nodes[: _USUAL_NODES + 3 * len(compared)])
         alike: defaultdict[object, list[tuple[NodeView, PortStatus, float]]] = defaultdict(list)
         for node, views in self.nodes_of(job).items():
-            for port in self.ports_in_use(node, views):
+            for port in self.ports_in_use(node, views) if node in compared else ():
                 if port.is_active and port.rate:
                     alike[port.name, port.model, port.link_layer].append((node, port, port.rate))
         found = []

@@ -1,13 +1,14 @@
 """All that is known about the nodes' devices. Times are on the detector's clock."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from stallwatch.devices.status import Devices, GpuStatus, Grade, PortStatus, Symptom
 from stallwatch.incident import bare_uuid
 
 from .. import tuning
-from .job import RankView
+from .rank_view import RankView
+from .sharing import shared
 
 Rates = frozenset[tuple[str, str, str, float | None]]
 """The name, model, link layer and rate of each active port."""
@@ -51,12 +52,7 @@ class _ExporterDevices:
     seen_at: float
     faults: list[DeviceFault]
     gpus: dict[str, GpuStatus]
-
-
-@lru_cache(maxsize=64)
-def _shared(rates: Rates) -> Rates:
-    """Return one object for all equal `rates`, so that comparing a fleet's nodes is cheap."""
-    return rates
+    layout: int = -1  # `Hardware.layout` when its GPUs were last assigned to its node
 
 
 def _by_uuid(gpus: list[GpuStatus]) -> dict[str, GpuStatus]:
@@ -76,15 +72,12 @@ class NodeView:
         self.faults: list[DeviceFault] = []
         self.seen_at = float("-inf")
         self.first_seen_at = float("inf")
+        self.has_site_exporter = False
         self._inherited: dict[object, DeviceFault] = {}  # of exporters that have gone: their restart repairs nothing
 
     @property
     def ports(self) -> list[PortStatus]:
         return self.devices.ports
-
-    @property
-    def has_site_exporter(self) -> bool:
-        return any(report.devices.is_site for report in self.reports.values())
 
     def update(self, exporter: str, life: str, devices: Devices, gpus: dict[str, GpuStatus], seen_at: float) -> None:
         """Replace what an exporter has reported. A fault that was already known keeps its onset."""
@@ -163,24 +156,40 @@ class NodeView:
     def _merge(self) -> None:
         reports = sorted(self.reports.values(), key=lambda report: (report.devices.is_site, -report.began_at))
         merged = self._inherited | {fault.key: fault for report in reports for fault in report.faults}
-        self.faults = list(merged.values())
+        self.faults, self.has_site_exporter = list(merged.values()), bool(reports) and reports[-1].devices.is_site
         if reports:
             # Always use the same exporter's readings, since each counts a port's traffic from its own start.
             self.devices = max(reversed(reports), key=lambda r: (bool(r.devices.ports), bool(r.devices.gpus))).devices
             active = (port for port in self.ports if port.is_active and port.rate)
             self.inactive_ports = [port for port in self.ports if not port.is_active]
-            self.rates = _shared(frozenset([(port.name, port.model, port.link_layer, port.rate) for port in active]))
+            self.rates = shared(frozenset([(port.name, port.model, port.link_layer, port.rate) for port in active]))
         for report in reports:
             self.gpus |= report.gpus
 
 
 class Hardware:
-    """All known nodes, by name, by exporter and by the UUIDs of their GPUs."""
+    """All known nodes, by name, by exporter and by the UUIDs of their GPUs.
+
+    What each tick asks of all nodes is kept up to date as they report, since a fleet has too many to go through.
+    """
 
     def __init__(self) -> None:
         self.nodes: dict[str, NodeView] = {}
+        self.layout = 0
+        """A number that changes whenever `locate` may place a rank otherwise."""
+        self.troubled: dict[str, NodeView] = {}  # those with a fault, or a port that is not active
+        self.with_devices: set[str] = set()  # those with a GPU, a port or a fault
+        self.rate_counts: Counter[Rates] = Counter()  # of nodes
+        self._rates: dict[str, Rates] = {}  # as counted, by node
+        self._resting: dict[str, float] = {}  # by node: the longest `resting_seconds` of its GPUs
+        self._unused: set[NodeView] = set()  # they may have neither an exporter nor a fault
         self._node_of_exporter: dict[str, NodeView] = {}
         self._node_of_gpu: dict[str, NodeView] = {}
+
+    @property
+    def longest_rest(self) -> float:
+        """The longest `resting_seconds` of any GPU."""
+        return max(self._resting.values(), default=0.0)
 
     def update(self, exporter: str, life: str, name: str, devices: Devices, seen_at: float) -> None:
         """Store an exporter's readings of the node `name`. `life` changes when the exporter restarts."""
@@ -194,22 +203,55 @@ class Hardware:
         earlier = self._node_of_exporter.get(exporter, node)
         if earlier is not node and exporter in earlier.reports:
             earlier.reports[exporter].faults = []
-            earlier.remove_exporter(exporter)
+            self.remove_exporter(exporter)
         self._node_of_exporter[exporter] = node
+        before, was_site = node.reports.get(exporter), node.has_site_exporter
         node.update(exporter, life, devices, uuids, seen_at)
+        is_alike = before and before.gpus.keys() == uuids.keys() and was_site == node.has_site_exporter
+        self.layout += not is_alike
+        if before is None or before.layout != self.layout:
+            self._assign_gpus(uuids, node, devices.is_site)
+        node.reports[exporter].layout = self.layout
+        self.index(node)
+
+    def _assign_gpus(self, uuids: dict[str, GpuStatus], node: NodeView, is_site: bool) -> None:
         for uuid in uuids:
-            if devices.is_site or not (uuid in self._node_of_gpu and self._node_of_gpu[uuid].has_site_exporter):
+            home = self._node_of_gpu.get(uuid)
+            if home is not node and (is_site or not (home and home.has_site_exporter)):
                 self._node_of_gpu[uuid] = node
+                self.layout += 1
+
+    def index(self, node: NodeView) -> None:
+        """Bring what is kept of all nodes up to date with a change of this one."""
+        name, gpus = node.name, node.devices.gpus
+        if node.faults or node.inactive_ports:
+            self.troubled[name] = node
+        else:
+            self.troubled.pop(name, None)
+        (self.with_devices.add if node.gpus or node.ports or node.faults else self.with_devices.discard)(name)
+        if (counted := self._rates.get(name)) is not node.rates:
+            self._rates[name] = node.rates
+            self.rate_counts[node.rates] += 1
+            self.rate_counts -= Counter([] if counted is None else [counted])
+        self._resting[name] = max([gpu.resting_seconds or 0.0 for gpu in gpus], default=0.0)
 
     def remove_exporter(self, exporter: str) -> None:
         node = self._node_of_exporter.pop(exporter, None)
         if node and exporter in node.reports:
             node.remove_exporter(exporter)
+            self.layout += 1
+            self.index(node)
+            self._unused.add(node)
 
     def forget_unused(self) -> None:
         """Drop the nodes that have neither an exporter nor a fault."""
-        for node in [node for node in self.nodes.values() if not (node.reports or node.faults)]:
-            del self.nodes[node.name]
+        unused, self._unused = self._unused, set()
+        for node in (node for node in unused if not (node.reports or node.faults)):
+            del self.nodes[node.name], self._resting[node.name]
+            self.rate_counts -= Counter([self._rates.pop(node.name)])
+            self.troubled.pop(node.name, None)
+            self.with_devices.discard(node.name)
+            self.layout += 1
             for uuid in node.gpus:
                 if self._node_of_gpu.get(uuid) is node:
                     del self._node_of_gpu[uuid]
@@ -228,7 +270,7 @@ class Hardware:
         The GPU is matched by UUID, since CUDA and NVML number GPUs differently. A rank that a node's own exporter
         reports is on that node, whatever GPU it names.
         """
-        uuid, named = bare_uuid(view.report.identity.gpu_uuid or ""), self.nodes.get(view.node)
+        uuid, named = bare_uuid(view.identity.gpu_uuid or ""), self.nodes.get(view.node)
         is_there = named and named.reports and (uuid in named.gpus or view.exporter == named.name)
         node = named if is_there else self._node_of_gpu.get(uuid, named)
-        return node, (node.gpus.get(uuid) or node.gpu_at(view.report.identity.pci_bus_id)) if node else None
+        return node, (node.gpus.get(uuid) or node.gpu_at(view.identity.pci_bus_id)) if node else None

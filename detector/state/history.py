@@ -1,254 +1,152 @@
 """The recent steps of every rank, side by side, and the early ones as a baseline."""
 
-from bisect import bisect_right
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass
+import statistics
+import struct
+from collections import deque
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stallwatch.protocol.batch import StepBlock, StepSummary
-from stallwatch.protocol.step_blocks import as_blocks
+from stallwatch.protocol.batch import StepBlock, StepSummary, StepTable
+from stallwatch.protocol.step_blocks import INTEGER, NUMBER_BYTES, as_blocks, as_table
 from stallwatch.ring import WARM_UP_STEPS
 
 from .. import tuning
-from .alignment import Aligner, StepBoundaries
-from .patterns import Call, Pattern, pattern_of
-from .step_arrays import FIELDS, KNOWN_STEP, WARM_UP_STEP, Arrival, StepArrays
-from .transfers import TransferTimes
+from .alignment import LAST_ROW, Aligner
+from .patterns import ChannelNumbers, Pattern, pattern_of
+from .rank_calls import RankCalls
+from .step_arrays import Arrival, StepArrays, fits
+from .step_window import StepValues, StepWindow
+from .transfers import NO_TRANSFERS, Integers, TransferTable, TransferTimes
 
-Matrix = NDArray[np.float64]
-
-_MAX_PATTERN = 256  # different calls that are counted for one rank
-_MAX_ARRIVALS = 2048  # blocks of steps that may wait to be written
+_MAX_ARRIVALS = 2048  # tables of steps that may wait to be written
+_FEW_STEPS = 16  # that are aligned more quickly one by one
 _GAPS = 1024  # steps whose longest pause is kept
+_TIMED_STEPS = 15
+_WORKLOAD_EVERY = tuning.WORKLOAD_STEPS // 2  # rows between two checks for a change of the workload
+_WORKLOAD_RANKS = 1021  # at most, that are looked at for that. A prime, so that they are of all places in a node
 
-
-class StepWindow:
-    """A range of steps of all ranks. `window[name]` is the matrix of one of `FIELDS`.
-
-    Each matrix has a row per step and a column per rank, with NaN where nothing is known. A window is a view of the
-    history, valid until the next step is added, because a large job's steps are too many to copy.
-    """
-
-    def __init__(
-        self,
-        rows: NDArray[np.int64],
-        values: NDArray[np.float32],
-        transfers: list[dict[str, float]],
-        slots: NDArray[np.int64] | None = None,
-    ) -> None:
-        """`values` is by slot, rank and field. `transfers` has each step's seconds of pure transfer, by channel."""
-        self.rows, self.transfers = rows, transfers
-        self._values, self._slots = values, np.arange(len(rows)) if slots is None else slots
-        self._matrices: dict[str, Matrix] = {}
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, name: str) -> Matrix:
-        return self._cached(name, lambda: self.stored(name).astype(np.float64))
-
-    def stored(self, name: str) -> NDArray[np.float32]:
-        """Return a field as it is stored, without converting or caching it."""
-        return self._values[self._slots, :, FIELDS.index(name)]
-
-    @property
-    def own(self) -> Matrix:
-        """Compute time: the part of each step that the rank did not spend waiting for peers."""
-        return self._cached("own", lambda: _rest(self["seconds"], self.stored("blocked")))
-
-    @property
-    def own_running(self) -> Matrix:
-        """Compute time without the time that the rank waited for a CPU."""
-        return self._cached("own_running", lambda: _rest(self.own, self.stored("cpu_queue_own")))
-
-    @property
-    def most_starved(self) -> float:
-        """Seconds per step that a GPU waited for its host, for whichever did so longest in each step."""
-        return float(np.nanmean(np.nanmax(self["starved"], axis=1)))
-
-    def _cached(self, name: str, make: Callable[[], Matrix]) -> Matrix:
-        if name not in self._matrices:
-            self._matrices[name] = make()
-            self._matrices[name].flags.writeable = False  # all callers share it
-        return self._matrices[name]
-
-    def select(self, keep: NDArray[np.bool_] | slice) -> "StepWindow":
-        indices = np.arange(len(self))[keep]
-        part = StepWindow(self.rows[indices], self._values, [self.transfers[i] for i in indices], self._slots[indices])
-        if len(indices) and (np.diff(indices) == 1).all():
-            part._matrices = {name: matrix[indices[0] : indices[-1] + 1] for name, matrix in self._matrices.items()}
-        return part
-
-    def complete(self) -> "StepWindow":
-        """Return the steps that most ranks have reported."""
-        if not len(self):
-            return self
-        is_reported = np.isfinite(self["seconds"])
-        present = np.count_nonzero(is_reported, axis=1)
-        needed = np.full(len(self), max(1.0, np.median(present)))
-        # A rank that has reported a later step lost this one by chance. One that has not may be the culprit.
-        is_past = np.logical_or.accumulate(is_reported[::-1], axis=0)[::-1].all(axis=1)
-        needed[is_past] *= 1 - tuning.MAX_LOST_REPORTS_SHARE
-        return self.select(present >= needed)
-
-    def same_workload(self, other: "StepWindow") -> bool:
-        """Return whether the inputs and collectives in both windows are of about the same size."""
-        for name in ("input_size", "backward_passes", "elements"):
-            mine, theirs = np.nanmean(self[name], axis=1), np.nanmean(other[name], axis=1)
-            chance = tuning.STANDARD_ERRORS * np.sqrt(mine.var() / len(mine) + theirs.var() / len(theirs))
-            if abs(np.median(mine) - np.median(theirs)) > max(
-                tuning.WORKLOAD_CHANGE_RATIO * mine.mean(), min(chance, mine.mean() / 2)
-            ):
-                return False
-        return True
-
-
-def _rest(whole: Matrix, part: NDArray[np.float32]) -> Matrix:
-    """Return `whole` minus `part`, kept above zero so that ratios and logarithms exist."""
-    rest: Matrix = whole - part
-    return np.maximum(rest, 1e-5, out=rest)
+_last_number = struct.Struct(INTEGER).unpack
 
 
 class _Table:
     """A fixed number of slots, each of which holds one step of all ranks."""
 
     def __init__(self, length: int, world_size: int) -> None:
-        # Each field is contiguous, since most are read alone. A slot is initialised when it is assigned.
-        self.values = np.empty((len(FIELDS), length, world_size), np.float32).transpose(1, 2, 0)
+        self.values = StepValues(length, world_size)
         self.slots: dict[int, int] = {}  # by row
         self.transfers: dict[int, TransferTimes] = {}  # by row
         self._rows: dict[int, int] = {}  # by slot
 
-    def assign(self, slot: int, row: int, values: NDArray[np.float32] | float, transfers: TransferTimes) -> None:
-        """Give `slot` to the step in `row`, and drop the step that it held."""
+    def assign(self, slot: int, row: int, transfers: TransferTimes) -> None:
+        """Give `slot` to the step in `row`, and drop the step that it held. Its values are left to the caller."""
         if (old := self._rows.get(slot)) is not None:
             del self.slots[old], self.transfers[old]
-        self._rows[slot], self.slots[row], self.transfers[row], self.values[slot] = row, slot, transfers, values
+        self._rows[slot], self.slots[row], self.transfers[row] = row, slot, transfers
 
-    def write(self, arrivals: StepArrays) -> None:
-        rows, places = np.unique(arrivals.rows, return_inverse=True)
-        slots = np.array([self.slots.get(row, -1) for row in rows.tolist()])[places]
-        kept = slots >= 0
-        self.values[slots[kept], arrivals.ranks[kept]] = arrivals.cells[kept]
+    def write(self, rows: list[int], places: Integers, steps: StepArrays) -> None:
+        """Write each of `steps` into the row that has its place in `rows`, if the table has that."""
+        if not self.slots.keys().isdisjoint(rows):
+            slots = np.array([self.slots.get(row, -1) for row in rows])[places]
+            kept = slots >= 0
+            self.values.write(slots[kept], steps.ranks[kept], steps.cells[kept])
 
-    def steps(self, oldest: int = 0, reported_by_all: int = 0) -> StepWindow:
-        """Return the steps from row `oldest` on. `reported_by_all` is the newest row that every rank has reached."""
-        rows = sorted(row for row in self.slots if row >= oldest)
+    def window(self, rows: list[int], transfers: TransferTable | None = None) -> StepWindow:
         slots = np.array([self.slots[row] for row in rows], np.int64)
-        transfers = [self.transfers[row].by_channel(row <= reported_by_all) for row in rows]
+        transfers = transfers or TransferTable([], [NO_TRANSFERS] * len(rows))
         return StepWindow(np.array(rows, np.int64), self.values, transfers, slots)
-
-
-@dataclass(slots=True)
-class _Track:
-    """One rank's latest step, and the calls that it made in it."""
-
-    pattern: Pattern
-    channels: list[StepBoundaries]
-    number: int = 0  # by its own count
-    row: int = 0
-    uncounted: int = 0  # the steps of that pattern which are not yet in `calls`
 
 
 class StepHistory:
     """The recent steps and the baseline steps of one job.
 
-    A step gets its row as it arrives. Its values are buffered, and written together with those of many others.
+    Steps are buffered as they arrive, and are given their rows and written many at a time, when anything is read.
     """
 
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
-        self.version = 0  # grows with every step of every rank
-        self.updated_at = 0.0
+        self._version = 0
+        self.updated_at = 0.0  # when steps last arrived
+        self._channels = ChannelNumbers()
+        self._patterns: list[Pattern | None] = [None] * world_size  # of each rank's last block
+        self._calls = RankCalls(world_size)
+        self._lead: int | None = None
+        self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._arrived: list[Arrival] = []
         self._start_over(0)
 
     def _start_over(self, source: int) -> None:
         """Drop all steps, because a better way to delimit them has appeared, and its steps are not comparable."""
+        self._write()
         self._source = source
         self._recent: _Table | None = None
         self._early: _Table | None = None
         self._baseline_from = 0
         self._newest = -1
-        self._tracks: dict[int, _Track] = {}
+        self._write_at = 0  # the number of a step whose arrival has all written
+        # By rank: its latest step by its own count, and the row of that. Both are 0 until its warm-up is over.
+        self._numbers, self._rows = np.zeros((2, self.world_size), np.int64)
         self._aligner = Aligner(tuning.WINDOW_STEPS)
-        self._arrived: list[Arrival] = []
         self._gaps: deque[float] = deque(maxlen=_GAPS)
-        self._calls: defaultdict[int, Counter[Call]] = defaultdict(Counter)
-        self._counted_version = self.version
+        self._calls.start_over()
         self.device_timed = False
-        self.step_counts: Counter[int] = Counter()
 
     def add(self, rank: int, step: StepSummary, seen_at: float) -> None:
         self.add_block(rank, as_blocks([step])[0], seen_at)
 
-    def add_block(self, rank: int, block: StepBlock, seen_at: float) -> Pattern | None:
-        """Add a rank's steps and return their calls, or drop them and return None if they cannot be read."""
-        track = self._tracks.get(rank)
-        if track and block.calls == track.pattern.encoded:
-            pattern: Pattern | None = track.pattern
-        else:  # gloo's sends end when they are buffered, so their times say nothing about the network
-            pattern = pattern_of(
-                block.calls,
-                rank if block.device_timed and self.world_size <= tuning.MAX_RANKS_WITH_TIMED_PAIRS else None,
-            )
-        if pattern is None or not pattern.fits(block):
-            return None
-        if block.source > self._source:
-            self._start_over(block.source)
-            track = None
-        if track is None or pattern is not track.pattern:
-            track = self._set_pattern(rank, pattern)
-        if block.source == self._source:
-            self._add_rows(rank, track, block, seen_at)
-        return pattern
+    def add_block(self, rank: int, block: StepBlock, seen_at: float) -> None:
+        try:
+            table = as_table([(rank, block)])
+        except ValueError:
+            return
+        self.add_table(table, seen_at)
 
-    def _set_pattern(self, rank: int, pattern: Pattern) -> _Track:
-        """Return the rank's track, set to a new pattern of calls."""
-        channels = self._aligner.channels(pattern.channels)
-        track = self._tracks.setdefault(rank, _Track(pattern, channels))
-        self._count_calls(rank, track)
-        track.pattern, track.channels = pattern, channels
-        return track
-
-    def _add_rows(self, rank: int, track: _Track, block: StepBlock, seen_at: float) -> None:
-        """Give the block's new steps their rows, and buffer their values."""
-        numbers, positions, rows = block.numbers, block.positions, []
-        if skipped := bisect_right(numbers, track.number or WARM_UP_STEPS):
-            rows = [KNOWN_STEP if track.number else WARM_UP_STEP] * skipped
-            numbers, positions = numbers[skipped:], [seqs[skipped:] for seqs in positions]
-        is_workload_due = False
-        if count := len(numbers):
-            own_rows = self._aligner.rows(track.number, track.row, numbers, track.channels, positions)
-            rows += own_rows
-            track.number, track.row = numbers[-1], own_rows[-1]
-            track.uncounted += count
-            self.step_counts[rank] += count
-            self.version += count
-            self.updated_at, self.device_timed = seen_at, block.device_timed
-            is_workload_due = self._make_room(own_rows)
-        self._arrived.append((rank, track.pattern, block, rows))
-        if is_workload_due:
-            self._check_workload()
-        elif len(self._arrived) >= _MAX_ARRIVALS:
+    def add_table(self, table: StepTable, seen_at: float) -> None:
+        """Add steps of this job's ranks, or drop them all if they cannot be read."""
+        if table.source < self._source or not len(table.ranks) == len(table.calls) == len(table.counts):
+            return
+        patterns = []
+        for rank, calls in zip(table.ranks, table.calls, strict=True):
+            pattern = self._patterns[rank]
+            if pattern is None or calls != pattern.encoded:
+                # Gloo's sends end when they are buffered, so their times say nothing about the network.
+                times_pairs = table.device_timed and self.world_size <= tuning.MAX_RANKS_WITH_TIMED_PAIRS
+                pattern = self._patterns[rank] = pattern_of(calls, rank if times_pairs else None, self._channels)
+                if pattern is None:
+                    return
+            patterns.append(pattern)
+        if not fits(table, patterns):
+            return
+        if table.source > self._source:
+            self._start_over(table.source)
+        self._arrived.append((table, patterns))
+        (number,) = _last_number(table.numbers[-NUMBER_BYTES:])
+        if number > WARM_UP_STEPS:
+            self.updated_at, self.device_timed = seen_at, table.device_timed
+        if number >= self._write_at or len(self._arrived) >= _MAX_ARRIVALS:
+            self._write_at = max(self._write_at, number - number % _WORKLOAD_EVERY + _WORKLOAD_EVERY)
             self._write()
 
     @property
-    def calls(self) -> defaultdict[int, Counter[Call]]:
-        """By rank, in how many of its steps it made each call."""
-        if self._counted_version != self.version:
-            self._counted_version = self.version
-            for rank, track in self._tracks.items():
-                self._count_calls(rank, track)
+    def version(self) -> int:
+        """A number that grows with every step of every rank."""
+        self._write()
+        return self._version
+
+    @property
+    def source(self) -> int:
+        """What marks the steps: a `ring.StepSource`."""
+        return self._source
+
+    @property
+    def calls(self) -> RankCalls:
+        self._write()
         return self._calls
 
-    def _count_calls(self, rank: int, track: _Track) -> None:
-        if track.uncounted and len(calls := self._calls[rank]) < _MAX_PATTERN:
-            for call in track.pattern.calls:
-                calls[call] += track.uncounted
-        track.uncounted = 0
+    @property
+    def usual_step_seconds(self) -> float | None:
+        """The median length of the latest steps of one rank, since all share them."""
+        self._write()
+        return statistics.median(self._step_seconds) if self._step_seconds else None
 
     def normal_gap(self) -> float:
         """Return the longest pause of an ordinary step, in seconds."""
@@ -257,17 +155,16 @@ class StepHistory:
 
     def recent(self) -> StepWindow | None:
         self._write()
-        return (
-            self._recent.steps(self._newest - tuning.WINDOW_STEPS + 1, self.reported_by_all()) if self._recent else None
-        )
+        return self._with_transfers(self._recent, self._newest - tuning.WINDOW_STEPS + 1) if self._recent else None
 
     def baseline(self) -> StepWindow | None:
         """Return the first steps since the workload last changed."""
         self._write()
-        return self._early.steps(0, self.reported_by_all()) if self._early else None
+        return self._with_transfers(self._early, 0) if self._early else None
 
     def latest(self, count: int) -> StepWindow | None:
-        """Return the last steps without their transfers, which take long to sum in a large job."""
+        """Return the steps in the last `count` rows, without their transfers."""
+        self._write()
         return self.between(self._newest - count + 1, self._newest, self._source)
 
     def between(self, first_row: int, last_row: int, source: int) -> StepWindow | None:
@@ -275,66 +172,108 @@ class StepHistory:
         self._write()
         if self._recent is None or source != self._source:
             return None
-        slots = self._recent.slots
-        rows = [
-            row
-            for row in range(max(first_row, self._newest - tuning.WINDOW_STEPS), min(last_row, self._newest) + 1)
-            if row in slots
-        ]
-        places = np.array([slots[row] for row in rows], np.int64)
-        return StepWindow(np.array(rows, np.int64), self._recent.values, [{} for _ in rows], places) if rows else None
+        wanted = range(max(first_row, self._newest - tuning.WINDOW_STEPS), min(last_row, self._newest) + 1)
+        rows = [row for row in wanted if row in self._recent.slots]
+        return self._recent.window(rows) if rows else None
 
     def row_of(self, rank: int | None, step: int) -> int:
         """Return the row of one of a rank's recent steps."""
-        track = None if rank is None else self._tracks.get(rank)
-        return step + track.row - track.number if track else step
+        self._write()
+        return step if rank is None else step + int(self._rows[rank] - self._numbers[rank])
 
-    def reported_by_all(self) -> int:
-        """Return the newest row that every rank has reached."""
-        return min(track.row for track in self._tracks.values()) if len(self._tracks) == self.world_size else 0
+    def reported_by_all(self, ranks: Integers | slice = slice(None)) -> int:
+        """Return the newest row that every rank has reached, or every one of `ranks`."""
+        self._write()
+        return int(self._rows[ranks].min())
+
+    def _with_transfers(self, table: _Table, oldest: int) -> StepWindow:
+        rows, past = sorted(row for row in table.slots if row >= oldest), self.reported_by_all()
+        transfers = [table.transfers[row].by_channel(row <= past) for row in rows]
+        return table.window(rows, TransferTable(self._channels.names, transfers))
+
+    def _write(self) -> None:
+        """Give the buffered steps their rows, and write them into the tables."""
+        if not self._arrived:
+            return
+        arrived, self._arrived = self._arrived, []
+        steps = StepArrays(arrived)
+        is_first = self._numbers[steps.ranks] == 0
+        rows = self._rows_at_once(steps) if len(steps.ranks) > _FEW_STEPS else None
+        rows = self._rows_one_by_one(steps) if rows is None else rows
+        is_new = rows > 0
+        self._version += int(np.count_nonzero(is_new))
+        self._calls.add(steps, is_new)
+        self._lead = steps.block_ranks[0] if self._lead is None else self._lead
+        is_unseen = steps.is_sound & (is_new | is_first)  # of the warm-up, only lengths and pauses count
+        self._step_seconds.extend(steps.seconds[is_unseen & (steps.ranks == self._lead)].tolist())
+        self._gaps.extend(steps.gaps[is_unseen][-_GAPS:].tolist())
+        is_workload_due = self._make_room(np.unique(rows[is_new]).tolist())
+        rows[~steps.is_sound] = 0
+        distinct, places = np.unique(rows, return_inverse=True)
+        times: dict[int, TransferTimes] = {}
+        for table in filter(None, (self._recent, self._early)):
+            table.write(distinct.tolist(), places, steps)
+            times |= {row: table.transfers[row] for row in distinct.tolist() if row in table.transfers}
+        steps.add_transfers(rows, times)
+        if is_workload_due:
+            self._check_workload()
+
+    def _rows_at_once(self, steps: StepArrays) -> Integers | None:
+        """Return what `_rows_one_by_one` would, or None if a rank has repeated a step or its count has drifted."""
+        ranks, numbers = steps.ranks, steps.numbers
+        order = np.argsort(ranks, kind="stable")
+        if ((np.diff(ranks[order]) == 0) & (np.diff(numbers[order]) <= 0)).any():
+            return None
+        is_new = numbers > np.maximum(self._numbers[ranks], WARM_UP_STEPS)
+        rows = np.where(is_new, numbers + self._rows[ranks] - self._numbers[ranks], 0)
+        indices, channels, seqs = steps.ends()
+        kept = is_new[indices]
+        if rows.max() > LAST_ROW or not self._aligner.confirm(channels[kept], seqs[kept], rows[indices[kept]]):
+            return None
+        np.maximum.at(self._numbers, ranks[is_new], numbers[is_new])
+        np.maximum.at(self._rows, ranks, rows)
+        return rows
+
+    def _rows_one_by_one(self, steps: StepArrays) -> Integers:
+        """Return the row of each step, or 0 if it is of the warm-up or was reported before."""
+        indices, channels, seqs = steps.ends()
+        bounds = np.searchsorted(indices, np.arange(len(steps.ranks) + 1)).tolist()
+        ends, rows = (channels.tolist(), seqs.tolist()), np.zeros(len(steps.ranks), np.int64)
+        for index, (rank, number) in enumerate(zip(steps.ranks.tolist(), steps.numbers.tolist(), strict=True)):
+            if number > max(known := int(self._numbers[rank]), WARM_UP_STEPS):
+                own = slice(bounds[index], bounds[index + 1])
+                row = self._aligner.assign(int(self._rows[rank]), number - known, ends[0][own], ends[1][own])
+                self._numbers[rank], self._rows[rank], rows[index] = number, row, row
+        return rows
 
     def _make_room(self, rows: list[int]) -> bool:
         """Give each new row a slot. Return whether it is time to check the workload for a change."""
-        recent = self._recent = self._recent or _Table(tuning.WINDOW_STEPS, self.world_size)
         is_due = False
         for row in rows:
+            recent = self._recent = self._recent or _Table(tuning.WINDOW_STEPS, self.world_size)
             if row <= self._newest - tuning.WINDOW_STEPS:
                 continue
             if row not in recent.slots:
-                recent.assign(row % tuning.WINDOW_STEPS, row, np.nan, TransferTimes())
-                is_due |= row > self._newest and row % (tuning.WORKLOAD_STEPS // 2) == 0
+                recent.assign(row % tuning.WINDOW_STEPS, row, TransferTimes())
+                recent.values.clear(recent.slots[row])
+                is_due |= row > self._newest and row % _WORKLOAD_EVERY == 0
                 self._newest = max(self._newest, row)
             if self._early is None:
                 self._baseline_from, self._early = row, _Table(tuning.BASELINE_STEPS, self.world_size)
             taken = self._early.slots
             if len(taken) < tuning.BASELINE_STEPS and row >= self._baseline_from and row not in taken:
-                self._early.assign(len(taken), row, recent.values[recent.slots[row]], recent.transfers[row])
+                self._early.assign(len(taken), row, recent.transfers[row])
+                self._early.values.copy(taken[row], recent.values, recent.slots[row])
         return is_due
-
-    def _write(self) -> None:
-        """Write the buffered values into the tables."""
-        if not self._arrived:
-            return
-        arrived, self._arrived = self._arrived, []
-        arrivals, transfers = StepArrays(arrived), dict[int, TransferTimes]()
-        self._gaps.extend(arrivals.gaps[-_GAPS:].tolist())
-        for table in filter(None, (self._recent, self._early)):
-            table.write(arrivals)
-            transfers |= table.transfers
-        for row, key, call, seconds, members in arrivals.shortest_durations():
-            if times := transfers.get(row):
-                times.add(key, call, seconds, members)
 
     def _check_workload(self) -> None:
         """Start a new baseline if the workload has changed, as in a batch-size ramp."""
-        self._write()
-        assert self._recent and self._early
-        latest = (
-            self._recent.steps(self._newest - 4 * tuning.WORKLOAD_STEPS)
-            .complete()
-            .select(slice(-tuning.WORKLOAD_STEPS, None))
-        )
-        first = self._early.steps().complete().select(slice(tuning.WORKLOAD_STEPS))
+        latest = self.latest(4 * tuning.WORKLOAD_STEPS + 1)
+        assert latest is not None and self._early
+        ranks = np.arange(_WORKLOAD_RANKS) * self.world_size // _WORKLOAD_RANKS
+        latest = latest.of_ranks(ranks).complete().select(slice(-tuning.WORKLOAD_STEPS, None))
+        first = self._early.window(sorted(self._early.slots)).of_ranks(ranks).complete()
+        first = first.select(slice(tuning.WORKLOAD_STEPS))
         if min(len(latest), len(first)) == tuning.WORKLOAD_STEPS and not first.same_workload(latest):
             self._early = None
 
@@ -346,7 +285,7 @@ class RestoredHistory(StepHistory):
         self, world_size: int, recent: StepWindow | None, baseline: StepWindow | None, normal_gap: float
     ) -> None:
         super().__init__(world_size)
-        self.version = 1
+        self._version = 1
         self._kept = (recent, baseline)
         self._gaps.append(normal_gap)
 

@@ -3,14 +3,15 @@
 import re
 import struct
 import sys
-from operator import lt
 from typing import Final
 
 import msgspec
 
-from stallwatch.protocol.batch import StepBlock, Transfer, channel_key
-from stallwatch.protocol.step_blocks import MEASURES, NUMBER, Calls, is_of_collectives
+from stallwatch.protocol.batch import Transfer, channel_key
+from stallwatch.protocol.step_blocks import Calls, is_of_collectives
 from stallwatch.ring import IN_GRAPH, Lane
+
+from .sharing import shared
 
 Call = tuple[str, str, int]
 """Channel, op and group size."""
@@ -18,63 +19,66 @@ Call = tuple[str, str, int]
 UNTIMED: Final = 0
 """The key of a call whose duration says nothing about the network."""
 
+TIMED_FIELDS: Final = ("key", "channel", "count", "group_size")
+"""Integers that describe a call. Its key is the same on all members of its group."""
+
 _PEER_LANE = re.compile(rf"(.*)/({Lane.SEND}|{Lane.RECEIVE})([0-9]{{1,6}})")
 _PAIR = re.compile(r".*/([0-9]{1,6})>([0-9]{1,6})")
 _BETWEEN_TWO = "send and receive"
 _ALL_MEMBERS_WORK = ("all_reduce", "all_gather", "reduce_scatter", _BETWEEN_TWO)  # in others a member can leave early
-_NUMBER_BYTES = struct.calcsize(NUMBER)
-_MEASURES_BYTES = len(MEASURES) * _NUMBER_BYTES
 
 _decode = msgspec.msgpack.Decoder(Calls).decode
+_pack_timed = struct.Struct(f"{len(TIMED_FIELDS)}q").pack
+
+
+class ChannelNumbers(dict[str, int]):
+    """Numbers a job's channels in the order in which they are first asked for, so that arrays can hold them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __missing__(self, channel: str) -> int:
+        self[channel] = len(self.names)
+        self.names.append(channel)
+        return self[channel]
 
 
 class Pattern:
     """The calls of one step, and what follows from them for every step that makes the same calls."""
 
-    __slots__ = ("_shape", "channels", "encoded", "keys", "timed", "totals", "transfers")
+    __slots__ = ("channels", "encoded", "timed", "totals", "transfers")
 
-    def __init__(self, transfers: list[Transfer], encoded: bytes, rank: int | None) -> None:
+    def __init__(self, transfers: list[Transfer], encoded: bytes, rank: int | None, numbers: ChannelNumbers) -> None:
         """If the `rank` that makes these calls is given, its sends and receives are timed too."""
         self.transfers, self.encoded = transfers, encoded
-        self.channels = list(dict.fromkeys(item.channel for item in transfers if is_of_collectives(item.channel)))
-        self.timed = transfers if rank is None else [_of_pair(item, rank) or item for item in transfers]
-        # For each call, a number that the members of its group share.
-        self.keys = struct.pack(f"{len(transfers)}q", *map(_key, self.timed))
+        channels = dict.fromkeys(item.channel for item in transfers if is_of_collectives(item.channel))
+        self.channels = struct.pack(f"{len(channels)}q", *(numbers[channel] for channel in channels))
+        """The numbers of its channels of collectives, in the order of a step's positions."""
+        timed = transfers if rank is None else [_of_pair(item, rank) or item for item in transfers]
+        self.timed = b"".join([_timed_fields(item, numbers) for item in timed])
+        """For each call, its `TIMED_FIELDS`."""
         elements = sum(item.size * item.count for item in transfers)
         routed = sum(item.size * item.count for item in transfers if item.name.startswith("all_to_all"))
         self.totals = struct.pack("2d", min(elements, 1e30), min(routed, 1e30))
-        self._shape = (len(self.channels), len(transfers) * _NUMBER_BYTES)
 
     @property
     def calls(self) -> set[Call]:
         return {(item.channel, item.name, item.group_size) for item in self.transfers}
 
-    def fits(self, block: StepBlock) -> bool:
-        """Return whether the block's arrays have the lengths that these calls need. Nothing has checked them yet."""
-        numbers, count = block.numbers, len(block.numbers)
-        channels, shortest_bytes = self._shape
-        return (
-            len(block.seconds) == count
-            and len(block.starved) in (0, count)
-            and len(block.measures) == count * _MEASURES_BYTES
-            and len(block.shortest) == count * shortest_bytes
-            and list(map(len, block.positions)) == [count] * channels
-            and all(map(lt, numbers, numbers[1:]))
-        )
 
-
-def pattern_of(encoded: bytes, rank: int | None) -> Pattern | None:
+def pattern_of(encoded: bytes, rank: int | None, numbers: ChannelNumbers) -> Pattern | None:
     """Return the pattern of the encoded calls, or None if they cannot be read."""
     try:
         calls = list(zip(*_decode(encoded), strict=True))
     except (msgspec.MsgspecError, ValueError):
         return None
-    # Thousands of ranks make the same few calls, so they share the strings.
-    shared = [
-        Transfer(sys.intern(channel), sys.intern(name), size, members, count, 0, None)
+    # Thousands of ranks make the same few calls.
+    transfers = [
+        shared(Transfer(sys.intern(channel), sys.intern(name), size, members, count, 0, None))
         for channel, name, size, members, count in calls
     ]
-    return Pattern(shared, encoded, rank)
+    return Pattern(transfers, encoded, rank, numbers)
 
 
 def _of_pair(item: Transfer, rank: int) -> Transfer | None:
@@ -93,8 +97,8 @@ def ends_of(channel: str) -> list[int]:
     return [int(ends[1]), int(ends[2])] if ends else []
 
 
-def _key(item: Transfer) -> int:
-    """Return a number that is the same for this call on all members of its group, or `UNTIMED`."""
+def _timed_fields(item: Transfer, numbers: ChannelNumbers) -> bytes:
     is_timed = item.name.startswith(_ALL_MEMBERS_WORK) and item.group_size > 1
-    is_timed &= not item.name.endswith(IN_GRAPH)  # its time is that of the whole replay
-    return hash((item.channel, item.name, item.size)) if is_timed else UNTIMED
+    if not is_timed or item.name.endswith(IN_GRAPH):  # there its time is that of the whole replay
+        return _pack_timed(UNTIMED, 0, 0, 0)
+    return _pack_timed(hash((item.channel, item.name, item.size)), numbers[item.channel], item.count, item.group_size)

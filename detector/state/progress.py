@@ -1,6 +1,7 @@
 """When a job was launched, when its steps ended, and what has interrupted them."""
 
 from collections import deque
+from collections.abc import Container
 from typing import NamedTuple
 
 from stallwatch.protocol.batch import SLOWEST_BATCH_SECONDS, RankReport
@@ -44,6 +45,11 @@ class JobProgress:
     @property
     def steps(self) -> int:
         return self.marks[-1].number if self.marks else 0
+
+    def hear_from(self, ranks: Container[int], seen_at: float) -> bool:
+        """Note that steady ranks have reported. Return whether `update` needs their reports."""
+        self.seen_at = max(self.seen_at, seen_at)
+        return self.lead in ranks or seen_at - self._lead_seen_at > _GAP_SECONDS
 
     def update(self, report: RankReport, seen_at: float) -> None:
         if seen_at > self.seen_at:

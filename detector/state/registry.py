@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stallwatch.protocol.batch import Batch, RankReport, run_of
+from stallwatch.protocol.batch import Batch, RankReport, SteadyRanks, run_of
+from stallwatch.protocol.steady import fixed_reports, whole_reports
 from stallwatch.text import format
 
 from .hardware import Hardware
-from .job import JobState, RankView
+from .job import JobState
+from .rank_view import RankView, SteadyGroup
 
 _RETIRED_RINGS = 200_000
 _FORGET_RUN_SECONDS = 60.0  # once it has no job: a scheduler may end a `run` before its last batch
@@ -59,6 +61,7 @@ class ExporterState:
     number: int
     reported_at: float
     blind_spots: list[str]
+    steady: list[tuple[Attempt, SteadyGroup]] = field(default_factory=list)
 
 
 class JobRegistry:
@@ -67,6 +70,7 @@ class JobRegistry:
     def __init__(self) -> None:
         self._attempts: list[Attempt] = []
         self._exporters: dict[str, ExporterState] = {}
+        self._of_runs: set[str] = set()  # the names of those exporters that belong to a `run`, and of some that did
         self._hardware = Hardware()
         self._missing_nodes: set[str] = set()
         self._by_launch: dict[Launch, list[Attempt]] = {}  # oldest first
@@ -106,22 +110,49 @@ class JobRegistry:
         if known and known.life == batch.life and batch.number <= known.number:
             return  # sent again, or overtaken by a newer one
         spots = [*batch.blind_spots, *(batch.devices.blind_spots if batch.devices else ())]
-        self._exporters[batch.exporter] = ExporterState(batch.node, batch.life, batch.number, now, spots)
-        if self._missing_nodes and not batch.exporter.startswith("run-"):
+        state = self._exporters[batch.exporter] = ExporterState(batch.node, batch.life, batch.number, now, spots)
+        if batch.exporter.startswith("run-"):
+            self._of_runs.add(batch.exporter)
+        else:
             self._missing_nodes.discard(batch.node)
         if batch.devices is not None:
             self._hardware.update(batch.exporter, batch.life, batch.node, batch.devices, taken_at)
         for report in sorted(batch.ranks, key=lambda report: -report.age):
-            if report.ring not in self._retired:
-                attempt = self._attempt_of(report, batch.exporter, taken_at)
-                attempt.exporters.add(batch.exporter)
-                attempt.job.update(report, taken_at).exporter = batch.exporter
-                if batch.was_suspended:
-                    attempt.job.resumed_at = max(attempt.job.resumed_at, taken_at)
+            self._ingest_report(report, batch, taken_at)
+        for ranks in batch.steady:
+            if found := _group_of(ranks, known) or self._new_group(ranks, batch, taken_at):
+                attempt, group = found
+                attempt.job.update_steady(group, ranks, taken_at)
+                _note_suspension(attempt, batch, taken_at)
+                state.steady.append(found)
         if batch.last:
             del self._exporters[batch.exporter]
             for attempt in self._attempts:
                 attempt.job.is_closed |= attempt.exporters == {batch.exporter} and attempt.is_over
+
+    def _ingest_report(self, report: RankReport, batch: Batch, taken_at: float) -> Attempt | None:
+        if report.ring in self._retired:
+            return None
+        attempt = self._attempt_of(report, batch.exporter, taken_at)
+        attempt.exporters.add(batch.exporter)
+        attempt.job.update(report, taken_at, batch.exporter)
+        _note_suspension(attempt, batch, taken_at)
+        return attempt
+
+    def _new_group(self, ranks: SteadyRanks, batch: Batch, taken_at: float) -> tuple[Attempt, SteadyGroup] | None:
+        """Take in the whole reports of steady ranks, and return their group if they are all of one attempt."""
+        reports = whole_reports(fixed_reports(ranks.fixed)[0], ranks.moving) or []
+        attempts = {self._ingest_report(report, batch, taken_at) for report in reports}
+        if len(attempts) != 1 or (attempt := attempts.pop()) is None:
+            return None
+        views = [view for item in reports if (view := attempt.job.ranks.get(item.identity.rank))]
+        is_whole = [view.ring for view in views] == [item.ring for item in reports] and len(set(views)) == len(views)
+        return (attempt, SteadyGroup(ranks.fixed, views)) if is_whole else None
+
+    def steady_views(self, exporter: str) -> list[RankView]:
+        """Return the ranks that were steady in the exporter's last batch."""
+        state = self._exporters.get(exporter)
+        return [view for _, group in state.steady for view in group.views] if state else []
 
     def knows(self, report: RankReport) -> bool:
         """Return whether the report belongs to a known launch, or to a rank whose attempt has been retired."""
@@ -139,9 +170,11 @@ class JobRegistry:
         if not self._by_launch[attempt.launch]:
             del self._by_launch[attempt.launch]
         for view in attempt.job.ranks.values():
-            self._by_ring.pop(view.report.ring, None)
+            self._by_ring.pop(view.ring, None)
+            if view.group:
+                view.group.end()
             if attempt.job.is_closed and view.ending:  # else it was only silent, and may report again
-                self._retired[view.report.ring] = None
+                self._retired[view.ring] = None
         while len(self._retired) > _RETIRED_RINGS:
             self._retired.popitem(last=False)
 
@@ -160,8 +193,8 @@ class JobRegistry:
 
         A site's exporter is never dropped for its silence: its node is listed as not monitored.
         """
-        silent = [name for name, state in self._exporters.items() if now - state.reported_at > _FORGET_RUN_SECONDS]
-        silent = [name for name in silent if name.startswith("run-")]
+        self._of_runs = {name for name in self._of_runs if name in self._exporters}
+        silent = [name for name in self._of_runs if now - self._exporters[name].reported_at > _FORGET_RUN_SECONDS]
         in_use = {name for attempt in self._attempts for name in attempt.exporters} if silent else set()
         for name in silent:
             if name not in in_use:
@@ -208,7 +241,7 @@ class JobRegistry:
             attempt, rank = self._by_ring[report.ring]
             if (attempt.launch, attempt.job.world_size, rank) == (launch, identity.world_size, identity.rank):
                 return attempt
-            del attempt.job.ranks[rank]  # it has read its job's name again, at its first collective
+            attempt.job.remove_view(rank)  # it has read its job's name again, at its first collective
         rendezvous, earlier = _rendezvous_of(report, exporter), self._by_launch.setdefault(launch, [])
         found = self._attempt_with_room(earlier, report, rendezvous)
         if found is None:
@@ -240,7 +273,7 @@ class JobRegistry:
             if (
                 existing
                 and attempt.rendezvous == rendezvous
-                and (other := _rendezvous_of(existing.report, existing.exporter)) != rendezvous
+                and (other := _rendezvous_of(existing.fixed, existing.exporter)) != rendezvous
             ):
                 self._remove_ranks(attempt, other)
             if rank not in attempt.job.ranks:
@@ -253,7 +286,7 @@ class JobRegistry:
             return  # a restart, whose ranks may be spread differently
         for rank, view in list(attempt.job.ranks.items()):
             if _rendezvous_of(view.report, view.exporter) == rendezvous:
-                del attempt.job.ranks[rank], self._by_ring[view.report.ring]
+                del self._by_ring[attempt.job.remove_view(rank).ring]
         attempt.exporters = {view.exporter for view in attempt.job.ranks.values()}
 
     def _mark_followed(self, old: Attempt, new: Attempt, first_rank: int, now: float) -> None:
@@ -268,9 +301,22 @@ class JobRegistry:
             return
         for rank, view in list(old.job.ranks.items()):
             if rank != first_rank and _has_just_begun(view, old):
-                new.job.ranks[rank] = old.job.ranks.pop(rank)
+                new.job.add_view(old.job.remove_view(rank))
                 new.exporters.add(view.exporter)
-                self._by_ring[view.report.ring] = (new, rank)
+                self._by_ring[view.ring] = (new, rank)
+
+
+def _group_of(ranks: SteadyRanks, known: ExporterState | None) -> tuple[Attempt, SteadyGroup] | None:
+    """Return the group in the exporter's last batch that these ranks continue."""
+    for found in known.steady if known else ():
+        if found[1].fixed == ranks.fixed and not found[1].has_ended:
+            return found
+    return None
+
+
+def _note_suspension(attempt: Attempt, batch: Batch, taken_at: float) -> None:
+    if batch.was_suspended:
+        attempt.job.resumed_at = max(attempt.job.resumed_at, taken_at)
 
 
 def _rendezvous_of(report: RankReport, exporter: str) -> Rendezvous:
@@ -279,7 +325,7 @@ def _rendezvous_of(report: RankReport, exporter: str) -> Rendezvous:
 
 
 def _is_ending(attempt: Attempt) -> bool:
-    return any(view.ending for view in attempt.job.ranks.values())
+    return bool(attempt.job.ended_views())
 
 
 def _has_just_begun(view: RankView, attempt: Attempt) -> bool:

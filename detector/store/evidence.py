@@ -15,7 +15,7 @@ from .schema import evidence
 
 NO_EVIDENCE = b"null"
 
-_ITEMS_PER_PIECE = 1024
+_ITEMS_PER_PIECE = 256
 
 
 def compress_snapshots(snapshots: Mapping[str, Snapshot]) -> dict[str, bytes]:
@@ -48,8 +48,9 @@ def _json_pieces(value: object) -> Iterator[bytes]:
             yield from _json_pieces(item)
         yield b"}"
     elif isinstance(value, list) and value:
-        for start in range(0, len(value), _ITEMS_PER_PIECE):
-            yield (b"," if start else b"[") + msgspec.json.encode(value[start : start + _ITEMS_PER_PIECE])[1:-1]
+        count = 1 if isinstance(value[0], dict) else _ITEMS_PER_PIECE  # a step has the times of thousands of channels
+        for start in range(0, len(value), count):
+            yield (b"," if start else b"[") + msgspec.json.encode(value[start : start + count])[1:-1]
         yield b"]"
     else:
         yield msgspec.json.encode(value)

@@ -1,17 +1,38 @@
-"""A compact form of rank reports, which is much cheaper for the detector to ingest.
-
-It is sent only to a detector that has asked for fewer batches, since only such a detector is known to accept it.
-"""
+"""A compact form of batches, which is much cheaper for the detector to take in. It is sent when that asks for it."""
 
 from collections import defaultdict
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from stallwatch.protocol.batch import Frontier, RankReport
+from stallwatch.protocol.batch import Batch, Frontier, RankReport
+from stallwatch.protocol.steady import is_steady, packed
 from stallwatch.protocol.step_blocks import as_blocks
 
 _KEPT_OPERATIONS = 4
+
+
+class Compactor:
+    """Makes one exporter's batches compact."""
+
+    def __init__(self) -> None:
+        self._titles: dict[str, dict[str, str]] = {}  # by ring. Reports have them only now and then
+
+    def compact(self, batch: Batch) -> Batch:
+        """Return the batch with the steady ranks of each job packed together, and the other reports made shorter."""
+        self._titles = {item.ring: item.group_titles or self._titles.get(item.ring, {}) for item in batch.ranks}
+        jobs: defaultdict[object, dict[int, RankReport]] = defaultdict(dict)
+        others = []
+        for report in batch.ranks:
+            identity, progress = report.identity, report.progress
+            is_interrupted = progress is not None and bool(progress.unfinished or progress.interruptions)
+            owner = (identity.seat, *identity.labels.items())
+            steady = jobs[identity.job, identity.launch, identity.world_size, identity.rendezvous, owner]
+            if is_steady(report) and not is_interrupted and identity.rank not in steady:
+                steady[identity.rank] = replace(report, group_titles=self._titles[report.ring])
+            else:
+                others.append(compacted(report))
+        return replace(batch, ranks=others, steady=[packed(list(own.values())) for own in jobs.values() if own])
 
 
 def compacted(report: RankReport) -> RankReport:

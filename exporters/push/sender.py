@@ -51,7 +51,7 @@ class Sender:
         self.questions: deque[Question] = deque(maxlen=64)
         self.dropped = 0
         self.detector_is_up = False
-        self.batch_seconds = BATCH_SECONDS  # as the detector last asked
+        self.batch_seconds, self.is_compact = BATCH_SECONDS, False  # as the detector last asked
         self._client = client
         self._on_refusal = on_refusal
         self._on_outage = on_outage
@@ -123,7 +123,7 @@ class Sender:
         self.stack_requests.extend(reply.stack_requests)
         self.questions.extend(reply.questions)
         self.orders.extend(reply.orders)
-        self.batch_seconds = min(reply.batch_seconds, SLOWEST_BATCH_SECONDS)
+        self.batch_seconds, self.is_compact = min(reply.batch_seconds, SLOWEST_BATCH_SECONDS), reply.is_compact
         self.detector_is_up, self._failing_since = True, None
         if self._outage.record_success():
             self._on_recovery()

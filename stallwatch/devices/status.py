@@ -55,7 +55,7 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     from_start: bool = False  # it was there at the first sample, so its age is only a lower bound
 
 
-class GpuStatus(Struct, frozen=True, array_like=True):
+class GpuStatus(Struct, frozen=True, array_like=True, gc=False):
     """One GPU's identity and latest measurements. It is sent as an array, so new fields go last."""
 
     index: Count
@@ -76,7 +76,7 @@ class GpuStatus(Struct, frozen=True, array_like=True):
     slices: list[Name] = []  # the UUIDs of its MIG devices
 
 
-class PortStatus(Struct, frozen=True, array_like=True):
+class PortStatus(Struct, frozen=True, array_like=True, gc=False):
     """One RDMA port's identity, state and totals. It is sent as an array, so new fields go last."""
 
     name: Name  # as mlx5_1:1

@@ -256,6 +256,24 @@ class StepBlock(Struct, frozen=True, array_like=True, gc=False):
     starved: list[Seconds] = []  # empty if it is 0 in all steps
 
 
+class StepTable(Struct, frozen=True, array_like=True, gc=False):
+    """The `StepBlock`s of several ranks, joined so that the detector reads all their steps at once.
+
+    The three lists have an entry for each block, and the bytes have the numbers of each step in turn.
+    """
+
+    source: Count
+    device_timed: bool
+    ranks: Annotated[list[Rank], Meta(min_length=1)]
+    calls: list[bytes]
+    counts: list[Annotated[int, Meta(ge=1, le=MAX_STEPS_PER_REPORT)]]  # of steps
+    numbers: bytes
+    seconds: bytes  # the step's length, and the time that its GPU was starved
+    positions: bytes
+    measures: bytes
+    shortest: bytes
+
+
 class Frame(Struct, frozen=True, array_like=True):
     """One frame of a Python stack."""
 
@@ -342,6 +360,16 @@ class RankReport(Struct, frozen=True, omit_defaults=True, gc=False):
     memory_growth: Annotated[list[MemoryGrowth], Meta(max_length=2)] = []
 
 
+class SteadyRanks(Struct, frozen=True, array_like=True, gc=False):
+    """The reports of one job's ranks that train on with nothing else to report, as `steady.py` packs them."""
+
+    fixed: bytes  # the same as in the last batch, while nothing happens
+    moving: bytes
+    tables: Annotated[list[StepTable], Meta(max_length=MAX_STEPS_PER_REPORT)]
+    samples: bytes
+    fingerprints: dict[Rank, Annotated[list[Fingerprint], Meta(max_length=MAX_STEPS_PER_REPORT)]]
+
+
 class RankAnswer(Struct, frozen=True, omit_defaults=True, gc=False):
     """What one rank's exporter answers to a `Question`. With nothing in it, the rank has not answered."""
 
@@ -366,6 +394,7 @@ class Batch(Struct, frozen=True):
     devices: Devices | None = None
     was_suspended: bool = False  # a `run`'s exporter was just frozen, as it is when its job is suspended
     answers: Annotated[list[RankAnswer], Meta(max_length=MAX_RINGS)] = []
+    steady: Annotated[list[SteadyRanks], Meta(max_length=MAX_RINGS)] = []  # further ranks, in a compact batch
 
 
 def run_of(exporter: str) -> str:

@@ -43,6 +43,7 @@ class Reply(Struct, frozen=True):
     orders: list[RankOrder] = []
     batch_seconds: Seconds = BATCH_SECONDS  # the interval for routine batches; longer with many nodes
     questions: list[Question] = []  # repeated until they are answered
+    is_compact: bool = False  # it asks for compact batches, which are harder to make and far cheaper to take in
 
 
 class Directive(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Packs step summaries into `StepBlock`s. The numbers are little-endian doubles, which numpy reads in bulk."""
+"""Packs step summaries into `StepBlock`s and `StepTable`s, whose little-endian numbers numpy reads in bulk."""
 
 import math
 import struct
@@ -9,7 +9,7 @@ from typing import Any, Final
 from msgspec import msgpack
 from msgspec.structs import astuple
 
-from stallwatch.protocol.batch import MAX_STEPS_PER_REPORT, StepBlock, StepSummary
+from stallwatch.protocol.batch import MAX_STEPS_PER_REPORT, StepBlock, StepSummary, StepTable
 from stallwatch.protocol.fields import Count, Name, Size, Text
 from stallwatch.ring import Lane
 
@@ -18,6 +18,8 @@ MEASURES: Final = (
     "longest_gap",
 )  # fmt: skip
 NUMBER: Final = "<d"
+INTEGER: Final = "<q"
+NUMBER_BYTES: Final = 8  # of either
 
 Calls = tuple[list[Name], list[Text], list[Count], list[Size], list[Count]]
 """The operations that a block's steps share: the first five fields of their `Transfer`s, as columns."""
@@ -45,6 +47,30 @@ def as_blocks(steps: Iterable[StepSummary]) -> list[StepBlock]:
         groups[-1][1].append(columns)
         previous, number = kind, step.number
     return [_block(*group) for group in groups]
+
+
+def as_table(blocks: Sequence[tuple[int, StepBlock]]) -> StepTable:
+    """Join blocks, each with its rank. They have one source and way of timing. Raises ValueError for a damaged one."""
+    numbers: list[int] = []
+    seconds: list[float] = []
+    positions: list[int] = []
+    for _, block in blocks:
+        numbers += block.numbers
+        for step in zip(block.seconds, block.starved or [0.0] * len(block.numbers), *block.positions, strict=True):
+            seconds += step[:2]
+            positions += step[2:]
+    return StepTable(
+        blocks[0][1].source,
+        blocks[0][1].device_timed,
+        [rank for rank, _ in blocks],
+        [block.calls for _, block in blocks],
+        [len(block.numbers) for _, block in blocks],
+        struct.pack(f"<{len(numbers)}q", *numbers),
+        struct.pack(f"<{len(seconds)}d", *seconds),
+        struct.pack(f"<{len(positions)}q", *positions),
+        b"".join([block.measures for _, block in blocks]),
+        b"".join([block.shortest for _, block in blocks]),
+    )
 
 
 def _block(steps: list[StepSummary], columns: list[list[Any]]) -> StepBlock:

@@ -47,13 +47,9 @@ def test_straggler_is_found_in_steps_that_come_in_few_batches(bench):
     assert progress()[1] - step > 20  # at the quickest pace they would hold 15 steps at most
 
 
-def test_scale_benchmark_feeds_a_detector_that_names_the_hang():
-    result = measured(128, warm_seconds=11, seconds=2, after_hang_seconds=0)
+def test_scale_benchmark_feeds_a_detector_that_names_the_straggler_and_the_hang():
+    result = measured(320, warm_seconds=11, seconds=2, after_hang_seconds=0)
     assert result.unseen_ranks == 0
+    assert 15 <= result.straggler_seconds < float("inf")
     assert 10 <= result.hang_seconds < float("inf")
     assert min(result.cores, result.memory_bytes, result.node_bytes_per_second) > 0
-
-
-def test_scale_benchmark_can_slow_the_culprit_before_it_hangs():
-    result = measured(128, warm_seconds=11, seconds=2, after_hang_seconds=0, with_straggler=True)
-    assert max(result.straggler_seconds, result.hang_seconds) < float("inf")

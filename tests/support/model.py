@@ -2,6 +2,7 @@
 
 import itertools
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -52,6 +53,11 @@ def job_of(reports, seen_at=0.0):
 
 def batch(reports, exporter="exporter", number=None, **others):
     return Batch(BATCH_VERSION, exporter, exporter, "life", number or next(_numbers), list(reports), **others)
+
+
+def sent(message):
+    """As the detector gets it."""
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message))
 
 
 def noisy(seed, steps, world, noise=0.03, level=0.1):

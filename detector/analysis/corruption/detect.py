@@ -29,7 +29,7 @@ def is_spoiled(job: JobState) -> bool:
 
 def find_corruption(job: JobState, cluster: ClusterState) -> Finding | None:
     """Return one finding for the job's wrong numbers. Replicas that differ and the NaNs that follow are one."""
-    views, now = job.ranks.values(), cluster.now
+    views, now = job.unsteady_views(), cluster.now
     difference, finding = first_difference(job), None
     if any((item := view.report.numerics) and (item.is_faulty or item.self_test == "failed") for view in views):
         reports = numerics_of(job)

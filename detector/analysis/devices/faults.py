@@ -11,6 +11,7 @@ from ... import tuning
 from ...state.cluster import ClusterState
 from ...state.hardware import DeviceFault, NodeView
 from ...state.job import JobState, shortened
+from ...state.placement import placement_of
 from ..finding import Finding
 from . import describe
 
@@ -95,27 +96,20 @@ def unwatched_gpus(cluster: ClusterState) -> dict[NodeView, list[GpuStatus]]:
 
     Only a site's exporter can know, since `run` does not see the ranks of other jobs.
     """
-    busy = {
+    watched = set[str | None]().union(*(placement_of(job, cluster.hardware).watched for job in cluster.jobs))
+    return {
         node: gpus
         for node in cluster.hardware.nodes.values()
         if node.has_site_exporter and not cluster.is_silent(node)
-        if (gpus := [gpu for gpu in node.devices.gpus if gpu.processes and gpu.uuid])
+        if (gpus := [gpu for gpu in node.devices.gpus if gpu.processes and gpu.uuid and gpu.uuid not in watched])
     }
-    watched = {
-        gpu.uuid
-        for job in (cluster.jobs if busy else ())
-        for view in job.ranks.values()
-        if view.report.recording and (gpu := cluster.hardware.locate(view)[1])
-    }
-    return {node: rest for node, gpus in busy.items() if (rest := [gpu for gpu in gpus if gpu.uuid not in watched])}
 
 
 def _idle_unwatched(cluster: ClusterState) -> list[NodeFinding]:
     """Return a finding for each set of nodes whose GPU processes without hooks went idle together, long ago."""
     limit = cluster.thresholds.unwatched_idle_seconds
     idle_nodes = []
-    idle_times = [gpu.resting_seconds or 0.0 for node in cluster.hardware.nodes.values() for gpu in node.devices.gpus]
-    if max(idle_times, default=0.0) < limit:
+    if cluster.hardware.longest_rest < limit:
         return []
     for node, gpus in unwatched_gpus(cluster).items():
         worked = [gpu for gpu in gpus if gpu.resting_seconds is not None]

@@ -25,7 +25,7 @@ def explain_slowness(finding: Finding, job: JobState, cluster: ClusterState, ons
         return finding
     explained = None
     if finding.severity != "info":
-        step_seconds = max((view.last_step.seconds for view in job.ranks.values() if view.last_step), default=0.0)
+        step_seconds = job.history.calls.longest_last_step()
         latest = onset + max(tuning.FAULT_AFTER_ONSET_SECONDS, tuning.FAULT_AFTER_ONSET_STEPS * step_seconds)
         # A fault that began later did not start the slowness.
         faults = [e for e in cluster.faults if cluster.is_settled(e) and (e.from_start or e.began_at <= latest)]
@@ -70,7 +70,7 @@ def _straggler(
 
 def _beside_peers(ranks: frozenset[int], job: JobState, cluster: ClusterState) -> list[str]:
     """Return a line that compares the readings of these ranks' GPUs with the others', if there are any."""
-    gpus = {rank: gpu for rank, view in job.ranks.items() if (gpu := cluster.hardware.locate(view)[1])}
+    gpus = cluster.gpus_of(job)
     own, peers = (
         describe.vitals([gpu for rank, gpu in gpus.items() if (rank in ranks) == side]) for side in (True, False)
     )
@@ -79,7 +79,7 @@ def _beside_peers(ranks: frozenset[int], job: JobState, cluster: ClusterState) -
 
 def _low_clock(finding: Finding, job: JobState, cluster: ClusterState) -> Finding | None:
     """Return the finding with the cause `low_clock`, if the slow ranks' GPUs clock low without a throttle."""
-    gpus = {rank: gpu for rank, view in job.ranks.items() if (gpu := cluster.hardware.locate(view)[1])}
+    gpus = cluster.gpus_of(job)
     clocks = {rank: gpu.sm_hertz for rank, gpu in gpus.items() if gpu.sm_hertz and not gpu.is_idle}
     peers = [clocks[rank] for rank in clocks.keys() - finding.ranks]
     limit = statistics.median(peers) * (1 - cluster.thresholds.low_clock_ratio) if peers else 0.0

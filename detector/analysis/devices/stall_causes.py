@@ -11,7 +11,8 @@ from stallwatch.text import format
 
 from ...state.cluster import ClusterState
 from ...state.hardware import DeviceFault
-from ...state.job import JobState, RankView, shortened
+from ...state.job import JobState, shortened
+from ...state.rank_view import RankView
 from .. import advice
 from ..finding import Finding
 from . import describe, links
@@ -146,8 +147,8 @@ def _by_network(
     errors = [
         f"NCCL on {view.node} logged {error.text}."
         for view in job.ranks.values()
-        if view.report.nccl_log
-        for error in view.report.nccl_log.errors
+        if view.fixed.nccl_log
+        for error in view.fixed.nccl_log.errors
         if view.seen_at - error.age >= onset - cluster.thresholds.evidence_seconds
     ]
     if not errors or not job.has_devices:  # for files, the errors' signatures say more
@@ -168,7 +169,7 @@ def _with_kernel_lines(finding: Finding, job: JobState, cluster: ClusterState, o
             continue
         if fault.cause == "out_of_memory" and finding.cause == "process_died":
             for view in cluster.ranks_on_node(job, fault):
-                if view.rank in finding.ranks and view.report.pid == fault.symptom.pid:
+                if view.rank in finding.ranks and view.fixed.pid == fault.symptom.pid:
                     finding = replace(
                         finding,
                         cause="out_of_memory",

@@ -13,7 +13,8 @@ from stallwatch.text import format
 from ... import tuning
 from ...state.cluster import ClusterState
 from ...state.hardware import NodeView
-from ...state.job import JobState, RankView, shortened
+from ...state.job import JobState, shortened
+from ...state.rank_view import RankView
 from ..finding import Finding
 from . import describe
 
@@ -48,16 +49,17 @@ class TransportDetector:
         """Return the job's misconfigurations."""
         job = self._job
         members: defaultdict[str, list[RankView]] = defaultdict(list)
+        calls = job.history.calls
         for view in job.ranks.values():
-            for channel in {item.channel for item in view.last_step.transfers} if view.last_step else ():
+            for channel in {item.channel for item in calls.last_calls(view.rank)}:
                 members[channel].append(view)
         found = [self._socket_fallback(cluster, members), self._nvlink_unused(cluster, members), self._interfaces()]
         return [finding for finding in (*found, None if found[0] else self._no_gpudirect()) if finding]
 
     def _spans_nodes(self) -> bool:
-        logs = [view.report.nccl_log for view in self._job.ranks.values() if view.report.nccl_log]
+        logs = [view.fixed.nccl_log for view in self._job.ranks.values() if view.fixed.nccl_log]
         has_logged_it = any(log.nodes > 1 or log.socket_channels or log.rdma_channels for log in logs)
-        return has_logged_it or len({view.report.identity.node for view in self._job.ranks.values()} - {None}) > 1
+        return has_logged_it or len({view.identity.node for view in self._job.ranks.values()} - {None}) > 1
 
     def _socket_fallback(self, cluster: ClusterState, members: dict[str, list[RankView]]) -> Finding | None:
         """Return a finding if the job's traffic between nodes goes over TCP."""
@@ -69,7 +71,7 @@ class TransportDetector:
         has_ports, stand_in, are_ports_unknown = False, False, not self._job.has_devices
         previous = None
         for view in self._job.ranks.values():
-            node, log, settings = cluster.hardware.locate(view)[0], view.report.nccl_log, view.report.nccl_settings
+            node, log, settings = cluster.hardware.locate(view)[0], view.fixed.nccl_log, view.fixed.nccl_settings
             is_like_previous, previous = previous == (node, view.node, log, settings), (node, view.node, log, settings)
             if is_like_previous and view.report.network is None:
                 continue
@@ -116,7 +118,7 @@ class TransportDetector:
         if network is None or not crossing or any(port.moved is None for port in active):
             return None
         payload: float = tuning.BYTES_PER_ELEMENT * sum(
-            n for channel, n in view.elements.items() if channel in crossing
+            n for channel, n in self._job.history.calls.elements(view.rank).items() if channel in crossing
         )
         rdma = sum(port.moved or 0.0 for port in node.ports)
         now = TrafficTotals(min(view.seen_at, node.seen_at), payload, network.ip_bytes, network.ipoib_bytes, rdma)
@@ -138,7 +140,7 @@ class TransportDetector:
         return f"{ip / 1e6:,.0f} MB went over IP and {rdma / 1e6:,.0f} MB over {ports}"
 
     def _no_gpudirect(self) -> Finding | None:
-        logs = {view.node: view.report.nccl_log for view in self._job.ranks.values() if view.report.nccl_log}
+        logs = {view.node: view.fixed.nccl_log for view in self._job.ranks.values() if view.fixed.nccl_log}
         nodes = sorted(node for node, log in logs.items() if log.has_gpudirect is False)
         if not nodes:
             return None
@@ -150,8 +152,8 @@ class TransportDetector:
         """Return a finding if NCCL's settings match no network interface."""
         for view in self._job.ranks.values():
             interfaces = view.report.network.interfaces if view.report.network else ()
-            if conflict := nccl_settings.interface_conflict(view.report.nccl_settings, interfaces):
-                severity: Severity = "ticket" if view.report.identity.gpu_model else "info"  # gloo ignores it
+            if conflict := nccl_settings.interface_conflict(view.fixed.nccl_settings, interfaces):
+                severity: Severity = "ticket" if view.identity.gpu_model else "info"  # gloo ignores it
                 evidence = [f"On {view.node}, {conflict.text}."]
                 return self._finding(conflict.cause, severity, "NCCL has no interface to use", evidence, [conflict.fix])
         return None
@@ -168,7 +170,7 @@ class TransportDetector:
                 gpus[domains[view.rank]].add(gpu.uuid or gpu.pci_bus_id)
         previous = None
         for rank, domain in domains.items():
-            if len(gpus[domain]) < 2 or (settings := job.ranks[rank].report.nccl_settings) == previous:
+            if len(gpus[domain]) < 2 or (settings := job.ranks[rank].fixed.nccl_settings) == previous:
                 continue
             if conflict := nccl_settings.nvlink_conflict(previous := settings):
                 evidence = [f"On {job.ranks[rank].node}, {conflict.text}."]
@@ -195,12 +197,11 @@ class TransportDetector:
         of domains, and `room` is the number of GPUs in the largest domain.
         """
         view = views[0]
-        assert view.last_step
         title = view.group_titles.get(channel.rpartition("/")[0], WORLD_TITLE)
         if _OTHER_AXES.search(title):
             return None
         counts: Counter[str] = Counter()
-        for item in view.last_step.transfers:
+        for item in self._job.history.calls.last_calls(view.rank):
             counts[item.channel] = max(counts[item.channel], item.count)
         inside = max((count for other, count in counts.items() if spread.get(other) == 1), default=0)
         is_named = bool(_TENSOR_PARALLEL.search(title))

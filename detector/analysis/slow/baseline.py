@@ -7,7 +7,7 @@ import numpy as np
 from stallwatch.config.thresholds import Thresholds
 
 from ... import tuning
-from ...state.history import Matrix, StepWindow
+from ...state.step_window import Matrix, StepWindow
 from ..finding import Finding
 from . import cusum
 
@@ -61,9 +61,11 @@ def find_changes(
     guess = cusum.row_medians(first.T) if block == 1 else np.nanmean(first, axis=0)
     log_ratios = np.log(cusum.block_means(series, block) / guess)
     changes = {}
-    for run in cusum.slow_runs(
-        log_ratios, tuning.SLOWDOWN_MARGINS, thresholds, max(thresholds.slow_steps // block, tuning.MIN_BLOCKS)
-    ):
+    tests, least = (
+        thresholds.false_alarm_steps * series.shape[1],
+        max(thresholds.slow_steps // block, tuning.MIN_BLOCKS),
+    )
+    for run in cusum.slow_runs(log_ratios, tuning.SLOWDOWN_MARGINS, tests, least):
         after = steps.select(slice(-run.length * block, None))
         earlier = baseline.rows < after.rows[0]
         before, old = baseline.select(earlier), past[earlier, run.column]

@@ -1,14 +1,15 @@
-"""The statistical tests behind all slowness findings. docs/method.md states them and their false-alarm budget."""
+"""The statistical tests behind all slowness findings. docs/method.md states them and their false-alarm budget.
+
+Their argument `tests` is that budget: the number of steps of one column, on average, for each false alarm.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy  # it loads a submodule on first use, which `analyze` does not need for a log
 
-from stallwatch.config.thresholds import Thresholds
-
 from ... import tuning
-from ...state.history import Matrix
+from ...state.step_window import Matrix
 
 _SIGMA_PER_MAD = 1.4826  # a normal distribution's standard deviation, over its median absolute deviation
 
@@ -44,7 +45,7 @@ def noise(log_ratios: Matrix) -> float:
     return max(float(median) * _SIGMA_PER_MAD / np.sqrt(2), 1e-4)
 
 
-def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], thresholds: Thresholds, min_steps: int) -> list[SlowRun]:
+def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], tests: float, min_steps: int) -> list[SlowRun]:
     """Return the columns that are slow and still so, slowest first, by a Bernoulli CUSUM for each margin.
 
     A step is a hit if it exceeds the margin, so an outlier counts no more than any other hit.
@@ -52,7 +53,7 @@ def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], thresholds: Thresh
     if len(log_ratios) < min_steps:
         return []
     known, scale = np.isfinite(log_ratios), noise(log_ratios)
-    threshold = np.log(thresholds.false_alarm_steps * log_ratios.shape[1] * len(margins))
+    threshold = np.log(tests * len(margins))
     best: dict[int, SlowRun] = {}
     for margin in np.log1p(margins):
         hits = log_ratios > margin
@@ -74,7 +75,7 @@ def slow_runs(log_ratios: Matrix, margins: tuple[float, ...], thresholds: Thresh
     return sorted(best.values(), key=lambda run: -run.at_least)
 
 
-def faint_runs(log_ratios: Matrix, shift: float, thresholds: Thresholds, min_steps: int) -> list[SlowRun]:
+def faint_runs(log_ratios: Matrix, shift: float, tests: float, min_steps: int) -> list[SlowRun]:
     """Return the columns that are slow by about the ratio `shift`, by a CUSUM of likelihood ratios.
 
     For a shift of about the size of the noise, it needs half as many steps as `slow_runs`.
@@ -91,14 +92,14 @@ def faint_runs(log_ratios: Matrix, shift: float, thresholds: Thresholds, min_ste
         np.log(tuning.HIT_CHANCE_IF_SLOW / tuning.MIN_HIT_CHANCE),
     )
     sums, runs = np.nancumsum(scores, axis=0), []
-    for place in np.flatnonzero(sums.max(axis=0) >= np.log(thresholds.false_alarm_steps * log_ratios.shape[1])):
+    for place in np.flatnonzero(sums.max(axis=0) >= np.log(tests)):
         run = values[: sums[:, place].argmax() + 1, place]
         if len(known := run[np.isfinite(run)]) >= min_steps:
             runs.append(SlowRun(int(columns[place]), len(run), float(np.expm1(median_bound(known)))))
     return runs
 
 
-def recurring_runs(delays: Matrix, thresholds: Thresholds) -> list[SlowRun]:
+def recurring_runs(delays: Matrix, tests: float, min_steps: int) -> list[SlowRun]:
     """Return the columns with far more than their share of all delays, that still get them. No delay is 0."""
     hits, ranks, runs = delays > 0, delays.shape[1], []
     counts = hits.sum(axis=0)
@@ -108,11 +109,7 @@ def recurring_runs(delays: Matrix, thresholds: Thresholds) -> list[SlowRun]:
         length = int(np.cumsum(hits[::-1, column] - tuning.RARE_DELAY_SHARE).argmax()) + 1
         own = delays[-length:, column][hits[-length:, column]]
         chance = scipy.special.bdtrc(len(own) - 1, int(counts.sum() - counts[column]) + len(own), 1 / ranks)
-        if (
-            len(own) >= tuning.MIN_LOADER_DELAYS
-            and length >= thresholds.slow_steps
-            and chance * thresholds.false_alarm_steps * ranks <= 1
-        ):
+        if len(own) >= tuning.MIN_LOADER_DELAYS and length >= min_steps and chance * tests <= 1:
             runs.append(SlowRun(column, length, median_bound(own) * len(own) / length))
     return runs
 

@@ -5,24 +5,28 @@ from dataclasses import replace
 import numpy as np
 
 from stallwatch.config.thresholds import Thresholds
-from stallwatch.ring import IN_GRAPH
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.history import StepWindow
 from ...state.job import JobState
+from ...state.step_window import StepWindow
 from .. import advice
 from ..finding import Finding
 from .baseline import BaselineChange, as_slowdown, costs_enough, describe_change, find_changes, host_cause
 from .cusum import row_medians
 from .host_delay import without_pauses
+from .peer_groups import PeerGroups
 
 
-def find_gpu_slowdown(job: JobState, steps: StepWindow, baseline: StepWindow, thresholds: Thresholds) -> Finding | None:
+def find_gpu_slowdown(
+    job: JobState, steps: StepWindow, baseline: StepWindow, groups: PeerGroups, thresholds: Thresholds
+) -> Finding | None:
     """Return a finding if the steps have grown because GPUs wait for their hosts, or replay more slowly."""
     series, past = (row_medians(part["seconds"])[:, None] for part in (steps, baseline))
     change = find_changes(steps, series, baseline, past, thresholds).get(0)
-    return (_slow_hosts(change, thresholds) or _slow_replay(job, change, thresholds)) if change else None
+    return (
+        (_slow_hosts(change, thresholds) or _slow_replay(job, change, groups.replaying, thresholds)) if change else None
+    )
 
 
 def _slow_hosts(change: BaselineChange, thresholds: Thresholds) -> Finding | None:
@@ -40,7 +44,7 @@ def _slow_hosts(change: BaselineChange, thresholds: Thresholds) -> Finding | Non
         return None
     cause = host_cause(extra, change.rise_of_slowest("loader"), change.rise_of_slowest("gc"))
     headlines = {"data_loader": "every rank waits longer for data", "gc": "every rank spends longer in GC"}
-    longest = int(np.nanargmax(np.nanmean(change.after["starved"], axis=0)))
+    longest = change.after.ranks[np.nanargmax(np.nanmean(change.after["starved"], axis=0))]
     evidence = [
         f"A step took {format.duration(change.was)} and now takes {format.duration(change.now)}. "
         f"The GPUs are idle for {format.duration(starved)} longer per step.",
@@ -51,16 +55,13 @@ def _slow_hosts(change: BaselineChange, thresholds: Thresholds) -> Finding | Non
     return as_slowdown(finding, change, depends_on_cpus=True)
 
 
-def _slow_replay(job: JobState, change: BaselineChange, thresholds: Thresholds) -> Finding | None:
-    """Return a finding if a CUDA graph replays more slowly.
+def _slow_replay(job: JobState, change: BaselineChange, ranks: list[int], thresholds: Thresholds) -> Finding | None:
+    """Return a finding if the CUDA graph of these ranks replays more slowly.
 
     A replay that contains a collective ends on all its ranks together, whichever of them was slow.
     """
     extra, ratio = change.extra_wait, tuning.REPLAY_MULTIPLE * thresholds.straggler_ratio
-    if change.at_least < ratio or not costs_enough(change, extra, ratio, thresholds):
-        return None
-    ranks = replaying_ranks(job)
-    if not ranks:
+    if not ranks or change.at_least < ratio or not costs_enough(change, extra, ratio, thresholds):
         return None
     evidence = [
         f"Even the rank that waits least spends {format.duration(extra)} longer per step in replays and collectives.",
@@ -81,17 +82,12 @@ def _slow_replay(job: JobState, change: BaselineChange, thresholds: Thresholds) 
     return replace(finding, kind="slowdown", involved=frozenset(ranks))
 
 
-def replaying_ranks(job: JobState) -> list[int]:
-    """Return the ranks that have collectives inside a CUDA graph."""
-    calls = job.history.calls
-    return [rank for rank in job.ranks if any(name.endswith(IN_GRAPH) for _, name, _ in calls.get(rank, ()))]
-
-
 def _slow_outside_replays(change: BaselineChange, ranks: list[int], thresholds: Thresholds) -> list[int]:
     """Return the ranks whose GPUs have slowed about as much as the replay, if the others' have clearly not."""
-    was, now = (row_medians(part.own[:, ranks].T) for part in (change.before, change.after))
+    before, after = change.before.of_ranks(ranks), change.after.of_ranks(ranks)
+    was, now = row_medians(before.own.T), row_medians(after.own.T)
     rises, whole = now / was - 1, change.now / change.was - 1
-    is_on_gpu = np.nanmean(change.after["starved"][:, ranks], axis=0) < (now - was) / 4
+    is_on_gpu = np.nanmean(after["starved"], axis=0) < (now - was) / 4
     is_slow = (rises >= whole / 2) & (now - was >= thresholds.excess_seconds) & is_on_gpu
-    is_clear = 2 * is_slow.sum() <= len(ranks) and (rises[~is_slow] < whole / 4).all()
-    return sorted(rank for rank, slow in zip(ranks, is_slow, strict=True) if slow) if is_clear else []
+    is_clear = 2 * is_slow.sum() <= len(after.ranks) and (rises[~is_slow] < whole / 4).all()
+    return list(map(int, after.ranks[is_slow])) if is_clear else []

@@ -15,11 +15,11 @@ from stallwatch.ring import SAMPLE_SECONDS
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.history import Matrix, StepWindow
 from ...state.job import JobState
+from ...state.step_window import Matrix, StepWindow
 from . import cusum
 from .cusum import SlowRun
-from .peer_groups import PeerGroups
+from .examined import ExaminedSteps
 from .sampled_lines import busiest_line
 
 
@@ -45,13 +45,10 @@ class HostDelay:
 class HostDelayDetector:
     """Examines the host of a rank that seems slow on its GPU's clock."""
 
-    def __init__(
-        self, job: JobState, steps: StepWindow, peer_groups: PeerGroups, thresholds: Thresholds, known: frozenset[int]
-    ) -> None:
+    def __init__(self, job: JobState, examined: ExaminedSteps, thresholds: Thresholds, known: frozenset[int]) -> None:
         """`known` are the ranks that were found slow a moment ago."""
         self._job = job
-        self._steps = steps
-        self._peer_groups = peer_groups
+        self._steps, self._baseline, self._peer_groups = examined.steps, examined.baseline, examined.peers
         self._thresholds = thresholds
         self._known = known
 
@@ -78,11 +75,11 @@ class HostDelayDetector:
 
     def delay(self, run: SlowRun, excess: float, in_most_steps: bool) -> HostDelay | None:
         """Return the host's delay, or None if nothing shows that it is slower than its peers' hosts."""
-        rank, steps = run.column, self._steps.select(run.steps)
+        column, steps = run.column, self._steps.select(run.steps)
         starved, usual = self._starved(run, in_most_steps)
         if starved - usual < excess / tuning.CLEAR_MULTIPLE:
             return None
-        step = float(np.nanmean(steps["seconds"][:, rank]))
+        step = float(np.nanmean(steps["seconds"][:, column]))
         least = max(self._thresholds.straggler_ratio * step, self._thresholds.excess_seconds)
         evidence = [
             f"Its GPU waits for its host for {format.duration(starved)} per step, "
@@ -100,55 +97,55 @@ class HostDelayDetector:
             "background": ("user_code", "a background thread", False),
         }
         for name, (cause, because, is_fault) in measured.items():
-            extra = float(np.subtract(*self._beside_peers(steps, name, rank)))
+            extra = float(np.subtract(*self._beside_peers(steps, name, column)))
             if extra >= max(least, excess / tuning.CLEAR_MULTIPLE):
                 return HostDelay(extra, cause, because, evidence, location, is_fault)
         if line and (extra := step * (line.samples / line.total - line.peers_share)) >= least:
             return HostDelay(extra, "user_code", "its host does extra work", evidence, location)
         if (rise := self._rise_in_step_time(run)) is None:
             return None
-        if np.subtract(*self._beside_peers(steps, "cpu_queue", rank)) >= rise / 2:
+        if np.subtract(*self._beside_peers(steps, "cpu_queue", column)) >= rise / 2:
             return HostDelay(rise, "unknown", "its host waits for a CPU", evidence, is_fault=False)
         is_contended = np.nanmean(steps["cpu_queue"]) > tuning.CPU_CONTENTION_SHARE * step
         return None if is_contended else HostDelay(rise, "unknown", "its host does not keep up", evidence)
 
     def _rise_in_step_time(self, run: SlowRun) -> float | None:
         """Return by how much the steps have grown, if that began when this rank's GPU alone began to wait."""
-        rank, after = run.column, self._steps.select(run.steps)
+        column, after = run.column, self._steps.select(run.steps)
         before = self._steps.select(slice(-run.length - 2 * tuning.STEPS_AROUND_ONSET, -run.length))
+        is_known = self._peer_groups.ranks[column] in self._known
         has_onset = len(before) >= tuning.MIN_STEPS_BEFORE_ONSET
         if not has_onset:
-            baseline = self._job.history.baseline()
-            if baseline is None or rank not in self._known:
+            if self._baseline is None or not is_known:
                 return None
-            before = baseline.complete().select(slice(tuning.STEPS_AROUND_ONSET))
+            before = self._baseline.complete().select(slice(tuning.STEPS_AROUND_ONSET))
         was, now = (float(np.nanmedian(part["seconds"])) for part in (before, after))
         has_lasted = cusum.has_lasted(after["seconds"], tuning.NO_PEERS_MULTIPLE * self._thresholds.slow_seconds)
         if now - was < self._thresholds.slowdown_ratio / 2 * was or not has_lasted or not before.same_workload(after):
             return None
-        if rank in self._known:
+        if is_known:
             return now - was
-        mine_was, theirs_was = self._beside_peers(before, "starved", rank)
-        mine, theirs = self._beside_peers(after.select(slice(tuning.STEPS_AROUND_ONSET)), "starved", rank)
+        mine_was, theirs_was = self._beside_peers(before, "starved", column)
+        mine, theirs = self._beside_peers(after.select(slice(tuning.STEPS_AROUND_ONSET)), "starved", column)
         used_to_keep_up = mine_was - theirs_was < (mine - theirs) / tuning.CLEAR_MULTIPLE
         return (
             now - was if used_to_keep_up and theirs - theirs_was < (mine - mine_was) / tuning.CLEAR_MULTIPLE else None
         )
 
-    def _peers(self, rank: int) -> list[int]:
+    def _peers(self, column: int) -> list[int]:
         """Return the others of its peer group or, for a lone stage of a pipeline, all other ranks."""
-        group = self._peer_groups.of[rank]
-        return [other for other in (group if len(group) > 1 else range(self._job.world_size)) if other != rank]
+        group = self._peer_groups.of[column]
+        return [other for other in (group if len(group) > 1 else range(len(self._steps.ranks))) if other != column]
 
     def _starved(self, run: SlowRun, in_most_steps: bool) -> tuple[float, float]:
         """Return the seconds per step that the rank's GPU waited for its host, and its peers' for theirs."""
         starved = self._steps["starved"][run.steps]
         return self._means(without_pauses(starved) if in_most_steps else starved, run.column)
 
-    def _beside_peers(self, steps: StepWindow, name: str, rank: int) -> tuple[float, float]:
-        return self._means(steps[name], rank)
+    def _beside_peers(self, steps: StepWindow, name: str, column: int) -> tuple[float, float]:
+        return self._means(steps[name], column)
 
-    def _means(self, values: Matrix, rank: int) -> tuple[float, float]:
+    def _means(self, values: Matrix, column: int) -> tuple[float, float]:
         """Return the rank's mean, and the mean of its peers."""
         means = np.nanmean(values, axis=0)
-        return float(means[rank]), float(np.nanmean(means[self._peers(rank)]))
+        return float(means[column]), float(np.nanmean(means[self._peers(column)]))

@@ -1,5 +1,6 @@
 """Detects time lost to the way the work is divided. No rank is at fault, so this is never more than an `info`."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -9,11 +10,11 @@ from stallwatch.config.thresholds import Thresholds
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.history import Matrix, StepWindow
+from ...state.step_window import Matrix, StepWindow
 from .. import advice
 from ..finding import Finding
 from .cusum import row_medians
-from .peer_groups import PeerGroups
+from .peer_groups import PeerColumns, PeerGroups
 
 
 def find_heavy_stage(steps: StepWindow, peer_groups: PeerGroups, thresholds: Thresholds) -> Finding | None:
@@ -25,9 +26,9 @@ def find_heavy_stage(steps: StepWindow, peer_groups: PeerGroups, thresholds: Thr
     starved = np.nanmean(steps["starved"], axis=0)  # apart from the loader's share, this is not the stage's work
     own -= np.maximum(starved - np.nanmean(steps["loader"], axis=0), 0.0)
     by_stage: defaultdict[int, list[float]] = defaultdict(list)
-    for rank, stage in sorted(peer_groups.stages.items()):
-        if np.isfinite(own[rank]):
-            by_stage[stage].append(float(own[rank]))
+    for rank, seconds in zip(steps.ranks.tolist(), own.tolist(), strict=True):
+        if rank in peer_groups.stages and math.isfinite(seconds):
+            by_stage[peer_groups.stages[rank]].append(seconds)
     if len(by_stage) < 2:
         return None
     heaviest = max(by_stage, key=lambda stage: min(by_stage[stage]))  # with one heavy replica, it is a straggler
@@ -46,7 +47,7 @@ def find_heavy_stage(steps: StepWindow, peer_groups: PeerGroups, thresholds: Thr
 
 
 def find_moving_straggler(
-    steps: StepWindow, peer_groups: PeerGroups, thresholds: Thresholds, can_wait: bool
+    steps: StepWindow, peers: PeerColumns, thresholds: Thresholds, can_wait: bool
 ) -> Finding | None:
     """Return a finding if each step waits for a slow rank, but not always for the same one.
 
@@ -55,7 +56,7 @@ def find_moving_straggler(
     steps = steps.select(slice(-tuning.IMBALANCE_STEPS, None))
     if len(steps) < max(2, thresholds.slow_steps * (2 if can_wait else 1)):
         return None
-    excess = np.nan_to_num(steps.own_running - peer_groups.peers_level(steps.own_running))
+    excess = np.nan_to_num(steps.own_running - peers.peers_level(steps.own_running))
     slowest, worst = excess.argmax(axis=1), excess.max(axis=1)
     worst = np.minimum(worst, np.quantile(worst, tuning.TRIM_QUANTILE))  # one evaluation is no pattern
     step = float(np.nanmedian(steps["seconds"]))
@@ -67,7 +68,7 @@ def find_moving_straggler(
         return None
 
     def share(name: str) -> float:
-        above: Matrix = np.nan_to_num(steps[name] - peer_groups.peers_level(steps[name]))
+        above: Matrix = np.nan_to_num(steps[name] - peers.peers_level(steps[name]))
         return float(np.minimum(above[np.arange(len(steps)), slowest], worst).sum() / worst.sum())
 
     cause, headline = "uneven_work", "the slowest rank keeps changing"

@@ -8,16 +8,18 @@ from stallwatch.config.thresholds import Thresholds
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.history import StepWindow
 from ...state.job import JobState
+from ...state.step_window import StepWindow
 from ..finding import Finding
+from .peer_groups import peer_groups_of
 
 _STEPS = 128  # on GPUs, as few as one in four may be timed
 
 
 def find_input_bound(job: JobState, thresholds: Thresholds, is_known: bool) -> Finding | None:
     """Return an `info` if even the ranks that wait least do so. Once it `is_known`, a smaller share keeps it."""
-    recent = job.history.latest(_STEPS)
+    recent, sample = job.history.latest(_STEPS), peer_groups_of(job).sample
+    recent = recent.of_ranks(sample) if recent and len(sample) else recent
     if recent is None or len(recent) < 2 * thresholds.slow_steps or not np.nansum(recent.stored("loader")):
         return None
     with warnings.catch_warnings(), np.errstate(all="ignore"):

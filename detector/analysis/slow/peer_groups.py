@@ -2,14 +2,17 @@
 
 import weakref
 from collections import defaultdict
+from itertools import chain
 
 import numpy as np
 
-from stallwatch.ring import Lane
+from stallwatch.ring import IN_GRAPH, Lane
 
 from ... import tuning
-from ...state.history import Matrix, StepHistory
+from ...state.history import StepHistory
 from ...state.job import JobState
+from ...state.step_window import Matrix
+from ...state.transfers import Integers
 from .cusum import row_medians
 
 _RANKS_PER_STEP_KEPT = 256  # a job's groups are reused for one more step for each so many of its ranks
@@ -18,36 +21,80 @@ _RANKS_PER_STEP_KEPT = 256  # a job's groups are reused for one more step for ea
 class PeerGroups:
     """A job's ranks, grouped by their usual calls, pipeline stage and GPU model.
 
-    `members` lists the groups, `of` gives a rank's group, and `stages` its pipeline stage if it has one.
+    `members` lists the groups, `of` gives a rank's group, and `stages` its pipeline stage if it has one. `replaying`
+    are the ranks that have collectives inside a CUDA graph.
     """
 
     def __init__(self, job: JobState) -> None:
-        history = job.history
-        usual = {
-            rank: [call for call, count in calls.items() if 2 * count > history.step_counts[rank]]
-            for rank, calls in history.calls.items()
-            if rank in job.ranks
-        }
-        declared = {rank: stage for rank in usual if (stage := job.ranks[rank].report.identity.stage) is not None}
+        calls, usual = job.history.calls, {}
+        self.replaying: list[int] = []
+        for rank in np.flatnonzero(calls.step_counts).tolist():
+            if rank in job.ranks:
+                counts, steps = calls.counts(rank), int(calls.step_counts[rank])
+                usual[rank] = [call for call, count in counts.items() if 2 * count > steps]
+                self.replaying += [rank] * any(name.endswith(IN_GRAPH) for _, name, _ in counts)
+        declared = {rank: stage for rank in usual if (stage := job.ranks[rank].identity.stage) is not None}
         self.stages = declared or _pipeline_stages(usual)
         members: defaultdict[object, list[int]] = defaultdict(list)
-        for rank, calls in sorted(usual.items()):
-            pattern = frozenset((name, group_size) for _, name, group_size in calls)
-            members[pattern, self.stages.get(rank), job.ranks[rank].report.identity.gpu_model].append(rank)
+        for rank, own in usual.items():
+            pattern = frozenset((name, group_size) for _, name, group_size in own)
+            members[pattern, self.stages.get(rank), job.ranks[rank].identity.gpu_model].append(rank)
         self.members = list(members.values())
         self.of = {rank: group for group in self.members for rank in group}
+        self.numbers = np.full(job.world_size, -1)
+        """By rank, the place of its group in `members`, or -1."""
+        for number, group in enumerate(self.members):
+            self.numbers[group] = number
+        sampled = (_sample(group, job) for group in self.members if job.world_size > tuning.MAX_RANKS_ALL_SEARCHED)
+        self.sample: Integers = np.array(sorted(chain.from_iterable(sampled)), np.int64)
+        """In a large job, the ranks that stand for their groups."""
+
+
+def _sample(group: list[int], job: JobState) -> list[int]:
+    """Return a group's share of the job's sample, from evenly spaced nodes."""
+    size = max(tuning.LEAST_SAMPLED_PEERS, tuning.SAMPLED_RANKS * len(group) // job.world_size)
+    if len(group) <= size:
+        return group
+    by_node: defaultdict[object, list[int]] = defaultdict(list)
+    for rank in group:
+        by_node[job.ranks[rank].identity.node or rank].append(rank)
+    nodes = list(by_node.values())
+    count = min(len(nodes), max(tuning.LEAST_SAMPLED_NODES, -(-size * len(nodes) // len(group))))
+    chosen = (nodes[(2 * place + 1) * len(nodes) // (2 * count)] for place in range(count))
+    return [rank for node in chosen for rank in node[: -(-size // count)]]
+
+
+class PeerColumns:
+    """The peer groups as the columns of a window that has the steps of `ranks`.
+
+    `members` lists the columns of each group's ranks in `sample`, and `of` gives that list for any column.
+    """
+
+    def __init__(self, groups: PeerGroups, ranks: Integers, sample: Integers) -> None:
+        self.groups = groups
+        self.ranks: list[int] = ranks.tolist()
+        numbers, is_sampled = groups.numbers[ranks].tolist(), np.isin(ranks, sample).tolist()
+        members: dict[int, list[int]] = {number: [] for number in numbers if number >= 0}
+        self._columns: defaultdict[int, list[int]] = defaultdict(list)
+        for column, number in enumerate(numbers):
+            if number >= 0:
+                self._columns[number].append(column)
+                members[number] += [column] * is_sampled[column]
+        self._members = {number: own or self._columns[number] for number, own in members.items()}
+        self.members = list(self._members.values())
+        self.of = {column: self._members[number] for column, number in enumerate(numbers) if number >= 0}
 
     def peers_level(self, values: Matrix) -> Matrix:
-        """Return, for each step and rank, the median of its peers. It is NaN for a rank that has none."""
+        """Return, for each step and column, the median of its peers. It is NaN for a rank that has none."""
         medians, shared = [np.full(len(values), np.nan)], np.zeros(values.shape[1], np.intp)
-        for group in self.members:
+        for number, group in self._members.items():
             if len(group) > tuning.LEAVE_ONE_OUT_MAX_RANKS:
                 medians.append(row_medians(values.take(group, axis=1)))
-                shared[group] = len(medians) - 1
+                shared[self._columns[number]] = len(medians) - 1
             elif len(group) > 1:
-                for rank in group:
-                    medians.append(row_medians(values.take([peer for peer in group if peer != rank], axis=1)))
-                    shared[rank] = len(medians) - 1
+                for column in self._columns[number]:
+                    medians.append(row_medians(values.take([peer for peer in group if peer != column], axis=1)))
+                    shared[column] = len(medians) - 1
         return np.stack(medians, axis=1).take(shared, axis=1)
 
 
@@ -55,11 +102,13 @@ _inferred: weakref.WeakKeyDictionary[StepHistory, tuple[PeerGroups, object, int]
 
 
 def peer_groups_of(job: JobState) -> PeerGroups:
-    """Return the job's peer groups. A large job's are cached, since a few more steps hardly change them."""
+    """Return the job's peer groups. They are kept until a rank's calls change, and in a large job a little longer."""
     history, ranks = job.history, len(job.ranks)
-    known, rank_counts = _inferred.get(history), (ranks, len(history.step_counts))
-    if known is None or known[1] != rank_counts or history.version > known[2]:
-        steps = min(ranks // _RANKS_PER_STEP_KEPT, min(history.step_counts.values(), default=0) // 4)
+    counts = history.calls.step_counts[history.calls.step_counts > 0]
+    known, rank_counts = _inferred.get(history), (ranks, len(counts), history.source)
+    is_old = known is not None and history.calls.have_changed and history.version > known[2]
+    if known is None or is_old or known[1] != rank_counts:
+        steps = min(ranks // _RANKS_PER_STEP_KEPT, int(counts.min()) // 4 if len(counts) else 0)
         known = _inferred[history] = (PeerGroups(job), rank_counts, history.version + steps * ranks)
     return known[0]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state.history import StepWindow
 from ...state.job import JobState
+from ...state.step_window import StepWindow
 from .cusum import SlowRun
-from .peer_groups import PeerGroups
+from .peer_groups import PeerColumns
 
 _MAX_PEERS = 16
 
@@ -23,14 +23,14 @@ class SampledLine(NamedTuple):
     peers_share: float  # never 0, since samples can miss a rare line
 
 
-def busiest_line(job: JobState, steps: StepWindow, peer_groups: PeerGroups, run: SlowRun) -> SampledLine | None:
+def busiest_line(job: JobState, steps: StepWindow, peers: PeerColumns, run: SlowRun) -> SampledLine | None:
     """Return the line that stands out in a slow run, or None if the rank or its peers have no samples."""
-    rank = run.column
-    since = job.history.updated_at - float(np.nansum(steps["seconds"][run.steps, rank]))
-    mine = job.ranks[rank].samples_since(since)
+    column = run.column
+    since = job.history.updated_at - float(np.nansum(steps["seconds"][run.steps, column]))
+    mine = job.ranks[peers.ranks[column]].samples_since(since)
     theirs: Counter[str] = Counter()
-    for peer in [other for other in peer_groups.of[rank] if other != rank][:_MAX_PEERS]:
-        theirs += job.ranks[peer].samples_since(since)
+    for peer in [other for other in peers.of[column] if other != column][:_MAX_PEERS]:
+        theirs += job.ranks[peers.ranks[peer]].samples_since(since)
     if not theirs or not any(mine):
         return None
     usual = {line: (theirs[line] + 1) / (theirs.total() + 2) for line in mine if line}

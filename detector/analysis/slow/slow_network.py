@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import chain, repeat
 
 import numpy as np
 
@@ -11,9 +10,9 @@ from stallwatch.incident import Culprit
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.history import Matrix, StepWindow
 from ...state.job import JobState
 from ...state.patterns import ends_of
+from ...state.step_window import StepWindow
 from ..finding import Finding
 from .baseline import BaselineChange, costs_enough, describe_change, find_changes
 
@@ -23,10 +22,10 @@ def find_slow_network(job: JobState, steps: StepWindow, baseline: StepWindow, th
 
     It names a node or a rank if that alone has a part in all the slow transfers.
     """
-    channels = list(dict.fromkeys(chain.from_iterable(steps.transfers)))
+    channels = steps.transfers.channels()
     if not channels:
         return None
-    table, past = (_by_channel(part, channels) for part in (steps, baseline))
+    table, past = (part.transfers.matrix(channels) for part in (steps, baseline))
     found = find_changes(steps, table, baseline, past, thresholds)
     slow = {
         channels[column]: change for column, change in found.items() if change.at_least >= tuning.SLOW_TRANSFER_RATIO
@@ -46,8 +45,9 @@ def find_slow_network(job: JobState, steps: StepWindow, baseline: StepWindow, th
     if depends_on_cpus and extra < _explained_by_cpus(change):
         return None
     members: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, calls in job.history.calls.items():
-        for channel in {channel for channel, _, _ in calls if rank in job.ranks}:
+    calls = job.history.calls
+    for rank in sorted(job.ranks):
+        for channel in {channel for channel, _, _ in calls.counts(rank)}:
             members[channel].append(rank)
     members |= {
         channel: [rank for rank in ends if rank in job.ranks] for channel in channels if (ends := ends_of(channel))
@@ -87,12 +87,6 @@ def find_slow_network(job: JobState, steps: StepWindow, baseline: StepWindow, th
         culprits=culprits,
         involved=frozenset(rank for channel in slow for rank in members[channel]),
     )
-
-
-def _by_channel(steps: StepWindow, channels: list[str]) -> Matrix:
-    """Return the transfer times, with a row for each step and a column for each of `channels`."""
-    seconds = chain.from_iterable(map(row.get, channels, repeat(np.nan)) for row in steps.transfers)
-    return np.fromiter(seconds, np.float64, len(steps) * len(channels)).reshape(-1, len(channels))
 
 
 def _explained_by_cpus(change: BaselineChange) -> float:

@@ -6,7 +6,7 @@ from stallwatch.config.thresholds import Thresholds
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.history import Matrix, StepWindow
+from ...state.step_window import Matrix, StepWindow
 from .. import advice
 from ..finding import Finding
 from .baseline import BaselineChange, as_slowdown, costs_enough, describe_change, find_changes, host_cause

@@ -8,29 +8,26 @@ import numpy as np
 from stallwatch.config.thresholds import Thresholds
 
 from ... import tuning
-from ...state.history import Matrix, StepWindow
 from ...state.job import JobState
+from ...state.step_window import Matrix
 from ..finding import Finding
 from . import cusum
 from .cusum import SlowRun
+from .examined import ExaminedSteps
 from .host_delay import HostDelayDetector
-from .peer_groups import PeerGroups
 from .straggler_findings import StragglerFindings, Suspect, is_harmless_streak, trimmed_steps
 
 
 class StragglerDetector:
     """Decides which ranks are slower than their peers. `known` are those that were found slow a moment ago."""
 
-    def __init__(
-        self, job: JobState, steps: StepWindow, peer_groups: PeerGroups, thresholds: Thresholds, known: frozenset[int]
-    ) -> None:
+    def __init__(self, job: JobState, examined: ExaminedSteps, thresholds: Thresholds, known: frozenset[int]) -> None:
         self._job = job
-        self._steps = steps
-        self._peer_groups = peer_groups
+        self._steps, self._baseline, self._peer_groups = examined.steps, examined.baseline, examined.peers
         self._thresholds = thresholds
-        self._baseline = job.history.baseline()
-        self._hosts = HostDelayDetector(job, steps, peer_groups, thresholds, known)
-        self._findings = StragglerFindings(job, steps, self._baseline, peer_groups, self._hosts)
+        self._hosts = HostDelayDetector(job, examined, thresholds, known)
+        self._findings = StragglerFindings(job, examined, self._hosts)
+        self._expectations: dict[str, Matrix] = {}
 
     def detect(self) -> Finding | None:
         """Return the finding about the job's stragglers, if it has any.
@@ -67,32 +64,35 @@ class StragglerDetector:
 
         For a rank with no peer, it is the rank's own past, scaled by how the other ranks have changed.
         """
+        if measure in self._expectations:
+            return self._expectations[measure]
         own: Matrix = getattr(self._steps, measure)
-        expected = self._peer_groups.peers_level(own)
+        expected = self._expectations[measure] = self._peer_groups.peers_level(own)
         alone = [group[0] for group in self._peer_groups.members if len(group) == 1]
         if alone and self._baseline and len(self._baseline) >= tuning.MIN_RANK_BASELINE_STEPS:
             past = np.nanmedian(getattr(self._baseline, measure)[: tuning.MIN_RANK_BASELINE_STEPS], axis=0)
             drift = own / past
-            for rank in alone:
-                expected[:, rank] = past[rank] * np.nanmedian(np.delete(drift, rank, axis=1), axis=1)
+            for column in alone:
+                expected[:, column] = past[column] * np.nanmedian(np.delete(drift, column, axis=1), axis=1)
         return expected
 
     def _runs(self, own: Matrix, expected: Matrix, block: int) -> list[SlowRun]:
         """Return the slow runs. On GPUs, which are steady but timed only in some steps, finer tests run too."""
         thresholds = self._thresholds
+        # Every rank had its chance to look slow, also those that are not among the columns.
+        tests = thresholds.false_alarm_steps * self._job.world_size
         log_ratios = np.log(cusum.block_means(own, block) / cusum.block_means(expected, block))
-        runs = cusum.slow_runs(
-            log_ratios, tuning.STRAGGLER_MARGINS, thresholds, thresholds.slow_steps if block == 1 else tuning.MIN_BLOCKS
-        )
+        least = thresholds.slow_steps if block == 1 else tuning.MIN_BLOCKS
+        runs = cusum.slow_runs(log_ratios, tuning.STRAGGLER_MARGINS, tests, least)
         runs = [replace(run, length=run.length * block) for run in runs]
         if not self._job.history.device_timed:
             return runs
         if block == 1:
-            more = cusum.faint_runs(log_ratios, tuning.FAINT_SHIFT_RATIO, thresholds, thresholds.slow_steps)
+            more = cusum.faint_runs(log_ratios, tuning.FAINT_SHIFT_RATIO, tests, least)
         else:
             excess = own - expected
             is_delay = (excess > tuning.STRAGGLER_MARGINS[-1] * expected) & (self._steps["loader"] >= excess / 2)
-            more = cusum.recurring_runs(np.where(is_delay, excess / expected, 0.0), thresholds)
+            more = cusum.recurring_runs(np.where(is_delay, excess / expected, 0.0), tests, thresholds.slow_steps)
         found = {run.column for run in runs}
         return [*runs, *(run for run in more if run.column not in found)]
 
@@ -136,6 +136,7 @@ class StragglerDetector:
 
         suspects = [
             Suspect(
+                self._peer_groups.ranks[run.column],
                 run,
                 own=float(typical(own[run.steps, run.column])),
                 expected=float(typical(expected[run.steps, run.column])),
@@ -187,4 +188,5 @@ class StragglerDetector:
 
     def _peers_waited(self, suspect: Suspect) -> bool:
         blocked = np.nanmean(self._steps["blocked"][suspect.run.steps], axis=0)
-        return bool(np.nanmax(np.delete(blocked, suspect.rank)) - blocked[suspect.rank] >= suspect.lost / 2)
+        column = suspect.run.column
+        return bool(np.nanmax(np.delete(blocked, column)) - blocked[column] >= suspect.lost / 2)

@@ -8,14 +8,14 @@ from stallwatch.incident import Severity
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.history import Matrix, StepWindow
 from ...state.job import JobState
+from ...state.step_window import Matrix
 from .. import advice
 from ..finding import Finding
 from . import cusum
 from .cusum import SlowRun
+from .examined import ExaminedSteps
 from .host_delay import HostDelayDetector
-from .peer_groups import PeerGroups
 from .sampled_lines import busiest_line
 
 
@@ -23,16 +23,13 @@ from .sampled_lines import busiest_line
 class Suspect:
     """A rank that has computed for `own` seconds per step, where its peers suggest `expected`."""
 
+    rank: int
     run: SlowRun  # in steps
     own: float
     expected: float
     lost: float  # per step, what the job would save with the suspects at their peers' level
     lost_share: float  # the same as a share of the steps, with rare long delays counted in full
     is_large: bool  # enough for a ticket: far behind its peers, or slower than its own past
-
-    @property
-    def rank(self) -> int:
-        return self.run.column
 
     @property
     def excess(self) -> float:
@@ -57,18 +54,9 @@ def is_harmless_streak(suspect: Suspect, finding: Finding) -> bool:
 class StragglerFindings:
     """Makes the finding about suspects that `StragglerDetector` has decided on. The first suspect gives the cause."""
 
-    def __init__(
-        self,
-        job: JobState,
-        steps: StepWindow,
-        baseline: StepWindow | None,
-        peer_groups: PeerGroups,
-        hosts: HostDelayDetector,
-    ) -> None:
+    def __init__(self, job: JobState, examined: ExaminedSteps, hosts: HostDelayDetector) -> None:
         self._job = job
-        self._steps = steps
-        self._baseline = baseline
-        self._peer_groups = peer_groups
+        self._steps, self._baseline, self._peer_groups = examined.steps, examined.baseline, examined.peers
         self._hosts = hosts
 
     def slow_ranks(self, suspects: list[Suspect]) -> Finding:
@@ -177,10 +165,13 @@ class StragglerFindings:
         A slow stage hides the time in which the pipeline fills and drains. At its peers' level, that time would show.
         """
         steps = self._steps.select(suspects[0].run.steps)
-        stages, passes = len(set(self._peer_groups.stages.values())), float(np.nanmedian(steps["backward_passes"]))
+        stages, passes = (
+            len(set(self._peer_groups.groups.stages.values())),
+            float(np.nanmedian(steps["backward_passes"])),
+        )
         if stages < 2 or not passes >= 1:
             return 0.0
-        others = np.delete(np.nanmedian(steps.own, axis=0), [suspect.rank for suspect in suspects])
+        others = np.delete(np.nanmedian(steps.own, axis=0), [suspect.run.column for suspect in suspects])
         shortest = float(np.nanmax(others)) * (1 + (stages - 1) / passes)
         return shortest if shortest < step - suspects[0].lost / 2 else 0.0  # else it has another schedule
 
@@ -192,7 +183,7 @@ class StragglerFindings:
         step = float(np.nanmean(trimmed_steps(seconds, lead.run)))
         slowdown = step / max(step - lead.lost, lead.expected, self._shortest_pipeline(suspects, step), 1e-6)
         ranks = [suspect.rank for suspect in suspects]
-        peers = len(self._peer_groups.of[lead.rank]) - 1
+        peers = len(self._peer_groups.groups.of[lead.rank]) - 1
         against = f"for its {format.count(peers, 'peer')}" if peers else "in its own past"
         evidence = [
             f"Rank {suspect.rank} computes for {format.duration(suspect.own)} per step, against "
@@ -203,7 +194,7 @@ class StragglerFindings:
         lost = format.duration(step - step / slowdown)
         evidence.append(f"Waiting for it costs {format.count(waiting, 'rank')} {lost} per step.")
         is_unexplained = cause == "unknown"
-        node = views[lead.rank].report.identity.node or f"the node of rank {lead.rank}"
+        node = views[lead.rank].identity.node or f"the node of rank {lead.rank}"
         unexplained = [f"Check the GPU and CPU of {node}. Timing alone is no reason to evict it."]
         return Finding(
             kind="straggler",
@@ -222,14 +213,12 @@ class StragglerFindings:
 
     def _above_peers(self, name: str, suspect: Suspect) -> tuple[float, float]:
         """Return the suspect's mean of a field and its peers' mean, or with no peer, its own early mean."""
-        values = self._steps[name][suspect.run.steps]
-        peers = [rank for rank in self._peer_groups.of[suspect.rank] if rank != suspect.rank]
+        values, column = self._steps[name][suspect.run.steps], suspect.run.column
+        peers = [other for other in self._peer_groups.of[column] if other != column]
         if peers:
             level = np.nanmedian(np.nanmean(values[:, peers], axis=0))
         else:
             level = (
-                np.nanmean(self._baseline[name][: tuning.MIN_RANK_BASELINE_STEPS, suspect.rank])
-                if self._baseline
-                else 0.0
+                np.nanmean(self._baseline[name][: tuning.MIN_RANK_BASELINE_STEPS, column]) if self._baseline else 0.0
             )
-        return float(np.nanmean(values[:, suspect.rank])), float(level)
+        return float(np.nanmean(values[:, column])), float(level)

@@ -6,7 +6,8 @@ from stallwatch.config.thresholds import Thresholds
 from stallwatch.ring import Lane
 from stallwatch.text import format
 
-from ...state.job import JobState, RankView
+from ...state.job import JobState
+from ...state.rank_view import RankView
 from .. import advice
 from ..finding import Finding
 from .frozen_gpu import frozen_gpus

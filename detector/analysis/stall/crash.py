@@ -11,7 +11,8 @@ from stallwatch.incident import Culprit
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.job import JobState, RankView
+from ...state.job import JobState
+from ...state.rank_view import RankView
 from .. import advice, checkpoints
 from ..finding import Finding
 from . import exit_status

@@ -6,7 +6,8 @@ from stallwatch.config.thresholds import Thresholds
 from stallwatch.protocol.replies import StackRequest
 
 from ... import tuning
-from ...state.job import JobState, RankView
+from ...state.job import JobState
+from ...state.rank_view import RankView
 from ..checkpoints import was_told_to_end
 from ..finding import Finding
 from . import crash
@@ -40,7 +41,7 @@ def find_stall(job: JobState, now: float, thresholds: Thresholds) -> Finding | N
         HangDetector(job, graph, thresholds).detect() if graph.collectives else find_all_idle(job, views, thresholds)
     )
     # Signal handlers can make a second hang of their own: Lightning's issues a collective.
-    return finding and replace(finding, while_ending=any(view.report.asked_to_stop for view in views))
+    return finding and replace(finding, while_ending=any(view.fixed.asked_to_stop for view in views))
 
 
 def _find_final_hang(job: JobState, thresholds: Thresholds) -> Finding | None:
@@ -79,13 +80,13 @@ def stacks_wanted(job: JobState, now: float, thresholds: Thresholds, finding: Fi
         )
         is_due = not view.stacks or now - view.stacks_at >= _STACKS_REFRESH_SECONDS
         if is_due and (view.rank in blamed or is_unresponsive or (is_outside and (is_awaited or finding is not None))):
-            requests.append(StackRequest(view.report.ring, may_signal=view.rank in paged))
+            requests.append(StackRequest(view.ring, may_signal=view.rank in paged))
     if finding:  # one rank for each call that ranks wait in, for the explorer
         waits = ((view.frontier.wait.operations[0], view) for view in reversed(views) if view.frontier.wait)
         examples = {(operation.name, operation.location): view for operation, view in waits if view.rank not in blamed}
         asked = {request.ring for request in requests}
-        unasked = (view for view in examples.values() if not view.stacks and view.report.ring not in asked)
-        requests += [StackRequest(view.report.ring) for view in unasked]
+        unasked = (view for view in examples.values() if not view.stacks and view.ring not in asked)
+        requests += [StackRequest(view.ring) for view in unasked]
     return requests[:_MAX_STACK_REQUESTS]
 
 

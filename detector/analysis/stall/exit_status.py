@@ -8,7 +8,7 @@ from stallwatch.text import format
 
 from ... import log_signatures, tuning
 from ...log_signatures import Signature
-from ...state.job import RankView
+from ...state.rank_view import RankView
 
 _STOP_EXCEPTIONS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ...state.job import RankView
+from ...state.rank_view import RankView
 from .wait_graph import WaitGraph
 
 

@@ -138,7 +138,7 @@ class HangDetector:
         near = {rank for group in groups.values() for rank in group.members}.union(self._graph.culprits())
         seen = [views[rank] for rank in near if rank in positions]
         now = max(view.seen_at for view in seen)
-        reported = (views[r].seen_at if r in views and views[r].report.recording else float("-inf") for r in ranks)
+        reported = (views[r].seen_at if r in views and views[r].fixed.recording else float("-inf") for r in ranks)
         held = (min(view.activity.idle_seconds, view.seen_at - view.in_phase_at) for view in seen)
         return min(stall.seconds, now - min(reported), *held)
 
@@ -161,7 +161,7 @@ class HangDetector:
         """
         operation, view = collective.operation, self._job.ranks[collective.waiters[0]]
         is_first = operation.lane == Lane.COLLECTIVES and operation.seq == 1 and view.activity.starting_up
-        return operation.name in (RENDEZVOUS, MAKE_WORLD) or (is_first and view.report.identity.gpu_model is not None)
+        return operation.name in (RENDEZVOUS, MAKE_WORLD) or (is_first and view.identity.gpu_model is not None)
 
     def _all_arrived(self) -> Finding | None:
         """Return a finding if every member is inside a collective that does not finish. A frozen GPU is blamed."""
@@ -183,7 +183,7 @@ class HangDetector:
         positions say nothing more.
         """
         views = [position.view for position in self._graph.positions.values()]
-        failed = sorted((view for view in views if view.report.comm_error), key=lambda view: view.rank)
+        failed = sorted((view for view in views if view.fixed.comm_error), key=lambda view: view.rank)
         stall = self._stall_around(list(self._graph.collectives_of)) if failed else None
         if stall is None or not self._limits.has_passed(stall, self._thresholds.stuck_seconds):
             return None

@@ -6,7 +6,8 @@ from stallwatch.incident import Culprit
 from stallwatch.ring import IN_GRAPH
 from stallwatch.text import format
 
-from ...state.job import JobState, RankView, shortened
+from ...state.job import JobState, shortened
+from ...state.rank_view import RankView
 from .. import advice
 from ..finding import Finding
 from .hang_limits import Stall
@@ -102,7 +103,7 @@ class HangFindings:
         """Return the finding about a collective that every member has entered, and that does not finish."""
         headline = f"every member is inside {collective.describe()}, and it does not finish"
         finding = self._finding(stall, "unknown", headline, pages)
-        versions = sorted({self._job.ranks[rank].report.identity.torch_version for rank in stall.waiters})
+        versions = sorted({self._job.ranks[rank].identity.torch_version for rank in stall.waiters})
         evidence = f"No rank is missing and their calls match, so the fault lies below PyTorch ({', '.join(versions)})."
         if not self._job.has_processes:
             evidence = "Every rank in the files was waiting."
@@ -120,7 +121,7 @@ class HangFindings:
         ranks = format.ranks([view.rank for view in failed])
         finding = self._finding(stall, "unknown", f"NCCL reports an error on {ranks}", pages=True)
         evidence = (
-            f"The communicator of {failed[0].report.comm_error} has failed on {ranks}. "
+            f"The communicator of {failed[0].fixed.comm_error} has failed on {ranks}. "
             "The fault may lie at either end of a connection, or between."
         )
         return replace(

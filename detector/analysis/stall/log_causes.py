@@ -148,7 +148,7 @@ def _fits(line: LoggedLine, finding: Finding, job: JobState) -> bool:
     places = (
         (line.host, {culprit.node for culprit in finding.culprits}),
         (line.pci_bus_id, {culprit.pci_bus_id for culprit in finding.culprits}),
-        (None if is_workers else line.pid, {view.report.pid for view in views}),
+        (None if is_workers else line.pid, {view.fixed.pid for view in views}),
     )
     return all(own is None or own in theirs or not any(theirs) for own, theirs in places)
 

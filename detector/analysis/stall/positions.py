@@ -9,7 +9,8 @@ from stallwatch.protocol.batch import Operation, Wait
 from stallwatch.ring import Lane
 
 from ... import tuning
-from ...state.job import JobState, RankView
+from ...state.job import JobState
+from ...state.rank_view import RankView
 from . import exit_status
 from .rank_diagnosis import has_left, is_gpu_position_stale, queued_by
 from .wait_graph import RankPosition, WaitGraph
@@ -36,7 +37,7 @@ def _live(job: JobState, view: RankView, wait: Wait | None) -> RankPosition:
 
 def _oldest_pending(view: RankView) -> Wait | None:
     """Return the oldest unfinished collective of a rank without a GPU, as if it waited in that."""
-    if view.report.identity.gpu_model is not None:
+    if view.identity.gpu_model is not None:
         return None  # only on the host does `pending` mean that it has not finished
     pending = [op for op in view.frontier.recent if op.state == "pending" and op.lane == Lane.COLLECTIVES]
     oldest = max((op for op in pending if not op.side_thread), key=lambda op: op.age, default=None)
@@ -77,7 +78,7 @@ def _guess_waits(
     begun = {
         rank: operations
         for rank, position in positions.items()
-        if position.wait is None and position.view.report.identity.gpu_model and not position.is_frozen
+        if position.wait is None and position.view.identity.gpu_model and not position.is_frozen
         if rank not in skipped
         and (operations := [op for op in position.view.frontier.recent if _has_begun(op, position)])
     }
@@ -140,7 +141,7 @@ def positions_at_crash(job: JobState, time: float | None) -> dict[int, RankPosit
         is_frozen = view.activity.stopped_seconds is not None or bool(
             view.ending and exit_status.is_clean(view.ending) and not frontier.failed
         )
-        if view.report.recording:
+        if view.fixed.recording:
             positions[rank] = RankPosition(view, reached, wait, max(0.0, until - began) if wait else 0.0, is_frozen)
     return _with_unseen_gpu_waits(job, positions) if job.has_processes else positions
 

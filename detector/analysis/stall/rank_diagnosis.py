@@ -11,7 +11,8 @@ from stallwatch.ring import WORLD_TITLE, Lane
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.job import RankView, shortened
+from ...state.job import shortened
+from ...state.rank_view import RankView
 from .. import advice
 from . import exit_status
 
@@ -116,12 +117,12 @@ def _proof(view: RankView, awaited: list[Operation], is_gpu_frozen: bool) -> Dia
     ending = None if view.ending and exit_status.is_clean(view.ending) and _has_queued_operations(view) else view.ending
     if ending and not ending.cancelled and not exit_status.is_victim(view) and not _ended_in_cleanup(view):
         return diagnose_ending(view)
-    if view.report.gpu_error:
-        error = ExceptionInfo(GPU_ERROR, view.report.gpu_error)
+    if view.fixed.gpu_error:
+        error = ExceptionInfo(GPU_ERROR, view.fixed.gpu_error)
         cause, phrase = exit_status.explain_exception(error)
         return _raised(view, error, cause, phrase if cause == "ecc" else "has a CUDA error", activity.idle_seconds)
     if activity.stopped_seconds is not None:
-        evidence = [f"{name} (pid {view.report.pid}) has been stopped for {format.duration(activity.stopped_seconds)}."]
+        evidence = [f"{name} (pid {view.fixed.pid}) has been stopped for {format.duration(activity.stopped_seconds)}."]
         location = stack_location(view) or last_known_location(view)
         return Diagnosis(
             view, State.STUCK, "process_stopped", "is stopped", activity.stopped_seconds, location, evidence, "unknown"

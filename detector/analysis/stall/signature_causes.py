@@ -5,7 +5,8 @@ from dataclasses import replace
 from stallwatch.incident import FAULT_FAMILIES
 
 from ...log_signatures import Signature
-from ...state.job import JobState, RankView
+from ...state.job import JobState
+from ...state.rank_view import RankView
 from .. import advice
 from ..finding import Finding
 from . import exit_status

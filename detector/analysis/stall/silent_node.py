@@ -7,7 +7,8 @@ from stallwatch.incident import Culprit
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.job import JobState, RankView
+from ...state.job import JobState
+from ...state.rank_view import RankView
 from ..finding import Finding
 from .wait_graph import RankPosition, WaitGraph
 
@@ -47,7 +48,7 @@ def find_silent_nodes(
 ) -> SilentNodes | None:
     """Return the silent nodes, if their loss explains the hang. `waiters` are all who wait for unseen ranks."""
     seen = [position.view for position in graph.positions.values()]
-    if len(waiters) < len(seen) or job.missing_ranks() or any(view.report.asked_to_stop for view in seen):
+    if len(waiters) < len(seen) or job.missing_ranks() or any(view.fixed.asked_to_stop for view in seen):
         return None
     now = max(view.seen_at for view in seen)
     silent = [view for rank, view in job.ranks.items() if rank not in graph.positions]
@@ -62,7 +63,8 @@ def find_silent_nodes(
         (graph.positions[rank] for collective in collectives.values() for rank in collective.waiters), key=_began_at
     )
     pause = max(thresholds.stuck_seconds, thresholds.gap_multiple * job.normal_gap())
-    step = min((view.last_step.seconds for view in (first.view, *silent) if view.last_step), default=job.normal_gap())
+    last_steps = (job.history.calls.last_step(view.rank) for view in (first.view, *silent))
+    step = min((last.seconds for last in last_steps if last), default=job.normal_gap())
     latest_wait = tuning.LIFE_AFTER_REPORT_SHARE * thresholds.silent_seconds + tuning.STEPS_UNTIL_WAIT * step
     if all(
         view.activity.idle_seconds <= pause and -pause <= _began_at(first) - view.seen_at <= latest_wait

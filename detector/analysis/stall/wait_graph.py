@@ -14,7 +14,7 @@ from stallwatch.ring import MAKE_GROUP, Lane
 from stallwatch.text import format
 
 from ... import tuning
-from ...state.job import RankView
+from ...state.rank_view import RankView
 
 _GROUP_LANES = (Lane.COLLECTIVES, Lane.MAKE, Lane.DESTROY)  # the other lanes are of pairs
 

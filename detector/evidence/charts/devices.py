@@ -10,7 +10,7 @@ from stallwatch.incident import Culprit, bare_uuid
 from stallwatch.protocol.charts import Comparison, Series
 
 from ...state.hardware import NodeView
-from ...state.history import Matrix
+from ...state.step_window import Matrix
 from .series import series
 from .traces import GPU_FIELDS, PORT_FIELDS, Readings, Trace
 

@@ -10,7 +10,7 @@ from stallwatch.text import format
 
 from ...analysis.stall import exit_status
 from ...analysis.stall.wait_graph import WaitGraph
-from ...state.job import RankView
+from ...state.rank_view import RankView
 
 _GROUPS = 12
 _THREADS = 4

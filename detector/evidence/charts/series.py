@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from stallwatch.protocol.charts import Series
 
-from ...state.history import Matrix
+from ...state.step_window import Matrix
 
 
 def rounded(values: NDArray[np.float64]) -> list[float | None]:

@@ -4,12 +4,15 @@ import itertools
 
 import numpy as np
 
+from stallwatch.config.thresholds import Thresholds
 from stallwatch.protocol.charts import Comparison, Heatmap, HeatmapRow
 from stallwatch.text import format
 
+from ...analysis.slow.cusum import row_medians
+from ...analysis.slow.examined import examine, excess_ratios, mean_excess
 from ...analysis.slow.peer_groups import peer_groups_of
-from ...state.history import Matrix
 from ...state.job import JobState
+from ...state.step_window import Matrix
 from .series import rounded, series
 
 _COLUMNS = 128
@@ -17,36 +20,52 @@ _BANDS = 32
 _NAMED_CULPRITS = 8
 
 
-def draw_timing(job: JobState, culprits: list[int], opened_at: float) -> tuple[Heatmap | None, Comparison | None]:
+def draw_timing(
+    job: JobState, culprits: list[int], opened_at: float, thresholds: Thresholds
+) -> tuple[Heatmap | None, Comparison | None]:
     """Return the heatmap and the chart of times per step. Either is None if there is too little to draw."""
-    recent = job.history.recent()
-    if recent is None or len(steps := recent.complete()) < 2:
+    bands = _bands(job.world_size, culprits)
+    examined = examine(job, thresholds, [*culprits, *_slowest_ranks(job, bands)])
+    if examined is None or len(steps := examined.steps) < 2:
         return None, None
-    peer_groups, own, seconds = peer_groups_of(job), steps.own, np.nanmedian(steps["seconds"], axis=1)
+    groups, own, seconds = examined.peers, steps.own, row_medians(steps["seconds"])
     ends = job.history.updated_at - (seconds.sum() - seconds.cumsum()) - opened_at
-    lead = next((rank for rank in culprits if rank in peer_groups.of), None)
-    peers = list(range(job.world_size)) if lead is None else [rank for rank in peer_groups.of[lead] if rank != lead]
+    column_of = {rank: column for column, rank in enumerate(groups.ranks)}
+    lead = next((column_of[rank] for rank in culprits if column_of.get(rank) in groups.of), None)
+    peers = steps.columns_of(examined.sample) if lead is None else [peer for peer in groups.of[lead] if peer != lead]
     shown = [
         series("Compute time per step, ms", ends, None if lead is None else own[:, lead] * 1000, own[:, peers] * 1000)
     ]
     if lead is None:
         shown.insert(0, series("Step time, ms", ends, None, steps["seconds"] * 1000))
-    late = own - peer_groups.peers_level(own)
+    late = own - groups.peers_level(own)
     width = -(-len(steps) // _COLUMNS)
     columns = np.stack([np.nanmean(late[start : start + width], axis=0) for start in range(0, len(steps), width)])
-    heatmap = Heatmap(steps.rows[::width].tolist(), _bands(columns, culprits), float(np.median(seconds)))
-    return heatmap if np.isfinite(columns).any() else None, Comparison("" if lead is None else f"rank {lead}", shown)
+    rows = [_row(band, columns[:, steps.columns_of(band)], culprits) for band in bands]
+    heatmap = Heatmap(steps.rows[::width].tolist(), rows, float(np.median(seconds)))
+    subject = "" if lead is None else f"rank {groups.ranks[lead]}"
+    return heatmap if np.isfinite(columns).any() else None, Comparison(subject, shown)
 
 
-def _bands(late: Matrix, culprits: list[int]) -> list[HeatmapRow]:
-    """Return the heatmap's rows. A culprit has its own. The other ranks share rows, which show the slowest of them."""
-    world_size, named = late.shape[1], [rank for rank in culprits[:_NAMED_CULPRITS] if rank < late.shape[1]]
+def _bands(world_size: int, culprits: list[int]) -> list[range]:
+    """Return the ranks of the heatmap's rows. A culprit has its own. The other ranks share rows."""
+    named = [rank for rank in culprits[:_NAMED_CULPRITS] if rank < world_size]
     edges = {*range(0, world_size, -(-world_size // _BANDS)), *named, *(rank + 1 for rank in named), world_size}
-    bounds = sorted(edges)
-    bands = []
-    for start, end in itertools.pairwise(bounds):
-        # Take the member that is slowest overall. The highest of each step would make noise look like a straggler.
-        slowest = start + int(np.argmax(np.nan_to_num(np.nanmean(late[:, start:end], axis=0), nan=-np.inf)))
-        is_culprit = any(start <= rank < end for rank in culprits)
-        bands.append(HeatmapRow(format.ranks(range(start, end)), is_culprit, rounded(late[:, slowest])))
-    return bands
+    return [range(start, end) for start, end in itertools.pairwise(sorted(edges))]
+
+
+def _slowest_ranks(job: JobState, bands: list[range]) -> list[int]:
+    """Return the slowest rank of each band, if the job is so large that not all its ranks are examined."""
+    groups, recent = peer_groups_of(job), job.history.recent()
+    if not (len(groups.sample) and recent):
+        return []
+    means = np.full(job.world_size, -np.inf)
+    means[recent.ranks] = mean_excess(excess_ratios(recent, groups))
+    return [band.start + int(means[band.start : band.stop].argmax()) for band in bands]
+
+
+def _row(band: range, late: Matrix, culprits: list[int]) -> HeatmapRow:
+    """Return a band's slowest member overall. The highest of each step would make noise look like a straggler."""
+    means = np.nan_to_num(np.nanmean(late, axis=0), nan=-np.inf)
+    shown = late[:, means.argmax()] if len(means) else np.full(len(late), np.nan)
+    return HeatmapRow(format.ranks(band), any(rank in band for rank in culprits), rounded(shown))

@@ -34,9 +34,12 @@ class Trace:
 
     def __init__(self, node: NodeView) -> None:
         self.gpus, self.ports = _names(node)
-        self._ports_from = 1 + len(self.gpus) * len(GPU_FIELDS)
-        # A row is the time, the GPUs' readings and the ports' counters.
-        self._rows = np.zeros((_SAMPLES, self._ports_from + len(self.ports) * len(PORT_FIELDS)))
+        self._ports_from = len(self.gpus) * len(GPU_FIELDS)
+        self._times = np.zeros(_SAMPLES)
+        # A row is the GPUs' readings, and the rise of the ports' counters. Those themselves need double precision.
+        self._rows = np.zeros((_SAMPLES, self._ports_from + len(self.ports) * len(PORT_FIELDS)), np.float32)
+        self._counters = np.full(self._rows.shape[1], np.nan)
+        self._counters[: self._ports_from] = 0
         self._count = self._faults = 0
         self._added_at = float("-inf")
 
@@ -51,18 +54,25 @@ class Trace:
 
     def add(self, node: NodeView) -> None:
         if self._count == _SAMPLES:
-            self._rows[: len(_KEPT)], self._count = self._rows[_KEPT], len(_KEPT)
-        row: list[float | None] = [node.seen_at]
+            self._rows[1 : _SAMPLES // 2 : 2, self._ports_from :] += self._rows[: _SAMPLES // 2 : 2, self._ports_from :]
+            self._rows[: len(_KEPT)], self._times[: len(_KEPT)] = self._rows[_KEPT], self._times[_KEPT]
+            self._count = len(_KEPT)
+        row: list[float | None] = []
         for gpu in node.devices.gpus:
             row += _of_gpu(gpu) if gpu.is_up else _UNREAD
         for port in node.ports:
             row += _of_port(port)
-        self._rows[self._count] = row
+        values = np.array(row, np.float64)
+        self._rows[self._count], self._times[self._count] = values - self._counters, node.seen_at
+        self._counters[self._ports_from :] = values[self._ports_from :]
         self._count, self._added_at, self._faults = self._count + 1, node.seen_at, len(node.faults)
 
     def since(self, time: float) -> Readings:
-        times, gpus, counters = np.hsplit(self._rows[: self._count], [1, self._ports_from])
-        rates = np.diff(counters, axis=0, prepend=np.nan) / np.diff(times, axis=0, prepend=np.nan)
+        times, (gpus, rises) = (
+            self._times[: self._count, None],
+            np.hsplit(self._rows[: self._count], [self._ports_from]),
+        )
+        rates = rises / np.diff(times, axis=0, prepend=np.nan)
         rates[rates < 0] = np.nan  # a counter falls when its exporter restarts
         kept = slice(int(np.searchsorted(times[:, 0], time)), None)
         return Readings(

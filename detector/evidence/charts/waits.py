@@ -8,6 +8,7 @@ import numpy as np
 from stallwatch.protocol.charts import RankGroup, RankRole, WaitChart
 from stallwatch.text import format
 
+from ...analysis.slow.cusum import row_medians
 from ...analysis.stall.wait_graph import WaitGraph
 from ...state.job import JobState
 from .positions import position_of
@@ -87,10 +88,12 @@ def _fewer(members: dict[_Box, list[int]]) -> dict[_Box, list[int]]:
 def draw_slow_waits(job: JobState, culprits: list[int]) -> WaitChart | None:
     """Return the chart of who waits for a straggler: those that are blocked for longer than it in each step."""
     recent = job.history.recent()
-    if not culprits or recent is None or not len(steps := recent.complete().select(slice(-_LATEST_STEPS, None))):
+    if not (culprits and recent):
         return None
-    own, blocked = np.nanmedian(steps.own, axis=0), np.nanmedian(steps["blocked"], axis=0)
-    waiters = [int(rank) for rank in np.flatnonzero(blocked > blocked[culprits].max()) if rank not in culprits]
+    steps = recent.select(slice(-3 * _LATEST_STEPS, None)).complete().select(slice(-_LATEST_STEPS, None))
+    own, blocked = np.full((2, job.world_size), np.nan)
+    own[steps.ranks], blocked[steps.ranks] = row_medians(steps.own.T), row_medians(steps["blocked"].T)
+    waiters = np.setdiff1d(np.flatnonzero(blocked > blocked[culprits].max()), culprits).tolist()
     if not waiters:
         return None
 

@@ -8,7 +8,8 @@ from stallwatch.protocol.traces import MAX_TRACED_RANKS, TraceSpan
 
 from ...incidents.tracked import TrackedIncident
 from ...incidents.tracker import IncidentTracker
-from ...state.job import JobState, RankView
+from ...state.job import JobState
+from ...state.rank_view import RankView
 from ...state.registry import Attempt
 from ..inquiries import Inquiries, Inquiry
 

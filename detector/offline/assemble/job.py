@@ -7,7 +7,8 @@ from stallwatch.protocol.batch import Activity, ExitInfo, Frontier, Identity, Ra
 from stallwatch.text import format
 
 from ...analysis.stall import exit_status
-from ...state.job import FileOrigin, JobState
+from ...state.file_origin import FileOrigin
+from ...state.job import JobState
 from ...state.log_evidence import LoggedLine
 from ..parsers.parsed import ParsedFile, Process
 from . import dumps, steps

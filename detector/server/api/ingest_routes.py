@@ -1,12 +1,13 @@
 """The routes that exporters, `run`, Prometheus and probes use."""
 
+import asyncio
 import contextlib
 import math
 import time
 from collections import Counter
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -19,7 +20,7 @@ from stallwatch.protocol.tokens import Principal
 from ..auth.admission import Refusal, exporter_of, for_sender
 from ..auth.authenticator import Authenticator
 from ..leader import LeaderElection
-from ..metrics import DetectorCollector
+from ..metrics import DetectorScrape
 from ..service import Service
 from .bodies import MALFORMED, body_of, is_json
 from .endpoint import READERS, Endpoint
@@ -49,8 +50,6 @@ def active_service(election: LeaderElection) -> Service:
 
 def ingest_endpoints(election: LeaderElection, authenticator: Authenticator, partition: str) -> list[Endpoint]:
     counts: Counter[str] = Counter()
-    registry = CollectorRegistry()
-    registry.register(DetectorCollector(election, partition, counts))
 
     async def batches(request: Request, principal: Principal) -> Reply:
         now, delay = time.monotonic(), _delay(request)
@@ -70,7 +69,8 @@ def ingest_endpoints(election: LeaderElection, authenticator: Authenticator, par
         return active_service(election).queries.status(_exporter(request, principal))
 
     async def metrics(request: Request, principal: Principal) -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        scrape = DetectorScrape(election, partition, counts)
+        return Response(await asyncio.to_thread(scrape.text), media_type=CONTENT_TYPE_LATEST)
 
     async def health(request: Request, principal: Principal) -> dict[str, str]:
         return {"status": "up", "role": "active" if election.service else "standby"}

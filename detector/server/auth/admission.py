@@ -2,15 +2,25 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stallwatch.config.settings import Settings
 from stallwatch.devices.status import Devices
-from stallwatch.protocol.batch import Batch, RankReport, SchedulerIdentity, run_of
+from stallwatch.protocol.batch import (
+    BATCH_LIMIT_BYTES,
+    MAX_RINGS,
+    Batch,
+    RankReport,
+    SchedulerIdentity,
+    SteadyRanks,
+    run_of,
+)
 from stallwatch.protocol.replies import Reply
+from stallwatch.protocol.steady import fixed_reports, packed_fixed
 from stallwatch.protocol.tokens import Principal
 
 from ...scrubbing import scrubbed_report
@@ -38,6 +48,43 @@ class _Name:
 
     tenant: Tenant
     used_at: float
+
+
+class _Sender(NamedTuple):
+    principal: Principal
+    is_site: bool
+
+
+@dataclass(slots=True)
+class _Passing:
+    """What is known so far of the batch that is being admitted."""
+
+    sender: _Sender
+    now: float
+    spots: list[str]
+    ranks: int
+    arriving: dict[tuple[str, str], tuple[Tenant, int]] = field(default_factory=dict)  # new jobs, with their sizes
+    steady_bytes: int = 0
+
+    def count(self, ranks: int, size: int) -> None:
+        """Count steady ranks against the limits of a batch. Raises Refusal."""
+        self.ranks, self.steady_bytes = self.ranks + ranks, self.steady_bytes + size
+        if self.steady_bytes > BATCH_LIMIT_BYTES:
+            raise Refusal(413, f"the batch is too large: the limit is {BATCH_LIMIT_BYTES:,} bytes once decompressed")
+        if self.ranks > MAX_RINGS:
+            raise Refusal(400, f"malformed batch: it has more than {MAX_RINGS:,} ranks")
+
+
+class _AdmittedRanks(NamedTuple):
+    """The fixed part of some steady ranks, as it was sent and as it was admitted."""
+
+    sender: _Sender
+    sent: bytes
+    fixed: bytes
+    first: RankReport
+    name: _Name
+    ranks: int
+    size: int  # in bytes, once decompressed
 
 
 def exporter_of(principal: Principal, name: str) -> str:
@@ -72,6 +119,7 @@ class Admission:
         self._names: dict[str, _Name] = {}
         self._shown: dict[tuple[Tenant, str], str] = {}  # the unique name of each tenant's job
         self._principals: dict[str, Principal] = {}  # by exporter
+        self._steady: dict[str, list[_AdmittedRanks]] = {}  # of each exporter's last batch
         self._counts: Counter[Principal] = Counter()
         self._pruned_at = float("-inf")
 
@@ -80,42 +128,79 @@ class Admission:
         if now - self._pruned_at > _PRUNE_SECONDS:
             self._prune(now)
         batch = _as_node(batch, principal) if principal.role == "node" else batch
-        batch = self._as_job(batch, principal) if principal.role == "job" else batch
+        batch = _as_job(batch, principal) if principal.role == "job" else batch
         self._count_exporter(batch.exporter, principal)
-        is_site = batch.devices is not None and batch.devices.is_site
-        spots, reports = batch.blind_spots[:_MAX_BLIND_SPOTS], []
-        arriving: dict[tuple[str, str], tuple[Tenant, int]] = {}
-        for report in batch.ranks:
-            tenant = (report.identity.labels.get("user", ""), report.identity.labels.get("namespace", ""))
+        sender = _Sender(principal, batch.devices is not None and batch.devices.is_site)
+        passing = _Passing(sender, now, batch.blind_spots[:_MAX_BLIND_SPOTS], len(batch.ranks))
+        reports = self._admit_reports(batch.ranks, passing)
+        known, steady = self._steady.pop(batch.exporter, []), []
+        for ranks in batch.steady:
+            admitted = self._still_admitted(ranks, known, passing) or self._admit_steady(ranks, passing)
+            if admitted:
+                self._steady.setdefault(batch.exporter, []).append(admitted)
+                steady.append(replace(ranks, fixed=admitted.fixed))
+        return replace(batch, ranks=reports, steady=steady, blind_spots=passing.spots)
+
+    def _admit_reports(self, reports: list[RankReport], passing: _Passing) -> list[RankReport]:
+        (principal, is_site), arriving, admitted = passing.sender, passing.arriving, []
+        for report in reports:
+            report = self._placed(report, principal)
+            tenant = _tenant_of(report)
             if is_site or principal.role == "job":
-                report = self._separate_tenant(report, tenant, now)
+                report = self._separate_tenant(report, tenant, passing.now)
             else:  # its token may do everything, so its report is trusted
-                self._names.setdefault(report.identity.job, _Name(tenant, now)).used_at = now
+                self._names.setdefault(report.identity.job, _Name(tenant, passing.now)).used_at = passing.now
             launch = (report.identity.job, report.identity.launch)
             if launch not in arriving and not self._registry.knows(report):
                 if problem := self._exceeded_limit(tenant, [*arriving.values(), (tenant, report.identity.world_size)]):
                     if not is_site:
                         raise Refusal(429, problem)
                     # Only this job is dropped. The node's other jobs stay monitored.
-                    spots = list(dict.fromkeys([*spots, f"a job is not monitored: {problem}"]))
+                    passing.spots = list(dict.fromkeys([*passing.spots, f"a job is not monitored: {problem}"]))
                     continue
                 arriving[launch] = (tenant, report.identity.world_size)
-            reports.append(scrubbed_report(report))
-        return replace(batch, ranks=reports, blind_spots=spots)
+            admitted.append(scrubbed_report(report))
+        return admitted
 
-    def _as_job(self, batch: Batch, principal: Principal) -> Batch:
-        """Return the batch with the token's user or namespace on every rank, and without device readings."""
-        if not batch.exporter.startswith("run-"):
-            raise Refusal(403, "a job's token is for `stallwatch run`; a site's exporter needs its node's token")
+    def _admit_steady(self, ranks: SteadyRanks, passing: _Passing) -> _AdmittedRanks | None:
+        """Check and rewrite the fixed parts of steady ranks. Their moving parts name no job, rank or node."""
+        try:
+            reports, size = fixed_reports(ranks.fixed, BATCH_LIMIT_BYTES)
+        except ValueError as error:
+            raise Refusal(400, f"malformed batch (its steady ranks cannot be read): {error}"[:500]) from None
+        if len({(item.identity.job, item.identity.launch, _tenant_of(item)) for item in reports}) > 1:
+            raise Refusal(400, "malformed batch: steady ranks that are sent together must be of one job")
+        passing.count(len(reports), size)
+        reports = self._admit_reports(reports, passing)
+        if not reports:
+            return None
+        name = self._names[reports[0].identity.job]
+        return _AdmittedRanks(passing.sender, ranks.fixed, packed_fixed(reports), reports[0], name, len(reports), size)
+
+    def _still_admitted(
+        self, ranks: SteadyRanks, known: list[_AdmittedRanks], passing: _Passing
+    ) -> _AdmittedRanks | None:
+        """Return what these ranks became in the last batch, if they are the same and their job is still known."""
+        for item in known:
+            is_known = self._names.get(item.first.identity.job) is item.name and self._registry.knows(item.first)
+            if is_known and item.sent == ranks.fixed and item.sender == passing.sender:
+                item.name.used_at = passing.now
+                passing.count(item.ranks, item.size)
+                return item
+        return None
+
+    def _placed(self, report: RankReport, principal: Principal) -> RankReport:
+        """Return the report with the token's user or namespace, or its node, so that it gets no other evicted."""
+        identity = report.identity
+        if principal.role == "node" and identity.node != principal.name:
+            return replace(report, identity=replace(identity, node=principal.name))
+        if principal.role != "job":
+            return report
         user, namespace = ("", principal.name) if principal.is_pod or self._names_namespaces else (principal.name, "")
-        reports = []
-        for report in batch.ranks:
-            identity = report.identity
-            labels = identity.labels | {"user": user, "namespace": namespace}
-            seat = replace(identity.seat or SchedulerIdentity(), user=user, namespace=namespace)
-            identity = replace(identity, seat=seat, labels={name: value for name, value in labels.items() if value})
-            reports.append(replace(report, identity=identity))
-        return replace(batch, exporter=exporter_of(principal, batch.exporter), ranks=reports, devices=None)
+        labels = identity.labels | {"user": user, "namespace": namespace}
+        seat = replace(identity.seat or SchedulerIdentity(), user=user, namespace=namespace)
+        identity = replace(identity, seat=seat, labels={name: value for name, value in labels.items() if value})
+        return replace(report, identity=identity)
 
     def _separate_tenant(self, report: RankReport, tenant: Tenant, now: float) -> RankReport:
         """Return the report with a job name and a ring that no other tenant has.
@@ -164,22 +249,31 @@ class Admission:
             name: principal for name, principal in self._principals.items() if name in self._registry.exporters
         }
         self._counts = Counter(self._principals.values())
+        self._steady = {name: known for name, known in self._steady.items() if name in self._principals}
 
 
 def _as_node(batch: Batch, principal: Principal) -> Batch:
-    """Return the batch with everything in it placed on the token's node, so that it can get no other node evicted."""
+    """Return the batch with its devices as those of a site's exporter, if it is from the token's node."""
     if (batch.exporter, batch.node) != (principal.name, principal.name):
         advice = (
             "`stallwatch run` needs a job's token" if batch.exporter.startswith("run-") else "check STALLWATCH_NODE"
         )
         raise Refusal(403, f"this is the token of node {principal.name}, and the batch is from {batch.node}; {advice}")
-    reports = [
-        report
-        if report.identity.node == principal.name
-        else replace(report, identity=replace(report.identity, node=principal.name))
-        for report in batch.ranks
-    ]
-    return replace(batch, ranks=reports, devices=replace(batch.devices or Devices(), is_site=True, from_files=False))
+    devices = batch.devices
+    if devices and devices.is_site and not devices.from_files:
+        return batch
+    return replace(batch, devices=replace(devices or Devices(), is_site=True, from_files=False))
+
+
+def _as_job(batch: Batch, principal: Principal) -> Batch:
+    """Return the batch under the token's own name for its exporter, and without device readings."""
+    if not batch.exporter.startswith("run-"):
+        raise Refusal(403, "a job's token is for `stallwatch run`; a site's exporter needs its node's token")
+    return replace(batch, exporter=exporter_of(principal, batch.exporter), devices=None)
+
+
+def _tenant_of(report: RankReport) -> Tenant:
+    return report.identity.labels.get("user", ""), report.identity.labels.get("namespace", "")
 
 
 @lru_cache(maxsize=4096)

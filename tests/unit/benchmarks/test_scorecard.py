@@ -73,6 +73,13 @@ def test_verdict_is_right_from_first_to_last(name, seed):
     assert mistakes(play(Plan(kind, 8, seed), is_recorded=False), STALLWATCH) == []
 
 
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+@pytest.mark.thorough(but=("slow loader", "stray barrier", "dead node", "TCP fallback"))
+def test_compact_batches_give_the_same_verdicts_at_the_same_times(kind):
+    plain, compact = (play(Plan(kind, 8, 5, is_compact=form), is_recorded=False) for form in (False, True))
+    assert list(compact.alarms[STALLWATCH].values()) == list(plain.alarms[STALLWATCH].values())
+
+
 @pytest.mark.parametrize("seed", [11, 1001])
 def test_first_steps_of_a_job_with_long_steps_page_nobody(seed):
     (kind,) = [kind for kind in KINDS if kind.name == "105 s steps"]

@@ -137,7 +137,7 @@ def lossy_history(is_lost):
         for rank in (rank for rank in range(80) if not is_lost(index, rank)):
             history.add(rank, summary(index, 0.1 if rank else 0.2, 0.2, 80), 0.0)
     steps = history.recent().complete()
-    return len(steps), [round(row["g/all"], 3) for row in steps.transfers]
+    return len(steps), [round(row["g/all"], 3) for row in steps.transfers.as_dicts()]
 
 
 def test_steps_of_a_large_job_count_though_one_nodes_batch_was_lost():

@@ -8,6 +8,7 @@ from stallwatch.detector.server.auth.admission import Admission, for_sender
 from stallwatch.detector.server.status import monitoring_status
 from stallwatch.detector.state.registry import JobRegistry
 from stallwatch.devices.status import Fault, Grade, Symptom
+from stallwatch.exporters.push.compact import Compactor
 from stallwatch.protocol.batch import ExceptionInfo, ExitInfo, Network, SchedulerIdentity
 from stallwatch.protocol.tokens import Principal
 from tests.support.acting_cluster import Acting
@@ -20,13 +21,15 @@ MALLORY = Principal("job", "mallory")
 class Guarded(Acting):
     """Each node has its own token, and the job is ada's. `tamper` sees each of node-0's batches first."""
 
-    def __init__(self, folder, nodes=4):
+    def __init__(self, folder, nodes=4, is_compact=False):
         super().__init__(folder, nodes=nodes, warm_up_seconds=0)
         self._admission, self._take = Admission(Settings(), self.pipeline.registry), self.pipeline.ingest
         self.pipeline.ingest, self.tamper, self.replies = self._from_node, lambda sent: sent, []
+        self._is_compact = is_compact
         self.train(12)
 
     def send(self, sent, principal):
+        sent = Compactor().compact(sent) if self._is_compact else sent
         self.replies.append(for_sender(self._take(self._admission.admit(sent, principal, self.now), 0.0, self.now)))
 
     def jobs(self):
@@ -45,9 +48,9 @@ def as_run(reports, node="node-1", **others):
     return replace(batch(reports, "run-1", **others), node=node)
 
 
-@pytest.fixture
-def cluster(tmp_path):
-    return Guarded(tmp_path)
+@pytest.fixture(params=["plain", "compact"])
+def cluster(request, tmp_path):
+    return Guarded(tmp_path, is_compact=request.param == "compact")
 
 
 def test_node_gets_itself_evicted(cluster):

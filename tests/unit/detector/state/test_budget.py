@@ -13,7 +13,8 @@ from stallwatch.config.settings import Settings
 from stallwatch.config.thresholds import Thresholds
 from stallwatch.detector.analysis import analyzer
 from stallwatch.detector.analysis.stall.detect import find_stall
-from stallwatch.detector.evidence.snapshot import Snapshot
+from stallwatch.detector.evidence.snapshot import Export, Snapshot
+from stallwatch.detector.offline.replay import replay_export
 from stallwatch.detector.pipeline import Pipeline
 from stallwatch.detector.server.status import monitoring_status
 from stallwatch.detector.state.budget import AnalysisBudget
@@ -23,11 +24,8 @@ from stallwatch.devices.status import Devices, Fault, Grade, Symptom
 from stallwatch.exporters.push.compact import compacted
 from stallwatch.exporters.push.schedule import SendSchedule
 from stallwatch.protocol.batch import Batch, CheckpointStatus, ExitInfo, Operation, RankReport, Transfer
-from tests.support.model import batch, job_of, noisy, report, summary, waiting
-
-
-def sent(message):
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message))
+from stallwatch.protocol.charts import IncidentCharts
+from tests.support.model import batch, job_of, noisy, report, sent, summary, waiting
 
 
 def crowded(exporters):
@@ -58,7 +56,7 @@ def test_exporters_that_do_not_know_of_a_shorter_interval_are_not_silent():
 
 def test_many_jobs_take_turns_in_the_search_for_slowness(monkeypatch):
     pipeline, searched = Pipeline(Settings()), []
-    monkeypatch.setattr(analyzer, "find_slowness", lambda job, *_: searched.append(job.name) or [])
+    monkeypatch.setattr(analyzer, "find_slowness_in", lambda _, job, *__: searched.append(job.name) or [])
     for second in range(1, 5):
         reports = [report(0, 1, ring=f"ring-{job}", steps=[summary(second, 1, 1, 1)]) for job in range(60)]
         pipeline.ingest(batch(replace(r, identity=replace(r.identity, job=r.ring)) for r in reports), 0.0, second)
@@ -66,6 +64,19 @@ def test_many_jobs_take_turns_in_the_search_for_slowness(monkeypatch):
         pipeline.tick(second)
         assert 15 <= len(searched) - before <= 25
     assert len(set(searched)) == 60
+
+
+def test_long_pause_between_ticks_ends_when_a_stall_reaches_its_limit():
+    pipeline, world = Pipeline(Settings()), 6000
+    first = waiting(1, world, 4.0)
+    for node in range(6):
+        own = (replace(first.identity, rank=rank) for rank in range(node * 1000, node * 1000 + 1000))
+        reports = [replace(first, identity=identity, ring=f"ring-{identity.rank}") for identity in own]
+        pipeline.ingest(batch([replace(r, identity=replace(r.identity, rendezvous="a")) for r in reports]), 0.0, 4.0)
+    usual = pipeline.tick_seconds(4.0)
+    assert usual == pytest.approx(0.5, abs=0.01)
+    assert [now + pipeline.tick_seconds(now) for now in (9.5, 10.0)] == pytest.approx([10.15, 10.15])
+    assert pipeline.tick_seconds(10.2) == usual
 
 
 def test_no_search_delays_an_order_to_save():
@@ -88,9 +99,10 @@ def test_compacted_steps_make_the_same_history_though_their_calls_change():
     short = [sent(compacted(item)) for item in reports]
     assert {len(run.numbers) for item in short for run in item.runs} == {1, 2, 3, 4}
     whole, same = (job_of(items).history for items in (reports, short))
-    assert (same.calls, same.recent().transfers) == (whole.calls, whole.recent().transfers)
-    assert whole.calls[0] == {("g/all", "all_reduce", 4): 40, ("log/all", "all_gather", 4): 6}
-    assert whole.recent().transfers[7] == {"g/all": pytest.approx(0.002), "log/all": min(own[7])}
+    assert same.recent().transfers.as_dicts() == whole.recent().transfers.as_dicts()
+    assert same.calls.counts(0) == whole.calls.counts(0)
+    assert whole.calls.counts(0) == {("g/all", "all_reduce", 4): 40, ("log/all", "all_gather", 4): 6}
+    assert whole.recent().transfers.as_dicts()[7] == {"g/all": pytest.approx(0.002), "log/all": min(own[7])}
     for name in ("seconds", "blocked", "elements"):
         assert np.array_equal(same.recent()[name], whole.recent()[name])
 
@@ -100,7 +112,7 @@ def test_compacted_steps_make_the_same_history_though_their_calls_change():
     [
         *({"calls": calls} for calls in (b"", b"\xc1", msgspec.msgpack.encode([["g"], ["x"], [1], [1], []]))),
         *({name: b"\0" * 8} for name in ("measures", "shortest")),
-        {"numbers": [5, 4]},
+        {"numbers": [5]},
         {"seconds": [1.0]},
         {"positions": []},
         {"positions": [[1]]},
@@ -161,7 +173,7 @@ def test_hang_of_a_job_in_three_dimensions_is_named_at_the_longest_batch_interva
     for tick in range(1, 41):
         assert not pipeline.incidents() or tick > 38
         for node in nodes[tick % 6 :: 6]:
-            item: Batch = sent(node.batch(tick / 2, is_paced=True))
+            item: Batch = sent(node.batch(tick / 2, is_compact=True))
             pipeline.ingest(item, 0.0, tick / 2)
         pipeline.tick(tick / 2)
     (incident,) = pipeline.incidents()
@@ -170,18 +182,22 @@ def test_hang_of_a_job_in_three_dimensions_is_named_at_the_longest_batch_interva
 
 
 def test_evidence_of_a_job_too_large_to_pack_at_once_is_stored_whole():
-    pipeline, job = Pipeline(Settings()), Job(2112, hung_at=1.0)
+    pipeline, job = Pipeline(Settings()), Job(4160, hung_at=1.0)
     nodes = [Node(job, number) for number in range(job.world_size // GPUS)]
     for now in (0.5, 12.0):
         for node in nodes:
-            pipeline.ingest(sent(node.batch(now, is_paced=True)), 0.0, now)
+            pipeline.ingest(sent(node.batch(now, is_compact=True)), 0.0, now)
         pipeline.tick(now)
+    assert (len(pipeline.incidents()), pipeline.recorder.take_snapshots()) == (1, {}), "the page does not wait for it"
+    pipeline.tick(13.0)
     snapshots = pipeline.recorder.take_snapshots()
     (snapshot,), (body,) = snapshots.values(), compress_snapshots(snapshots).values()
     stored, whole = (
         msgspec.json.decode(text, type=Snapshot) for text in (zlib.decompress(body), msgspec.json.encode(snapshot))
     )
-    assert (len(stored.subject.ranks), stored == whole) == (2112, True)
+    export = Export("", 1, "", False, pipeline.incidents()[0], IncidentCharts(), stored)
+    assert [item.culprits[0].rank for item in replay_export(export, Settings())] == [job.culprit]
+    assert (len(stored.subject.ranks), stored == whole) == (4160, True)
 
 
 FAULTY = Devices(faults=[Fault(Symptom("ecc", Grade.FATAL, "has an error"), 0.0)])
@@ -208,9 +224,9 @@ def test_only_an_urgent_change_is_sent_early(before, after, devices, is_sent_ear
     assert [cadence.is_due(now, 3.0) for now in (12.51, 12.99)] == [False, True]
 
 
-def test_scale_benchmark_fails_a_detector_that_stays_under_one_core_by_falling_behind():
+def test_scale_benchmark_fails_a_detector_that_stays_cheap_by_falling_behind():
     def missed(batch_seconds):
-        result = Result(16384, 0.99, 10**9, 12.0, 0.99, 0, batch_seconds, 3000.0, 1.0, 0.5)
-        return [figure.name.strip() for figure in figures_of(result) if not figure.is_met]
+        result = Result(16384, 0.3, 10**8, 11.0, 0.99, 0, batch_seconds, 3000.0, 1.0, 0.5, 17.0, 0.4)
+        return [figure.name.strip() for figure in figures_of([result], 15.5) if not figure.is_met]
 
     assert (missed(3.02), missed(4.6)) == ([], ["between a node's batches"])

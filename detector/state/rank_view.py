@@ -1,0 +1,258 @@
+"""What is known about one rank. Times are on the detector's clock."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Final
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from stallwatch.incident import Culprit
+from stallwatch.protocol import steady
+from stallwatch.protocol.batch import Activity, Frontier, RankReport, Stack, SteadyRanks
+from stallwatch.protocol.fields import Count, Text
+
+from .file_origin import FileOrigin
+from .sharing import shared_frontier, shared_texts
+
+_SAMPLE_REPORTS = 240  # reports whose stack samples are kept for each rank
+_SAMPLE_SECONDS = 120.0  # what that many reports span at the shortest interval between batches
+_LEAST_SAMPLE_REPORTS = 40
+_MANY_RANKS = 4096
+_SAMPLE_REPORTS_OF_MANY = 16  # each costs a job of 16,384 ranks 2 MB
+
+_NOT_KEPT: Final[dict[str, Any]] = {
+    "steps": [], "runs": [], "samples": {}, "packed_samples": b"", "fingerprints": [], "progress": None,
+}  # fmt: skip
+
+_pack, _decode_samples = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(dict[Text, Count]).decode
+
+_Samples = tuple[float, bytes, bool]
+"""When they were reported, the packed samples, and whether those are of all steady ranks on the node."""
+
+
+class RankView:
+    """The latest report of one rank, and what is remembered from its earlier ones.
+
+    While the rank is in a `SteadyGroup`, its reports are decoded only when `report`, `frontier`, `activity` or
+    `advanced_at` is read. Code that goes over all ranks at each tick must keep to the other attributes.
+    """
+
+    __slots__ = (
+        "_activity",
+        "_advanced_at",
+        "_frontier",
+        "_most_samples",
+        "_samples",
+        "ending",
+        "exporter",
+        "fixed",
+        "group",
+        "group_titles",
+        "has_process",
+        "identity",
+        "in_phase_at",
+        "is_numbered",
+        "place",
+        "rank",
+        "ring",
+        "seen_at",
+        "stacks",
+        "stacks_at",
+    )
+
+    def __init__(
+        self, report: RankReport, seen_at: float, origin: FileOrigin | None = None, activity: Activity | None = None
+    ) -> None:
+        """`activity` is the last before the rank ended, if that is not the report's."""
+        self.fixed = report
+        """A report in which only the `steady.MovingPart` may be out of date."""
+        # Copies of what is read most, since in a large job each further object is a miss in the CPU's cache.
+        self.identity, self.ring, self.rank = report.identity, report.ring, report.identity.rank
+        self._frontier, self._activity, self.ending = report.frontier, activity or report.activity, report.ending
+        self.has_process = origin is None
+        """As `JobState.has_processes`."""
+        self.is_numbered = origin is None or origin.unnumbered != self.rank
+        self.seen_at = seen_at
+        self.group: SteadyGroup | None = None
+        self.place = 0  # among its job's ranks, in the order in which they came
+        self.in_phase_at = float("-inf")  # when it was last seen within the limit of a declared phase
+        self._advanced_at: dict[str, float] = {}
+        self.exporter = ""
+        self.stacks: list[Stack] = []
+        self.stacks_at = 0.0
+        self._most_samples = _SAMPLE_REPORTS if self.identity.world_size <= _MANY_RANKS else _SAMPLE_REPORTS_OF_MANY
+        self._samples: list[_Samples] = []  # packed, to a fifth of their size
+        self.group_titles: dict[str, str] = {}
+
+    @property
+    def report(self) -> RankReport:
+        """The latest report, without its steps, samples, fingerprints and progress."""
+        if self.group:
+            self.group.catch_up()
+        return self.fixed
+
+    @property
+    def frontier(self) -> Frontier:
+        if self.group:
+            self.group.catch_up()
+        return self._frontier
+
+    @property
+    def activity(self) -> Activity:
+        """What it does, or last did before it ended."""
+        if self.group:
+            self.group.catch_up()
+        return self._activity
+
+    @property
+    def advanced_at(self) -> dict[str, float]:
+        """By channel, when the rank was first seen at its present position, or for a steady rank, last seen."""
+        if self.group:
+            self.group.catch_up()
+        return self._advanced_at
+
+    @property
+    def has_durations(self) -> bool:
+        """As `JobState.has_durations`."""
+        return self.has_process
+
+    @property
+    def has_pair_counts(self) -> bool:
+        """The numbers of its sends and receives are real counts, which mean the same at both ends."""
+        return self.has_process
+
+    @property
+    def title(self) -> str:
+        """How a sentence about this rank begins."""
+        return f"Rank {self.rank}" if self.is_numbered else "A process"
+
+    @property
+    def node(self) -> str:
+        return self.identity.node or "an unknown node"
+
+    @property
+    def ended_at(self) -> float | None:
+        """When the rank failed or began to exit, or None."""
+        return self.seen_at - self.ending.age if self.ending else None
+
+    @property
+    def gone_at(self) -> float | None:
+        """When its process was gone, which can be well after `ended_at`, or None."""
+        return self.seen_at - self.ending.gone_age if self.ending and self.ending.gone_age is not None else None
+
+    def update(self, report: RankReport, seen_at: float) -> None:
+        """Take in a whole report that has the view's `identity`. The rank leaves its steady group, which ends that."""
+        if self.group:
+            self.group.end()
+        activity = report.activity
+        # Free the report's steps and samples at once: while they are in the CPU's cache, that costs far less.
+        is_of_many = self.identity.world_size > _MANY_RANKS and bool(report.frontier.groups)
+        frontier = shared_frontier(report.frontier, self._frontier) if is_of_many else report.frontier
+        settings = report.nccl_settings and shared_texts(report.nccl_settings)
+        titles = report.group_titles and shared_texts(report.group_titles)
+        self.ring = self.ring if report.ring == self.ring else report.ring
+        same: dict[str, Any] = {"ring": self.ring, "identity": self.identity, "nccl_settings": settings}
+        self._set(replace(report, frontier=frontier, group_titles=titles, **same, **_NOT_KEPT), seen_at)
+        self.ending = report.ending
+        if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
+            self.in_phase_at = seen_at
+        if report.stacks:
+            self.stacks, self.stacks_at = report.stacks, seen_at
+        elif self.stacks and report.ending is None and seen_at - activity.idle_seconds > self.stacks_at:
+            self.stacks = []
+        if samples := report.packed_samples or report.samples:
+            self.add_samples(samples, seen_at)
+        self.group_titles = titles or self.group_titles
+
+    def _set(self, report: RankReport, seen_at: float) -> None:
+        advanced_at, earlier, reached = self._advanced_at, self._frontier.reached, report.frontier.reached
+        if reached != earlier:
+            for channel, count in reached.items():
+                if earlier.get(channel) != count:
+                    advanced_at[channel] = seen_at
+            if len(advanced_at) > len(reached):
+                self._advanced_at = {channel: time for channel, time in advanced_at.items() if channel in reached}
+        self.fixed = replace(report, progress=None) if report.progress else report
+        self.seen_at, self._frontier = seen_at, report.frontier
+        if report.ending is None:
+            self._activity = report.activity
+
+    @property
+    def samples(self) -> list[tuple[float, dict[str, int]]]:
+        """The time of each kept report, and how often the rank was sampled at each line of code in it."""
+        return [(entry[0], found) for entry in self._samples if (found := self._unpacked(entry))]
+
+    def add_samples(self, samples: dict[str, int] | bytes, seen_at: float) -> None:
+        self._keep((seen_at, samples if isinstance(samples, bytes) else _pack(samples), False))
+
+    def _keep(self, entry: _Samples) -> None:
+        kept = self._samples
+        kept.append(entry)
+        while len(kept) > self._most_samples or (
+            len(kept) > _LEAST_SAMPLE_REPORTS and entry[0] - kept[0][0] > _SAMPLE_SECONDS
+        ):
+            del kept[0]
+
+    def samples_since(self, time: float) -> Counter[str]:
+        """Return how often the rank was sampled at each line of code since `time`."""
+        total: Counter[str] = Counter()
+        for entry in self._samples:
+            if entry[0] > time:
+                total.update(self._unpacked(entry))
+        return total
+
+    def _unpacked(self, entry: _Samples) -> dict[str, int]:
+        _, packed, is_of_node = entry
+        try:
+            return steady.samples_of(self.rank, packed) if is_of_node else _decode_samples(packed)
+        except (msgspec.MsgspecError, UnicodeError):  # an exporter packed them, and nothing has checked them yet
+            return {}
+
+    def culprit(self, location: str | None) -> Culprit:
+        identity = self.identity
+        rank = identity.rank if self.is_numbered else None
+        return Culprit(rank, identity.node, identity.gpu_uuid, identity.pci_bus_id, location=location)
+
+
+class SteadyGroup:
+    """The ranks of one job on one node, for as long as their batches have the same `SteadyRanks.fixed`."""
+
+    __slots__ = ("_moving", "fixed", "indices", "ranks", "views")
+
+    def __init__(self, fixed: bytes, views: Sequence[RankView]) -> None:
+        """The `views` have just been given the whole reports that `fixed` belongs to."""
+        self.fixed, self.views = fixed, views
+        self.ranks = frozenset(view.rank for view in views)
+        self.indices = np.array([view.rank for view in views])
+        self._moving = b""  # that the views have yet to be given
+        for view in views:
+            view.group = self
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.views
+
+    def update(self, ranks: SteadyRanks, seen_at: float) -> None:
+        self._moving, entry = ranks.moving, (seen_at, ranks.samples, True)
+        for view in self.views:
+            view.seen_at = seen_at
+            if entry[1]:
+                view._keep(entry)
+
+    def catch_up(self) -> Sequence[RankReport]:
+        """Give the views their latest reports, and return those if they are new. Damaged ones are passed over."""
+        if not self._moving:
+            return ()
+        moving, self._moving = self._moving, b""
+        reports = steady.whole_reports([view.fixed for view in self.views], moving) or ()
+        for view, report in zip(self.views, reports, strict=False):
+            view._set(report, view.seen_at)
+        return reports
+
+    def end(self) -> None:
+        self.catch_up()
+        for view in self.views:
+            view.group = None
+        self.views = ()
