@@ -1,5 +1,6 @@
 """What an exporter costs with 8 real ranks, alone and with 8 stand-in GPUs and 9 stand-in ports.
 
+It is scraped every 15 s meanwhile.
 Its scrape is timed in turns with that of node_exporter's InfiniBand collector, on the same sysfs tree.
 """
 
@@ -19,7 +20,8 @@ from tests.support.stand_ins import StandInNode
 
 from .harness import Figure, WatchedJob, publish, stand_in_node, watched
 
-_WATCH_SECONDS = 20
+_WATCH_SECONDS = 45
+_SCRAPE_SECONDS = 15
 _SCRAPES = 200
 
 _fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -34,6 +36,10 @@ def eight_ranks(collectives_per_step: int, node: StandInNode | None) -> Iterator
         yield job
 
 
+def metrics_url(job: WatchedJob) -> str:
+    return str(re.findall(r"metrics at (\S+)", (job.folder / "log").read_text())[0])
+
+
 def load(
     job: WatchedJob, collectives_per_step: int, title: str, targets: tuple[float | None, float]
 ) -> Iterator[Figure]:
@@ -44,7 +50,10 @@ def load(
         return time.monotonic(), seconds, float((job.folder / "steps").read_text())
 
     before = totals()
-    time.sleep(_WATCH_SECONDS)
+    for _ in range(_WATCH_SECONDS // _SCRAPE_SECONDS):
+        time.sleep(_SCRAPE_SECONDS)
+        with _fetch(metrics_url(job)) as answer:
+            answer.read()
     seconds, cpu, steps = (end - begin for begin, end in zip(before, totals(), strict=True))
     rate = 8 * collectives_per_step * steps / seconds
     yield Figure(f"{title}, {rate:.0f} collectives/s", "% of a core", [100 * cpu / seconds], targets[0])
@@ -79,7 +88,7 @@ def scrape_ms(url: str, must_have: bytes) -> float:
 
 
 def scrapes(job: WatchedJob, node: StandInNode) -> Iterator[Figure]:
-    (ours,) = re.findall(r"metrics at (\S+)", (job.folder / "log").read_text())
+    ours = metrics_url(job)
     with node_exporter(node) as theirs:
         pairs = [
             (scrape_ms(ours, b"infiniband_receive_bytes_total{"), scrape_ms(theirs, b"port_data_received_bytes_total{"))
@@ -96,8 +105,8 @@ def figures() -> Iterator[Figure]:
         with eight_ranks(collectives, None) as job:
             yield from load(job, collectives, "8 ranks", (target, 100))
     with stand_in_node(gpus=8, ports=9) as node, eight_ranks(4, node) as job:
-        yield from scrapes(job, node)  # first, because an exporter that is scraped has more to do
-        yield from load(job, 4, "8 ranks and stand-in devices", (3, 150))
+        yield from scrapes(job, node)
+        yield from load(job, 4, "8 ranks and stand-in devices", (2, 150))
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ class Result:
     node_bytes_per_second: float
     slowest_scrape_seconds: float
     feed_cores: float
-    straggler_seconds: float  # from the start of its first slow step
+    straggler_seconds: float | None  # from the start of its first slow step
     slow_cores: float
 
 
@@ -76,8 +76,8 @@ def detector(token: str) -> Iterator[tuple[psutil.Process, int]]:
 
 
 class Trial:
-    def __init__(self, ranks: int, process: psutil.Process, port: int, token: str) -> None:
-        self._job, self._process = Job(ranks), process
+    def __init__(self, ranks: int, process: psutil.Process, port: int, token: str, with_straggler: bool) -> None:
+        self._job, self._process, self._with_straggler = Job(ranks), process, with_straggler
         nodes = [Node(self._job, number) for number in range(ranks // GPUS)]
         self._exporters = [Exporter(node, port, tokens.mint(token, "node", node.name)) for node in nodes]
         headers = {"Authorization": f"Bearer {tokens.mint(token, 'viewer', 'benchmark')}"}
@@ -110,9 +110,9 @@ class Trial:
         await asyncio.sleep(seconds)
         elapsed, cpu, feed_cpu, batches, sent = (b - a for a, b in zip(before, self._totals(), strict=True))
         unseen_ranks = await self._unseen_ranks()
-        straggler_seconds = await self._slow_down()
+        straggler_seconds = await self._slow_down() if self._with_straggler else None
         slow_at, slow_cpu = self._totals()[:2]
-        await asyncio.sleep(after_hang_seconds + random.random() * SLOWEST_BATCH_SECONDS)
+        await asyncio.sleep(after_hang_seconds * self._with_straggler + random.random() * SLOWEST_BATCH_SECONDS)
         hung_at, hung_cpu = self._totals()[:2]
         self._job.hung_at = hung_at - self._began_at
         hang_seconds = await self._named_at(("hang", "user_code"), hung_at + _PATIENCE_SECONDS) - hung_at
@@ -184,25 +184,31 @@ class Trial:
         return float("inf")
 
 
-def measured(ranks: int, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
+def measured(
+    ranks: int, warm_seconds: float, seconds: float, after_hang_seconds: float, with_straggler: bool = True
+) -> Result:
     token = secrets.token_hex(32)
     with detector(token) as (process, port):
-        return uvloop.run(Trial(ranks, process, port, token).run(warm_seconds, seconds, after_hang_seconds))
+        return uvloop.run(
+            Trial(ranks, process, port, token, with_straggler).run(warm_seconds, seconds, after_hang_seconds)
+        )
 
 
-def figures_of(results: list[Result], straggler_seconds_of_8: float) -> Iterator[Figure]:
+def figures_of(results: list[Result], straggler_seconds_of_8: float | None) -> Iterator[Figure]:
     """Of runs of one size. Each must meet the targets."""
 
     def figure(name: str, unit: str, field: str, target: float | None = None, per: float = 1) -> Figure:
         return Figure(name, unit, [getattr(result, field) / per for result in results], target)
 
-    ranks, latest = results[0].ranks, round(straggler_seconds_of_8 + _MOST_LATER_SECONDS, 1)
+    ranks = results[0].ranks
     yield figure(f"Detector, {ranks:,} simulated ranks", "cores", "cores", _MOST_CORES)
     yield figure("  not seen at the end of that", "ranks", "unseen_ranks", 0)
     yield figure("  its peak memory", "GB", "memory_bytes", _MOST_GIGABYTES, 1e9)
     yield figure("  a quiet culprit named", "s", "hang_seconds", _MOST_HANG_SECONDS)
-    yield figure(f"  a rank {SLOWNESS:.0%} slower named", "s", "straggler_seconds", latest)
-    yield figure("  while that rank is slow", "cores", "slow_cores")
+    if straggler_seconds_of_8 is not None:
+        latest = round(straggler_seconds_of_8 + _MOST_LATER_SECONDS, 1)
+        yield figure(f"  a rank {SLOWNESS:.0%} slower named", "s", "straggler_seconds", latest)
+        yield figure("  while that rank is slow", "cores", "slow_cores")
     yield figure("  while the job hangs", "cores", "hung_cores")
     yield figure("  slowest scrape", "s", "slowest_scrape_seconds")
     # One process can hardly pass one core. A detector that needs more shows it by answering late.
@@ -218,18 +224,21 @@ def main() -> None:
     parser.add_argument("--warm-seconds", type=float, default=_WARM_SECONDS)
     parser.add_argument("--seconds", type=float, default=60, help="over which CPU and traffic are measured")
     parser.add_argument("--skip", choices=["tenth", "real-node"], action="append", default=[])
+    parser.add_argument("--straggler", action=argparse.BooleanOptionalAction, default=True, help="before the hang")
     parser.add_argument("--runs", type=int, default=1, help="at the full size")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.ranks < 2 * _PIPELINE or options.ranks % _PIPELINE:
         parser.error(f"--ranks must be a multiple of {_PIPELINE}, and at least {2 * _PIPELINE}")
     raise_open_file_limit()
-    times = (options.warm_seconds, options.seconds, _AFTER_HANG_SECONDS)
+    times = (options.warm_seconds, options.seconds, _AFTER_HANG_SECONDS, options.straggler)
     runs = [measured(options.ranks, *times) for _ in range(options.runs)]
-    of_8, large = measured(GPUS, _SHORT_WARM_SECONDS, 1, 0).straggler_seconds, max(runs, key=lambda run: run.cores)
+    of_8 = measured(GPUS, _SHORT_WARM_SECONDS, 1, 0).straggler_seconds if options.straggler else None
+    large = max(runs, key=lambda run: run.cores)
 
     def figures() -> Iterator[Figure]:
-        yield Figure(f"A rank {SLOWNESS:.0%} slower named among {GPUS}", "s", [of_8], None)
+        if of_8 is not None:
+            yield Figure(f"A rank {SLOWNESS:.0%} slower named among {GPUS}", "s", [of_8], None)
         yield from figures_of(runs, of_8)
         if "tenth" not in options.skip and (tenth := options.ranks // 10 // _PIPELINE * _PIPELINE) > _PIPELINE:
             small = measured(tenth, *times)

@@ -24,6 +24,7 @@ from .stall.signature_causes import explain_by_signatures
 
 _TRANSPORT_SECONDS = (1.0, 30.0)  # between checks of a small job and of a huge one; a misconfiguration does not change
 _TRANSPORT_RANKS_PER_SECOND = 64
+_EVEN_JOB_SECONDS = 3.5  # between the tests of a large job in which no rank stands out
 
 Subject = tuple[str, frozenset[int]]
 """A finding's kind and ranks."""
@@ -35,6 +36,7 @@ class JobAnalyzer:
     def __init__(self, job: JobState) -> None:
         self.job = job
         self._version = 0
+        self._tested_at = float("-inf")
         self.searched: SearchedRanks | None = None  # by the last search for slowness
         self._stall_cause: str | None = None
         self._slowness: list[Finding] = []
@@ -74,14 +76,8 @@ class JobAnalyzer:
         """
         job = self.job
         if may_search and job.history.version != self._version:  # only new steps can change it
-            known = frozenset(rank for kind, ranks in self.onsets if kind == "straggler" for rank in ranks)
-            examined = examine(job, cluster.thresholds, known)
             self._version = job.history.version
-            self._slowness = find_slowness_in(examined, job, cluster.thresholds, known)
-            self.searched = SearchedRanks(examined.sample, examined.outliers) if examined else None
-            self._explained = {}
-            self._record_onsets()
-            self._input_bound = self._find_input_bound(cluster)
+            self._search(cluster)
         least, most = _TRANSPORT_SECONDS
         pause = min(max(len(job.ranks) / _TRANSPORT_RANKS_PER_SECOND, least), most)
         if may_search and (cluster.now - self._transport_at >= pause or job.is_closed):
@@ -96,6 +92,20 @@ class JobAnalyzer:
             *filter(None, [self._input_bound, self._memory_growth]),
             *filter(None, [find_failed_save(job, is_corruption_known=corruption is not None), corruption]),
         ]
+
+    def _search(self, cluster: ClusterState) -> None:
+        """Search for slowness. A large job is looked at for outliers each time, and tested less often without any."""
+        job, thresholds = self.job, cluster.thresholds
+        known = frozenset(rank for kind, ranks in self.onsets if kind == "straggler" for rank in ranks)
+        examined = examine(job, thresholds, known)
+        self.searched = SearchedRanks(examined.sample, examined.outliers) if examined else None
+        is_recent = cluster.now - self._tested_at < _EVEN_JOB_SECONDS and not job.is_closed
+        if examined and examined.is_even and is_recent and not known:
+            return
+        self._tested_at, self._slowness = cluster.now, find_slowness_in(examined, job, thresholds, known)
+        self._explained = {}
+        self._record_onsets()
+        self._input_bound = self._find_input_bound(cluster)
 
     def _find_input_bound(self, cluster: ClusterState) -> Finding | None:
         """Return that the job waits for its input, unless a slowdown has said so."""

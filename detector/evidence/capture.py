@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from typing import Any, cast
+from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from stallwatch.config.settings import Settings
@@ -29,9 +28,10 @@ from .snapshot import (
     Snapshot,
     StepsRecord,
 )
+from .snapshot_json import packed_ranks
 
 _SAMPLED_PEERS = 64  # more than a straggler's lines of code are compared with
-_ENCODED_RANKS = 4096  # the reports of more would stay in memory beside their successors, until they are stored
+_PACKED_RANKS = 4096  # the reports of more would stay in memory beside their successors, until they are stored
 _VERDICT_SETTINGS: Any = {
     **dict.fromkeys(("thresholds", "causes", "xids"), True),
     "remediation": {"same_step_failures", "restart_seconds", "horizon_seconds"},
@@ -84,7 +84,7 @@ def _job(job: JobState, slow_incident: TrackedIncident | None, thresholds: Thres
     return JobRecord(
         job.name,
         job.world_size,
-        list(map(_encoded, ranks) if job.world_size > _ENCODED_RANKS else ranks),
+        packed_ranks(ranks) if job.world_size > _PACKED_RANKS else list(ranks),
         history.normal_gap(),
         history.updated_at,
         history.device_timed,
@@ -99,11 +99,6 @@ def _job(job: JobState, slow_incident: TrackedIncident | None, thresholds: Thres
         else None,
         list(job.replicas.differences.values()),
     )
-
-
-def _encoded(record: RankRecord) -> RankRecord:
-    """Return the record as its JSON, which takes a fifth of the memory. Such a snapshot can only be stored."""
-    return cast(RankRecord, msgspec.Raw(msgspec.json.encode(record)))
 
 
 def _sampled_ranks(peers: PeerColumns, culprits: frozenset[int]) -> set[int]:

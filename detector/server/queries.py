@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-import msgspec
-
 from stallwatch.config.settings import Settings
 from stallwatch.incident import Incident
 from stallwatch.protocol.batch import run_of
@@ -19,6 +17,7 @@ from stallwatch.protocol.node_tests import Figure, NodeStanding, NodeTest
 from stallwatch.protocol.overview import JobRow, Overview, Status
 from stallwatch.protocol.replies import QuestionKind
 
+from ..evidence.snapshot_json import json_pieces
 from ..pipeline import Pipeline
 from ..remediation.commands import execute_command
 from ..remediation.controller import RemediationController
@@ -34,7 +33,7 @@ from .overview import faulty_nodes, job_row, node_rows, reporting_nodes, unmonit
 from .status import monitoring_status
 
 _OLDEST_OVERVIEW_SECONDS = 8.0
-_OVERVIEW_SHARE = 0.02  # of the detector's time, however many people watch
+_OVERVIEW_SHARE = 0.005  # of the detector's time, however many people watch
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Queries:
 
     async def evidence(self, incident_id: str) -> bytes:
         if snapshot := self._writer.unsaved_snapshot(incident_id):
-            return await asyncio.to_thread(msgspec.json.encode, snapshot)
+            return await asyncio.to_thread(b"".join, json_pieces(snapshot))
         return await asyncio.to_thread(EvidenceStore(self._database).load, incident_id)
 
     def runs(self) -> RunQueries:

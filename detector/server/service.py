@@ -55,6 +55,7 @@ from .status import stalls_of
 _FINAL_ACTION_STEPS = 10
 _STATUS_SNAPSHOT_SECONDS = 2.0
 _HOUSEKEEPING_SECONDS = 1.0
+_GATHER_SECONDS, _SERVE_SECONDS = 0.02, 0.004
 _PRUNE_SECONDS = 600.0
 _RECENT_SECONDS = 3600.0
 
@@ -119,7 +120,7 @@ class Service:
 
     def start(self) -> None:
         monitoring = [self._tick_forever(), self._act_forever(), self._publish_status_forever(), self._prune_forever()]
-        monitoring.append(self.queries.live.answer_store_forever())
+        monitoring += [self.queries.live.answer_store_forever(), self._gather_batches_forever()]
         if self._nodes:
             monitoring += [self._follow_nodes_forever(self._nodes), self._publish_revocations_forever()]
         self._monitoring_tasks = [asyncio.create_task(loop) for loop in monitoring]
@@ -224,6 +225,18 @@ class Service:
             if self._announced.get(incident.id) != incident.verdict:
                 self._on_verdict(incident)
         self._announced = {incident.id: incident.verdict for incident in incidents}
+
+    async def _gather_batches_forever(self) -> None:
+        """In a large fleet, block the event loop for a moment at a time, so that it takes several batches in a row.
+
+        A process that is woken for each batch finds the CPU's caches cold each time.
+        """
+        while True:
+            if self.pipeline.budget.batch_seconds > BATCH_SECONDS:
+                time.sleep(_GATHER_SECONDS)
+                await asyncio.sleep(_SERVE_SECONDS)
+            else:
+                await asyncio.sleep(_HOUSEKEEPING_SECONDS)
 
     async def _act_forever(self) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from stallwatch.devices.status import Devices, GpuStatus, Grade, PortStatus, Symptom
 from stallwatch.incident import bare_uuid
@@ -12,6 +13,8 @@ from .sharing import shared
 
 Rates = frozenset[tuple[str, str, str, float | None]]
 """The name, model, link layer and rate of each active port."""
+
+_rate_of = attrgetter("name", "model", "link_layer", "rate")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class DeviceFault:
         return (symptom.cause, symptom.phrase, symptom.grade, symptom.gpu_uuid or symptom.device, symptom.pid)
 
 
-@dataclass
+@dataclass(slots=True)
 class _ExporterDevices:
     """The latest readings and faults from one exporter of a node."""
 
@@ -160,9 +163,10 @@ class NodeView:
         if reports:
             # Always use the same exporter's readings, since each counts a port's traffic from its own start.
             self.devices = max(reversed(reports), key=lambda r: (bool(r.devices.ports), bool(r.devices.gpus))).devices
-            active = (port for port in self.ports if port.is_active and port.rate)
             self.inactive_ports = [port for port in self.ports if not port.is_active]
-            self.rates = shared(frozenset([(port.name, port.model, port.link_layer, port.rate) for port in active]))
+            rates = [_rate_of(port) for port in self.ports if port.is_active and port.rate]
+            if len(rates) != len(self.rates) or not self.rates.issuperset(rates):
+                self.rates = shared(frozenset(rates))
         for report in reports:
             self.gpus |= report.gpus
 

@@ -52,7 +52,7 @@ class Attempt:
             self.job.is_closed |= now - last_end > 2 * settle_seconds
 
 
-@dataclass
+@dataclass(slots=True)
 class ExporterState:
     """What the latest batch of an exporter said about the exporter itself."""
 

@@ -2,20 +2,18 @@
 
 import io
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
-import msgspec
 import sqlalchemy as sa
 
 from stallwatch.errors import StallwatchError
 
-from ..evidence.snapshot import JobRecord, Snapshot, StepsRecord
+from ..evidence.snapshot import Snapshot
+from ..evidence.snapshot_json import json_pieces
 from .database import Database
 from .schema import evidence
 
 NO_EVIDENCE = b"null"
-
-_ITEMS_PER_PIECE = 256
 
 
 def compress_snapshots(snapshots: Mapping[str, Snapshot]) -> dict[str, bytes]:
@@ -24,7 +22,7 @@ def compress_snapshots(snapshots: Mapping[str, Snapshot]) -> dict[str, bytes]:
     Call it outside the transaction: a large job's snapshot takes a while, and the database must not be locked for that
     long.
     """
-    return {name: _compressed(_json_pieces(snapshot)) for name, snapshot in snapshots.items()}
+    return {name: _compressed(json_pieces(snapshot)) for name, snapshot in snapshots.items()}
 
 
 def _compressed(pieces: Iterable[bytes]) -> bytes:
@@ -33,27 +31,6 @@ def _compressed(pieces: Iterable[bytes]) -> bytes:
         body.write(packer.compress(piece))
     body.write(packer.flush())
     return body.getvalue()
-
-
-def _json_pieces(value: object) -> Iterator[bytes]:
-    """Yield the value's JSON in small pieces.
-
-    A large job's has hundreds of megabytes. Encoding it in one call would hold the GIL, and stall the event loop.
-    """
-    if isinstance(value, Snapshot | JobRecord | StepsRecord):
-        value = msgspec.structs.asdict(value)
-    if isinstance(value, dict) and value:
-        for place, (key, item) in enumerate(value.items()):
-            yield (b"," if place else b"{") + msgspec.json.encode(str(key)) + b":"
-            yield from _json_pieces(item)
-        yield b"}"
-    elif isinstance(value, list) and value:
-        count = 1 if isinstance(value[0], dict) else _ITEMS_PER_PIECE  # a step has the times of thousands of channels
-        for start in range(0, len(value), count):
-            yield (b"," if start else b"[") + msgspec.json.encode(value[start : start + count])[1:-1]
-        yield b"]"
-    else:
-        yield msgspec.json.encode(value)
 
 
 class EvidenceStore:

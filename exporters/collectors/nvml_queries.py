@@ -1,6 +1,7 @@
 """The NVML calls that read one GPU, with the results in base units. It runs in the child process."""
 
 import ctypes
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,10 @@ _LINK_ASLEEP = 2  # a value of NVML_FI_DEV_NVLINK_GET_STATE
 _NEW_REASON_FIELDS_FROM = 590  # older drivers may use the ids of the new fields for something else
 _STATIC_EVERY = 60  # samples
 _LINK_ERRORS_EVERY = 5  # samples
-_VALUE_NAMES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by a field's valueType
+_FIELD_VALUE = struct.Struct(
+    "24xII8s"
+)  # nvmlFieldValue_t: after its ids and times, its valueType, nvmlReturn and value
+_VALUE_TYPES = [struct.Struct(code) for code in "dILQqiH"]  # by valueType
 
 
 class NvmlFailure(Exception):
@@ -185,11 +189,13 @@ class GpuReader:
     def _read_fields(self, fields: Sequence[NvmlField]) -> dict[str, float]:
         values = {}
         answers = self._get("FieldValues", [field.id for field in fields]) if fields else None
-        for (name, _, scale, bounds), answer in zip(fields, answers or (), strict=False):
-            if answer.nvmlReturn:
-                self._calls.note_failure(answer.nvmlReturn)
-            elif answer.valueType < len(_VALUE_NAMES):
-                value = getattr(answer.value, _VALUE_NAMES[answer.valueType])
+        # Reading the binding's structures attribute by attribute takes several times as long as the call.
+        found = _FIELD_VALUE.iter_unpack(answers) if answers else ()
+        for (name, _, scale, bounds), (value_type, code, data) in zip(fields, found, strict=False):
+            if code:
+                self._calls.note_failure(code)
+            elif value_type < len(_VALUE_TYPES):
+                (value,) = _VALUE_TYPES[value_type].unpack_from(data)
                 if _is_valid(value, bounds):
                     values[name] = _scaled(value, scale)
         return values

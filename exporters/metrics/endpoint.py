@@ -21,7 +21,6 @@ from .ranks import RankCollector
 
 _CLIENT_TIMEOUT_SECONDS = 30
 _MAX_TEXT_AGE_SECONDS = 1.5  # a little more than the time between two samples
-_KEEP_RENDERING_SECONDS = 150.0  # after the last scrape
 
 
 @dataclass
@@ -67,7 +66,7 @@ class _FamilyCache:
 
 
 class _PrerenderedSection:
-    """The text of one collector's metrics. While scrapes come, it is rendered after each sample, ready to be copied."""
+    """The text of one collector's metrics. It is rendered after the samples just before a scrape is due."""
 
     def __init__(
         self, samples: Callable[[NodeCollectors, float], Iterable[Sample]], node: NodeCollectors, collector: str
@@ -76,18 +75,20 @@ class _PrerenderedSection:
         self._node = node
         self._cache = _FamilyCache()
         self._rendered = (float("-inf"), b"")  # the time and the text, replaced together for the other thread
-        self._scraped_at = float("-inf")
+        self._scraped_at = self._due_at = float("-inf")
         node.samplers[collector].listeners.append(self._after_sample)
 
     def text(self, now: float) -> bytes:
-        self._scraped_at = now
-        rendered_at, text = self._rendered
-        return text if now - rendered_at < _MAX_TEXT_AGE_SECONDS else self._render(now)
+        self._scraped_at, self._due_at = now, 2 * now - self._scraped_at  # scrapes come at even intervals
+        rendered = self._rendered
+        if now - rendered[0] >= _MAX_TEXT_AGE_SECONDS:
+            rendered = self._rendered = (now, self._render(now))
+        return rendered[1]
 
     def _after_sample(self) -> None:
         now = time.monotonic()
-        if now - self._scraped_at < _KEEP_RENDERING_SECONDS:
-            self._rendered = (now, self._render(now))
+        is_due = abs(now - self._due_at) < _MAX_TEXT_AGE_SECONDS
+        self._rendered = (now, self._render(now)) if is_due else (float("-inf"), b"")
 
     def _render(self, now: float) -> bytes:
         return self._cache.render(self._samples(self._node, now))

@@ -154,7 +154,6 @@ def traffic_files(counters: Mapping[str, int]) -> dict[str, str]:
     """
     chosen: dict[str, str] = {}
     for name, counter in TRAFFIC.items():
-        plain = counters.get(name.removesuffix("_64"))
-        if name in counters and (name not in _EXTENDED or plain in (None, 2**32 - 1)):
+        if name in counters and (name not in _EXTENDED or counters.get(name.removesuffix("_64")) in (None, 2**32 - 1)):
             chosen.setdefault(counter.metric, name)
     return chosen

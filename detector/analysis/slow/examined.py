@@ -29,6 +29,7 @@ class ExaminedSteps:
     peers: PeerColumns
     sample: Integers  # the ranks that stand for the whole job
     outliers: Integers  # the slowest first
+    is_even: bool  # it is a large job, and none of its ranks is `straggler_ratio` above its peers
 
     def of_sample(self, window: StepWindow) -> StepWindow:
         return window.of_ranks(self.sample)
@@ -40,14 +41,14 @@ def examine(job: JobState, thresholds: Thresholds, also: Iterable[int] = ()) -> 
     if recent is None or not len(recent):
         return None
     groups = peer_groups_of(job)
-    sample, outliers = recent.ranks, recent.ranks[:0]
+    sample, outliers, is_even = recent.ranks, recent.ranks[:0], False
     if job.world_size > tuning.MAX_RANKS_ALL_SEARCHED and len(groups.sample):
         sample = groups.sample
-        outliers = _outliers(recent, groups, thresholds)
+        outliers, is_even = _outliers(recent, groups, thresholds)
         ranks = np.concatenate([sample, outliers, np.fromiter(also, np.int64)])
         recent, baseline = recent.of_ranks(ranks), baseline and baseline.of_ranks(ranks)
     steps = recent.select(recent.of_ranks(sample).is_complete())
-    return ExaminedSteps(steps, baseline, PeerColumns(groups, steps.ranks, sample), sample, outliers)
+    return ExaminedSteps(steps, baseline, PeerColumns(groups, steps.ranks, sample), sample, outliers, is_even)
 
 
 def excess_ratios(recent: StepWindow, groups: PeerGroups) -> Matrix:
@@ -74,7 +75,8 @@ def mean_excess(excess: Matrix) -> Matrix:
     return highest
 
 
-def _outliers(recent: StepWindow, groups: PeerGroups, thresholds: Thresholds) -> Integers:
+def _outliers(recent: StepWindow, groups: PeerGroups, thresholds: Thresholds) -> tuple[Integers, bool]:
+    """Return the outliers, and whether none of them is far above its peers."""
     excess = excess_ratios(recent, groups)
     means = mean_excess(excess)
     above = np.flatnonzero(means > tuning.STRAGGLER_MARGINS[0] / 2)
@@ -83,4 +85,4 @@ def _outliers(recent: StepWindow, groups: PeerGroups, thresholds: Thresholds) ->
     above = above[: min(far_above + tuning.MAX_SLIGHT_OUTLIERS, tuning.MAX_OUTLIERS)]
     # Each step's slowest rank too, since that sets its length, and may be another in every step.
     slowest = np.fmax(excess, -1, out=excess).argmax(axis=1)
-    return recent.ranks.take(np.concatenate([above, np.setdiff1d(slowest, above)]))
+    return recent.ranks.take(np.concatenate([above, np.setdiff1d(slowest, above)])), not far_above

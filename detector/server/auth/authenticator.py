@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .pods import PodTokens
 
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
+_MAX_VERIFIED = 65536
 _WRONG_TOKEN = "wrong or missing token: set STALLWATCH_TOKEN to one from `stallwatch token`"
 
 
@@ -46,6 +47,7 @@ class Authenticator:
         self._revoked_elsewhere = revoked_elsewhere
         self._given = settings.read_token() if viewer else None
         self.root = root
+        self._verified: dict[tuple[str, str], Principal] = {}  # by the signing token and the given one
         self._is_local = is_local
         self._viewer = viewer
         self._is_open = viewer is None and settings.allow_anonymous
@@ -99,6 +101,15 @@ class Authenticator:
             self._revoked_elsewhere and name in await self._revoked_elsewhere()
         )
 
+    def _signed_with(self, root: str, given: str) -> Principal | None:
+        """Return whose token this is. A valid one is remembered, since each of thousands of nodes sends it often."""
+        principal = self._verified.get((root, given))
+        if principal is None and (principal := tokens.principal_of(given, root)):
+            if len(self._verified) >= _MAX_VERIFIED:
+                self._verified.clear()
+            self._verified[root, given] = principal
+        return principal
+
     async def _identified(self, request: Request) -> Principal | str | None:
         """Return whose token the request carries, why a pod's token is refused, or None if it has no valid one."""
         scheme, _, token = request.headers.get("Authorization", "").encode("latin-1").partition(b" ")
@@ -107,7 +118,7 @@ class Authenticator:
             return None
         if self._viewer and tokens.are_equal(given, self._viewer):
             return Principal("viewer", "dashboard")
-        if (root := self.root()[0]) and (principal := tokens.principal_of(given, root)):
+        if (root := self.root()[0]) and (principal := self._signed_with(root, given)):
             return principal
         if self._given and tokens.are_equal(given, self._given) and (principal := tokens.claimed_principal(given)):
             # A dashboard was given this token, and lacks the one that signed it. It may read while it is not revoked.

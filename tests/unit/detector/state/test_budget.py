@@ -191,13 +191,13 @@ def test_evidence_of_a_job_too_large_to_pack_at_once_is_stored_whole():
     assert (len(pipeline.incidents()), pipeline.recorder.take_snapshots()) == (1, {}), "the page does not wait for it"
     pipeline.tick(13.0)
     snapshots = pipeline.recorder.take_snapshots()
-    (snapshot,), (body,) = snapshots.values(), compress_snapshots(snapshots).values()
-    stored, whole = (
-        msgspec.json.decode(text, type=Snapshot) for text in (zlib.decompress(body), msgspec.json.encode(snapshot))
-    )
+    (body,) = compress_snapshots(snapshots).values()
+    stored = msgspec.json.decode(zlib.decompress(body), type=Snapshot)
     export = Export("", 1, "", False, pipeline.incidents()[0], IncidentCharts(), stored)
     assert [item.culprits[0].rank for item in replay_export(export, Settings())] == [job.culprit]
-    assert (len(stored.subject.ranks), stored == whole) == (4160, True)
+    assert [record.report for record in stored.subject.ranks] == [
+        view.report for view in pipeline.registry.attempts[0].job.ranks.values()
+    ]
 
 
 FAULTY = Devices(faults=[Fault(Symptom("ecc", Grade.FATAL, "has an error"), 0.0)])
