@@ -167,7 +167,7 @@ class Pipeline:
         A long pause is cut or stretched to end when a stall reaches a limit, so that the verdict waits for no tick.
         """
         analyzers = [self._evaluator.analyzer_of(attempt) for attempt in self._registry.attempts]
-        pause = pause_seconds(sum(tick_cost(analyzer.job, analyzer.has_slowness) for analyzer in analyzers))
+        pause = pause_seconds(sum(tick_cost(analyzer.job, analyzer.reads_all_ranks) for analyzer in analyzers))
         if pause <= TICK_SECONDS:
             return pause
         limits = (self.thresholds.stall_seconds, self.thresholds.quiet_seconds)

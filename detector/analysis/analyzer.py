@@ -50,9 +50,10 @@ class JobAnalyzer:
         self._memory_growth: Finding | None = None
 
     @property
-    def has_slowness(self) -> bool:
-        """There is slowness for which a device may turn out to be the cause, so each tick looks at all of them."""
-        return any(found.kind != "imbalance" for found in self._slowness)
+    def reads_all_ranks(self) -> bool:
+        """A tick reads every rank: to see who waits for one that has paused or ended, or which device may be slow."""
+        has_slowness = any(found.kind != "imbalance" for found in self._slowness)
+        return has_slowness or self.job.longest_idle() >= tuning.MIN_WAIT_SECONDS or bool(self.job.ended_views())
 
     def find_stall(self, cluster: ClusterState) -> Finding | None:
         """Return the job's hang or crash, with the device that caused it if there is one."""
@@ -76,7 +77,6 @@ class JobAnalyzer:
         """
         job = self.job
         if may_search and job.history.version != self._version:  # only new steps can change it
-            self._version = job.history.version
             self._search(cluster)
         least, most = _TRANSPORT_SECONDS
         pause = min(max(len(job.ranks) / _TRANSPORT_RANKS_PER_SECOND, least), most)
@@ -102,7 +102,8 @@ class JobAnalyzer:
         is_recent = cluster.now - self._tested_at < _EVEN_JOB_SECONDS and not job.is_closed
         if examined and examined.is_even and is_recent and not known:
             return
-        self._tested_at, self._slowness = cluster.now, find_slowness_in(examined, job, thresholds, known)
+        self._version, self._tested_at = job.history.version, cluster.now
+        self._slowness = find_slowness_in(examined, job, thresholds, known)
         self._explained = {}
         self._record_onsets()
         self._input_bound = self._find_input_bound(cluster)

@@ -212,10 +212,12 @@ class Service:
             gc.set_threshold(budget.gc_threshold(attempt.job for attempt in self.pipeline.registry.attempts))
             try:
                 self._tick()
+                pause = self.pipeline.tick_seconds(time.monotonic())
                 self.problems.clear("analysis")
             except Exception as error:  # if this task ended, the API would go on answering "no incidents"
                 self.problems.report("analysis", f"the detector cannot analyse jobs: {type(error).__name__}: {error}")
-            await asyncio.sleep(self.pipeline.tick_seconds(time.monotonic()))
+                pause = budget.SLOWEST_TICK_SECONDS
+            await asyncio.sleep(pause)
 
     def _tick(self) -> None:
         self.pipeline.tick(time.monotonic(), self._evicting)

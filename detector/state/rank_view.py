@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,11 +16,19 @@ from stallwatch.protocol.fields import Count, Text
 from .file_origin import FileOrigin
 from .sharing import shared_frontier, shared_texts
 
-_SAMPLE_REPORTS = 240  # reports whose stack samples are kept for each rank
-_SAMPLE_SECONDS = 120.0  # what that many reports span at the shortest interval between batches
-_LEAST_SAMPLE_REPORTS = 40
 _MANY_RANKS = 4096
-_SAMPLE_REPORTS_OF_MANY = 16  # each costs a job of 16,384 ranks 2 MB
+
+
+class _SampleLimits(NamedTuple):
+    """How many of a rank's reports have their stack samples kept."""
+
+    least: int
+    most: int
+    seconds: float  # what `most` reports span at the shortest interval between batches
+
+
+_SAMPLES = _SampleLimits(40, 240, 120.0)
+_SAMPLES_OF_MANY = _SampleLimits(16, 48, 48.0)  # each report costs a job of 16,384 ranks 2 MB
 
 _NOT_KEPT: Final[dict[str, Any]] = {
     "steps": [], "runs": [], "samples": {}, "packed_samples": b"", "fingerprints": [], "progress": None,
@@ -43,7 +51,7 @@ class RankView:
         "_activity",
         "_advanced_at",
         "_frontier",
-        "_most_samples",
+        "_sample_limits",
         "_samples",
         "ending",
         "exporter",
@@ -82,7 +90,7 @@ class RankView:
         self.exporter = ""
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
-        self._most_samples = _SAMPLE_REPORTS if self.identity.world_size <= _MANY_RANKS else _SAMPLE_REPORTS_OF_MANY
+        self._sample_limits = _SAMPLES if self.identity.world_size <= _MANY_RANKS else _SAMPLES_OF_MANY
         self._samples: list[_Samples] = []  # packed, to a fifth of their size
         self.group_titles: dict[str, str] = {}
 
@@ -147,13 +155,13 @@ class RankView:
         if self.group:
             self.group.end()
         activity = report.activity
-        # Free the report's steps and samples at once: while they are in the CPU's cache, that costs far less.
         is_of_many = self.identity.world_size > _MANY_RANKS and bool(report.frontier.groups)
         frontier = shared_frontier(report.frontier, self._frontier) if is_of_many else report.frontier
         settings = report.nccl_settings and shared_texts(report.nccl_settings)
         titles = report.group_titles and shared_texts(report.group_titles)
         self.ring = self.ring if report.ring == self.ring else report.ring
         same: dict[str, Any] = {"ring": self.ring, "identity": self.identity, "nccl_settings": settings}
+        # Free the report's steps and samples at once: while they are in the CPU's cache, that costs far less.
         self._set(replace(report, frontier=frontier, group_titles=titles, **same, **_NOT_KEPT), seen_at)
         self.ending = report.ending
         if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
@@ -188,11 +196,9 @@ class RankView:
         self._keep((seen_at, samples if isinstance(samples, bytes) else _pack(samples), False))
 
     def _keep(self, entry: _Samples) -> None:
-        kept = self._samples
+        kept, (least, most, seconds) = self._samples, self._sample_limits
         kept.append(entry)
-        while len(kept) > self._most_samples or (
-            len(kept) > _LEAST_SAMPLE_REPORTS and entry[0] - kept[0][0] > _SAMPLE_SECONDS
-        ):
+        while len(kept) > most or (len(kept) > least and entry[0] - kept[0][0] >= seconds):
             del kept[0]
 
     def samples_since(self, time: float) -> Counter[str]:

@@ -44,15 +44,20 @@ class TransferTable(NamedTuple):
 
     def channels(self) -> list[str]:
         """Return the channels that any step has."""
+        return [self.names[number] for number in self._numbers()]
+
+    def _numbers(self) -> list[int]:
         is_used = np.zeros(len(self.names), bool)
         for step in self.steps:
             is_used[step.channels] = True
-        return [self.names[number] for number in np.flatnonzero(is_used).tolist()]
+        numbers: list[int] = np.flatnonzero(is_used).tolist()
+        return numbers
 
     def matrix(self, channels: Sequence[str]) -> NDArray[np.float64]:
         """Return the seconds, with a row for each step and a column for each of `channels`."""
-        wanted = {name: column for column, name in enumerate(channels)}
-        columns = np.array([wanted.get(name, -1) for name in self.names], np.int64)
+        wanted, numbers = {name: column for column, name in enumerate(channels)}, self._numbers()
+        columns = np.empty(len(self.names), np.int64)
+        columns[numbers] = [wanted.get(self.names[number], -1) for number in numbers]
         seconds = np.full((len(self.steps), len(channels) + 1), np.nan)  # the last column takes all others
         for row, step in zip(seconds, self.steps, strict=True):
             row[columns[step.channels]] = step.seconds

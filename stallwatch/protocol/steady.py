@@ -42,7 +42,7 @@ class MovingPart(Struct, frozen=True, array_like=True, gc=False):
 
 _decode_fixed = msgpack.Decoder(Annotated[list[RankReport], Meta(min_length=1, max_length=MAX_RINGS)]).decode
 _decode_moving = msgpack.Decoder(Annotated[list[MovingPart], Meta(max_length=MAX_RINGS)]).decode
-_decode_samples = msgpack.Decoder(tuple[list[Text], dict[Rank, list[Count]]]).decode
+_decode_samples = msgpack.Decoder(tuple[list[Text], dict[Rank, dict[Count, Count]]]).decode
 
 
 def is_steady(report: RankReport) -> bool:
@@ -70,15 +70,18 @@ def is_steady(report: RankReport) -> bool:
 
 def packed(reports: Sequence[RankReport]) -> SteadyRanks:
     """Return the steady `reports` of one job in this form. None of their steps may have been interrupted."""
-    lines = list({line: None for report in reports for line in report.samples})
-    counts = {report.identity.rank: [report.samples.get(line, 0) for line in lines] for report in reports}
+    lines: dict[str, int] = {}  # numbered, since the ranks are mostly at the same few
+    counts = {
+        report.identity.rank: {lines.setdefault(line, len(lines)): count for line, count in report.samples.items()}
+        for report in reports
+    }
     blocks = [(report.identity.rank, block) for report in reports for block in as_blocks(report.steps)]
     kinds = dict.fromkeys((block.source, block.device_timed) for _, block in blocks)
     return SteadyRanks(
         packed_fixed([_fixed_part(report) for report in reports]),
         msgpack.encode([_moving_part(report) for report in reports]),
         [as_table([item for item in blocks if (item[1].source, item[1].device_timed) == kind]) for kind in kinds],
-        msgpack.encode((lines, counts)) if lines else b"",
+        msgpack.encode((list(lines), counts)) if lines else b"",
         {report.identity.rank: report.fingerprints for report in reports if report.fingerprints},
     )
 
@@ -114,7 +117,7 @@ def samples_of(rank: int, samples: bytes) -> dict[str, int]:
         lines, counts = _decode_samples(samples)
     except _UNREADABLE:
         return {}
-    return {line: count for line, count in zip(lines, counts.get(rank, ()), strict=False) if count}
+    return {lines[number]: count for number, count in counts.get(rank, {}).items() if number < len(lines)}
 
 
 def _fixed_part(report: RankReport) -> RankReport:

@@ -11,8 +11,11 @@ from msgspec.structs import replace
 from stallwatch.config.settings import Settings
 from stallwatch.dashboards.condition import condition
 from stallwatch.dashboards.explorer.postmortem import postmortem
+from stallwatch.detector.evidence.charts.traces import Trace
 from stallwatch.detector.server.readonly import ReadOnlyServer
+from stallwatch.detector.state.hardware import Hardware
 from stallwatch.detector.store import ChartStore, Database, status_snapshots
+from stallwatch.devices.status import Devices, PortStatus
 from stallwatch.protocol.charts import IncidentCharts
 from stallwatch.protocol.overview import JobRow, NodeRow, Overview
 from tests.support.cluster import ECC, HOT
@@ -141,3 +144,15 @@ def test_detector_that_has_stopped_writing_is_a_blind_spot_and_its_jobs_are_not_
         "the detector of run-2 has been silent for 5 min; it monitored job of run-2",
         "the status of the detector of run-3 cannot be read",
     ]
+
+
+def test_rates_of_ports_stay_right_when_old_readings_are_thinned_and_counters_are_huge():
+    hardware, trace = Hardware(), None
+    for second in range(400):
+        port = PortStatus("mlx5_0:1", None, "", "", True, 5e10, 1e18 + 4e9 * second, 0.0, 1e12 + 3 * second)
+        hardware.update("node", "life", "node", Devices(ports=[port]), float(second))
+        trace = trace or Trace(hardware.nodes["node"])
+        trace.add(hardware.nodes["node"])
+    readings = trace.since(0.0)
+    assert readings.times[0] < 200 and len(readings.times) <= 128
+    assert readings.ports[1:, 0, :2].tolist() == [pytest.approx([4e9, 3], rel=1e-4)] * (len(readings.times) - 1)

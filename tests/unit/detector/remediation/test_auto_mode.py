@@ -129,3 +129,11 @@ def test_bad_setting_is_named(tmp_path, monkeypatch, text, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(StallwatchError, match=message):
         load_settings()
+
+
+@pytest.mark.parametrize("strikes", [1, 2])
+def test_slow_job_is_copied_for_remediation_only_if_a_strike_can_evict_its_gpu(tmp_path, strikes):
+    cluster = Acting(tmp_path, remediation={"strikes": strikes})
+    assert cluster.train(10, slow=[3]) == [("straggler", "unknown", "unknown", "ticket", "none")]
+    view = cluster.pipeline.cluster_view(cluster.controller.action_log, cluster.now)
+    assert len(view.jobs) == (strikes == 1)

@@ -66,17 +66,17 @@ def test_many_jobs_take_turns_in_the_search_for_slowness(monkeypatch):
     assert len(set(searched)) == 60
 
 
-def test_long_pause_between_ticks_ends_when_a_stall_reaches_its_limit():
+def test_ticks_are_rarer_once_a_rank_of_a_large_job_waits_but_for_the_moment_when_its_wait_reaches_a_limit():
     pipeline, world = Pipeline(Settings()), 6000
-    first = waiting(1, world, 4.0)
-    for node in range(6):
-        own = (replace(first.identity, rank=rank) for rank in range(node * 1000, node * 1000 + 1000))
-        reports = [replace(first, identity=identity, ring=f"ring-{identity.rank}") for identity in own]
-        pipeline.ingest(batch([replace(r, identity=replace(r.identity, rendezvous="a")) for r in reports]), 0.0, 4.0)
-    usual = pipeline.tick_seconds(4.0)
-    assert usual == pytest.approx(0.5, abs=0.01)
+
+    def send(reports):
+        pipeline.ingest(batch(replace(r, identity=replace(r.identity, rendezvous="a")) for r in reports), 0.0, 4.0)
+
+    send(report(rank, world) for rank in range(world))
+    assert pipeline.tick_seconds(4.0) == 0.2
+    send([waiting(1, world, 4.0)])
+    assert [pipeline.tick_seconds(now) for now in (4.0, 10.2)] == pytest.approx([0.5, 0.5], abs=0.01)
     assert [now + pipeline.tick_seconds(now) for now in (9.5, 10.0)] == pytest.approx([10.15, 10.15])
-    assert pipeline.tick_seconds(10.2) == usual
 
 
 def test_no_search_delays_an_order_to_save():
