@@ -1,6 +1,6 @@
 """Copies what remediation needs out of the detector's state."""
 
-from collections import deque
+from collections import Counter, deque
 
 from stallwatch.config.thresholds import Thresholds
 from stallwatch.incident import Incident, bare_uuid
@@ -51,9 +51,13 @@ class ClusterViewBuilder:
             if (home := hardware.node_name_of_gpu(gpu))
         }
         serious = [tracked.incident for tracked in still_open if tracked.incident.severity != "info"]
+        # An incident that is open may give its strike in the same step of remediation.
+        struck = {(strike.gpu_uuid, strike.incident) for strike in action_log.strikes}
+        struck.update((c.gpu_uuid, incident.id) for incident in serious for c in incident.culprits if c.gpu_uuid)
+        blamed = Counter(gpu for gpu, _ in struck)
         names = {
             *(action.job for action in action_log.live),
-            *(i.job for i in serious if self._may_act_on(i, action_log)),
+            *(i.job for i in serious if self._may_act_on(i, blamed)),
         }
         runs = {name for action in action_log.live for name in action.exporters}
         with_all_jobs |= (
@@ -75,15 +79,14 @@ class ClusterViewBuilder:
         oldest_first = [job for _, job in sorted(jobs, key=lambda pair: pair[0])]
         return ClusterView(verdicts, oldest_first, nodes, gpu_nodes, is_warm, just_ended)
 
-    def _may_act_on(self, incident: Incident, action_log: ActionLog) -> bool:
-        """Return whether a ticket or a page may lead to an action. Slowness can be only a ticket for days."""
+    def _may_act_on(self, incident: Incident, blamed: Counter[str]) -> bool:
+        """Return whether a ticket or a page may lead to an action. Slowness can be only a ticket for days.
+
+        `blamed` has, for each GPU, the most strikes that it can have.
+        """
         if incident.action != "none" or topic_of(incident.kind, incident.cause) in ("stall", "corruption"):
             return True
-        gpus = {culprit.gpu_uuid for culprit in incident.culprits}
-        earlier = [
-            strike for strike in action_log.strikes if strike.gpu_uuid in gpus and strike.incident != incident.id
-        ]
-        return len(earlier) + 1 >= self._strikes_to_evict
+        return any(blamed[culprit.gpu_uuid or ""] >= self._strikes_to_evict for culprit in incident.culprits)
 
     def _open_incident(self, tracked: TrackedIncident, now: float, thresholds: Thresholds) -> OpenIncident:
         """Return the incident, marked if its evidence does not come from the nodes that it blames.

@@ -3,6 +3,8 @@
 import pytest
 
 from stallwatch.config.settings import load_settings
+from stallwatch.detector.remediation.action_log import ActionLog
+from stallwatch.detector.remediation.records import Strike
 from stallwatch.errors import StallwatchError
 from stallwatch.protocol.batch import CheckpointStatus, SchedulerIdentity
 from tests.support.acting_cluster import Acting
@@ -131,9 +133,9 @@ def test_bad_setting_is_named(tmp_path, monkeypatch, text, message):
         load_settings()
 
 
-@pytest.mark.parametrize("strikes", [1, 2])
-def test_slow_job_is_copied_for_remediation_only_if_a_strike_can_evict_its_gpu(tmp_path, strikes):
-    cluster = Acting(tmp_path, remediation={"strikes": strikes})
+@pytest.mark.parametrize(("gpu", "is_copied"), [("GPU-3", True), ("GPU-4", False)])
+def test_slow_job_is_copied_for_remediation_only_if_another_strike_would_evict_its_gpu(tmp_path, gpu, is_copied):
+    cluster = Acting(tmp_path)
     assert cluster.train(10, slow=[3]) == [("straggler", "unknown", "unknown", "ticket", "none")]
-    view = cluster.pipeline.cluster_view(cluster.controller.action_log, cluster.now)
-    assert len(view.jobs) == (strikes == 1)
+    log = ActionLog(strikes=[Strike(f"earlier/{gpu}", "earlier", gpu, "node-1", 5, "ada", 0.0)])
+    assert len(cluster.pipeline.cluster_view(log, cluster.now).jobs) == is_copied
