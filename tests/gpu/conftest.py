@@ -22,7 +22,7 @@ def some_gpu():
 
 @pytest.fixture
 def bench(bench):
-    bench.environment |= _NCCL_SETTINGS
+    bench.environment |= _NCCL_SETTINGS | {"TEST_GPU_COUNT": str(len(machine().gpus))}
     return bench
 
 

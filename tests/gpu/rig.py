@@ -9,7 +9,7 @@ from tests.gpu.machine import JOBS, machine, python
 from tests.support.rigs import ROOT, samples, wait_for
 
 HOOKED = {"PYTHONPATH": str(ROOT / "trainer_hooks/boot")}
-GLOO_RANKS = 3
+_SHARING_RANKS = 3
 _MOST_RANKS = 4
 
 
@@ -18,9 +18,12 @@ def needs_hardware(what):
         pytest.skip(f"the stand-in has no {what}")
 
 
+def shares_a_gpu(backend):
+    return backend == "gloo" or len(machine().gpus) == 1
+
+
 def rank_count(backend):
-    """NCCL refuses two ranks on one GPU. Those of gloo share it."""
-    return min(len(machine().gpus), _MOST_RANKS) if backend == "nccl" else GLOO_RANKS
+    return _SHARING_RANKS if shares_a_gpu(backend) else min(len(machine().gpus), _MOST_RANKS)
 
 
 def job(script, *arguments, ranks=1):

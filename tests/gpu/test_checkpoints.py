@@ -27,7 +27,5 @@ def test_resumed_job_has_the_weights_and_random_numbers_of_an_unbroken_one(bench
 @pytest.mark.parametrize("blocker", ["kernel", "nccl"])
 def test_rescue_copies_past_a_blocked_stream_while_the_host_runs_ahead(bench, blocker):
     ranks = rank_count("gloo" if blocker == "kernel" else "nccl")
-    if ranks < 2:
-        pytest.skip("NCCL needs a GPU for each rank")
     process = bench.start(*python(), JOBS / "rescued.py", blocker, ranks, "kill", env=HOOKED)
     check_resumed_after_rescue(process, ranks)

@@ -13,7 +13,6 @@ STEPS = 40
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    # FSDP2 communicates only between several ranks, which on one GPU takes gloo.
     [("ddp", "nccl"), ("fsdp2", "nccl"), ("graph", "nccl"), ("ddp", "gloo"), ("fsdp2", "gloo"), ("compiled", "nccl")],
 )
 def test_losses_are_identical_with_and_without_hooks(bench, kind, backend):
@@ -54,3 +53,15 @@ def test_hooks_cost_a_step_little(bench, figure):
     assert steps_seen > 0, "the hooks were not on"
     # Wider than the benchmarks' aim, since this compares one run with one other.
     assert watched["DDP step"] / bare["DDP step"] < 1.05
+
+
+@pytest.mark.parametrize("width", [2048, 256])
+def test_hooks_cost_a_transformer_little_time_and_memory(bench, figure, width):
+    needs_hardware("computed values")
+    bare, watched = (result_of(bench.start(*job("transformer.py", width), env=env)) for env in ({}, HOOKED))
+    ratio, added_bytes = watched["seconds"] / bare["seconds"], watched["bytes"] - bare["bytes"]
+    found = f"{ratio:.3f} of {bare['seconds'] * 1000:.1f} ms, and {added_bytes / 2**20:.1f} MiB more"
+    figure(f"Watched over bare: a step of a transformer of width {width}", found)
+    assert rank_0_total(exported(bench), "rank_steps_total") > 0, "the hooks were not on"
+    assert added_bytes <= 16 << 20
+    assert ratio < 1.05 or width == 256  # a step that the host paces is only measured

@@ -1,11 +1,11 @@
-"""Verdicts of `stallwatch run` on CUDA jobs. Those with several NCCL ranks need several GPUs."""
+"""Verdicts of `stallwatch run` on CUDA jobs."""
 
 import time
 
 import pytest
 
 from tests.gpu.machine import JOBS, machine
-from tests.gpu.rig import needs_hardware, rank_count, training
+from tests.gpu.rig import needs_hardware, rank_count, shares_a_gpu, training
 from tests.support.rigs import SHORT_LIMITS, alarms, blamed, line_of, wait_for
 
 pytestmark = pytest.mark.gpu
@@ -26,9 +26,7 @@ SHARED_STEP = "--seconds=0.1"
 def last_rank(backend):
     """Return the rank that has the fault, and its GPU's UUID."""
     rank = rank_count(backend) - 1
-    if rank == 0:
-        pytest.skip("needs 2 GPUs")
-    return rank, machine().gpus[rank if backend == "nccl" else 0]["uuid"]
+    return rank, machine().gpus[0 if shares_a_gpu(backend) else rank]["uuid"]
 
 
 def start_faulty(bench, command):
@@ -51,13 +49,15 @@ def verdict(run, rank, **fields):
     return wait_for(look, wanted, PATIENCE_SECONDS)
 
 
-def test_healthy_nccl_job_raises_nothing(bench):
-    run = bench.run(*training("ddp", "nccl", "--steps=300"), env=SHORT_LIMITS)
+def test_healthy_nccl_job_with_short_steps_raises_nothing(bench):
+    ranks = 1 if shares_a_gpu("nccl") else None  # in steps this short, the turns on a shared GPU would make a straggler
+    run = bench.run(*training("ddp", "nccl", "--steps=300", ranks=ranks), env=SHORT_LIMITS)
     assert (run.wait(), alarms(run.incidents())) == (0, []), run.err[-3000:]
 
 
-def test_healthy_ranks_that_share_a_gpu_raise_nothing(bench):
-    run = bench.run(*training("ddp", "gloo", "--steps=50", SHARED_STEP), env=SHORT_LIMITS)
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_healthy_ranks_raise_nothing(bench, backend):
+    run = bench.run(*training("ddp", backend, "--steps=50", SHARED_STEP), env=SHORT_LIMITS)
     assert (run.wait(), alarms(run.incidents())) == (0, []), run.err[-3000:]
 
 

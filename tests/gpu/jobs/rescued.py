@@ -53,7 +53,10 @@ class Own:
 
 
 def train(rank, attempt):
-    torch.cuda.set_device(rank if BLOCKER == "nccl" else 0)
+    is_shared = BLOCKER == "kernel" or torch.cuda.device_count() < RANKS
+    if is_shared:
+        os.environ["NCCL_HOSTID"] = f"host-{rank}"  # as in launch.py
+    torch.cuda.set_device(0 if is_shared else rank)
     backend = "nccl" if BLOCKER == "nccl" else "gloo"
     dist.init_process_group(backend, f"file://{os.getcwd()}/store-{attempt}", rank=rank, world_size=RANKS)
     model, own = torch.nn.Linear(8, 8).cuda(), Own()
