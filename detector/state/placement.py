@@ -31,7 +31,8 @@ class JobPlacement:
                 self.node_of[rank] = node
             if node and gpu:
                 self._gpus[rank] = (node, bare_uuid(view.identity.gpu_uuid or ""))
-                self.watched.update([gpu.uuid] * view.fixed.recording)
+                if view.fixed.recording:
+                    self.watched.add(gpu.uuid)
             elif view.identity.gpu_uuid:
                 self.unread.append(rank)
         self.by_node = dict(by_node)

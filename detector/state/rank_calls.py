@@ -7,7 +7,7 @@ import numpy as np
 from stallwatch.protocol.batch import StepSummary, Transfer
 
 from .patterns import Call, ChannelNumbers, Pattern
-from .step_arrays import StepArrays
+from .step_arrays import LONGEST_SECONDS, StepArrays
 from .transfers import Integers
 
 _MAX_CALLS = 256  # different ones that are counted for one rank
@@ -70,7 +70,7 @@ class RankCalls:
     def last_step(self, rank: int) -> StepSummary | None:
         """Return the number, the length and the calls of the rank's last step."""
         number, seconds, pattern = int(self._last_numbers[rank]), float(self._last_seconds[rank]), self._patterns[rank]
-        is_sound = number >= 0 and 0 <= seconds <= 1e10
+        is_sound = number >= 0 and 0 <= seconds <= LONGEST_SECONDS
         return StepSummary(number, 0, seconds, 0.0, transfers=pattern.transfers) if pattern and is_sound else None
 
     def longest_last_step(self) -> float:

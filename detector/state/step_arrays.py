@@ -18,7 +18,7 @@ Arrival = tuple[StepTable, list[Pattern]]
 """A table, and the calls of each of its blocks."""
 
 _LARGEST = 2.0**62
-_LONGEST_SECONDS = 1e10
+LONGEST_SECONDS = 1e10
 _ROW_HASH = 0x5851F42D4C957F2D  # a multiplier that spreads a row over all bits, to hash it together with a key
 
 
@@ -48,7 +48,7 @@ class StepArrays:
         totals = _joined([pattern.totals for pattern in self.patterns], "d").reshape(-1, 2)
         self.seconds, self.gaps = seconds[:, 0], measures[:, -1]
         self.cells = np.column_stack([self.seconds, measures[:, :-1], totals[self.blocks], seconds[:, 1]])
-        is_timed = ((seconds >= 0) & (seconds <= _LONGEST_SECONDS)).all(axis=1)
+        is_timed = ((seconds >= 0) & (seconds <= LONGEST_SECONDS)).all(axis=1)
         self.is_sound: NDArray[np.bool_] = is_timed & (np.abs(measures) <= _LARGEST).all(axis=1)
         """It has no impossible value. Any other step keeps its row, which stays empty."""
         self.numbers = np.where(self.numbers <= LAST_ROW, self.numbers, 0)

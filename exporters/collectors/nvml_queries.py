@@ -16,9 +16,8 @@ _LINK_ASLEEP = 2  # a value of NVML_FI_DEV_NVLINK_GET_STATE
 _NEW_REASON_FIELDS_FROM = 590  # older drivers may use the ids of the new fields for something else
 _STATIC_EVERY = 60  # samples
 _LINK_ERRORS_EVERY = 5  # samples
-_FIELD_VALUE = struct.Struct(
-    "24xII8s"
-)  # nvmlFieldValue_t: after its ids and times, its valueType, nvmlReturn and value
+# An nvmlFieldValue_t: after its ids and times come its valueType, nvmlReturn and value.
+_FIELD_VALUE = struct.Struct("24xII8s")
 _VALUE_TYPES = [struct.Struct(code) for code in "dILQqiH"]  # by valueType
 
 

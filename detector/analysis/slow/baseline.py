@@ -61,10 +61,8 @@ def find_changes(
     guess = cusum.row_medians(first.T) if block == 1 else np.nanmean(first, axis=0)
     log_ratios = np.log(cusum.block_means(series, block) / guess)
     changes = {}
-    tests, least = (
-        thresholds.false_alarm_steps * series.shape[1],
-        max(thresholds.slow_steps // block, tuning.MIN_BLOCKS),
-    )
+    tests = thresholds.false_alarm_steps * series.shape[1]
+    least = max(thresholds.slow_steps // block, tuning.MIN_BLOCKS)
     for run in cusum.slow_runs(log_ratios, tuning.SLOWDOWN_MARGINS, tests, least):
         after = steps.select(slice(-run.length * block, None))
         earlier = baseline.rows < after.rows[0]

@@ -32,7 +32,8 @@ class PeerGroups:
             if rank in job.ranks:
                 counts, steps = calls.counts(rank), int(calls.step_counts[rank])
                 usual[rank] = [call for call, count in counts.items() if 2 * count > steps]
-                self.replaying += [rank] * any(name.endswith(IN_GRAPH) for _, name, _ in counts)
+                if any(name.endswith(IN_GRAPH) for _, name, _ in counts):
+                    self.replaying.append(rank)
         declared = {rank: stage for rank in usual if (stage := job.ranks[rank].identity.stage) is not None}
         self.stages = declared or _pipeline_stages(usual)
         members: defaultdict[object, list[int]] = defaultdict(list)
@@ -79,7 +80,8 @@ class PeerColumns:
         for column, number in enumerate(numbers):
             if number >= 0:
                 self._columns[number].append(column)
-                members[number] += [column] * is_sampled[column]
+                if is_sampled[column]:
+                    members[number].append(column)
         self._members = {number: own or self._columns[number] for number, own in members.items()}
         self.members = list(self._members.values())
         self.of = {column: self._members[number] for column, number in enumerate(numbers) if number >= 0}

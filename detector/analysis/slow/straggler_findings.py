@@ -165,10 +165,8 @@ class StragglerFindings:
         A slow stage hides the time in which the pipeline fills and drains. At its peers' level, that time would show.
         """
         steps = self._steps.select(suspects[0].run.steps)
-        stages, passes = (
-            len(set(self._peer_groups.groups.stages.values())),
-            float(np.nanmedian(steps["backward_passes"])),
-        )
+        stages = len(set(self._peer_groups.groups.stages.values()))
+        passes = float(np.nanmedian(steps["backward_passes"]))
         if stages < 2 or not passes >= 1:
             return 0.0
         others = np.delete(np.nanmedian(steps.own, axis=0), [suspect.run.column for suspect in suspects])

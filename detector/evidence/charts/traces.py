@@ -68,10 +68,8 @@ class Trace:
         self._count, self._added_at, self._faults = self._count + 1, node.seen_at, len(node.faults)
 
     def since(self, time: float) -> Readings:
-        times, (gpus, rises) = (
-            self._times[: self._count, None],
-            np.hsplit(self._rows[: self._count], [self._ports_from]),
-        )
+        times = self._times[: self._count, None]
+        gpus, rises = np.hsplit(self._rows[: self._count], [self._ports_from])
         rates = rises / np.diff(times, axis=0, prepend=np.nan)
         rates[rates < 0] = np.nan  # a counter falls when its exporter restarts
         kept = slice(int(np.searchsorted(times[:, 0], time)), None)

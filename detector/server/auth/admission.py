@@ -56,7 +56,7 @@ class _Sender(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Passing:
+class _BatchTally:
     """What is known so far of the batch that is being admitted."""
 
     sender: _Sender
@@ -131,38 +131,38 @@ class Admission:
         batch = _as_job(batch, principal) if principal.role == "job" else batch
         self._count_exporter(batch.exporter, principal)
         sender = _Sender(principal, batch.devices is not None and batch.devices.is_site)
-        passing = _Passing(sender, now, batch.blind_spots[:_MAX_BLIND_SPOTS], len(batch.ranks))
-        reports = self._admit_reports(batch.ranks, passing)
+        tally = _BatchTally(sender, now, batch.blind_spots[:_MAX_BLIND_SPOTS], len(batch.ranks))
+        reports = self._admit_reports(batch.ranks, tally)
         known, steady = self._steady.pop(batch.exporter, []), []
         for ranks in batch.steady:
-            admitted = self._still_admitted(ranks, known, passing) or self._admit_steady(ranks, passing)
+            admitted = self._still_admitted(ranks, known, tally) or self._admit_steady(ranks, tally)
             if admitted:
                 self._steady.setdefault(batch.exporter, []).append(admitted)
                 steady.append(replace(ranks, fixed=admitted.fixed))
-        return replace(batch, ranks=reports, steady=steady, blind_spots=passing.spots)
+        return replace(batch, ranks=reports, steady=steady, blind_spots=tally.spots)
 
-    def _admit_reports(self, reports: list[RankReport], passing: _Passing) -> list[RankReport]:
-        (principal, is_site), arriving, admitted = passing.sender, passing.arriving, []
+    def _admit_reports(self, reports: list[RankReport], tally: _BatchTally) -> list[RankReport]:
+        (principal, is_site), arriving, admitted = tally.sender, tally.arriving, []
         for report in reports:
             report = self._placed(report, principal)
             tenant = _tenant_of(report)
             if is_site or principal.role == "job":
-                report = self._separate_tenant(report, tenant, passing.now)
+                report = self._separate_tenant(report, tenant, tally.now)
             else:  # its token may do everything, so its report is trusted
-                self._names.setdefault(report.identity.job, _Name(tenant, passing.now)).used_at = passing.now
+                self._names.setdefault(report.identity.job, _Name(tenant, tally.now)).used_at = tally.now
             launch = (report.identity.job, report.identity.launch)
             if launch not in arriving and not self._registry.knows(report):
                 if problem := self._exceeded_limit(tenant, [*arriving.values(), (tenant, report.identity.world_size)]):
                     if not is_site:
                         raise Refusal(429, problem)
                     # Only this job is dropped. The node's other jobs stay monitored.
-                    passing.spots = list(dict.fromkeys([*passing.spots, f"a job is not monitored: {problem}"]))
+                    tally.spots = list(dict.fromkeys([*tally.spots, f"a job is not monitored: {problem}"]))
                     continue
                 arriving[launch] = (tenant, report.identity.world_size)
             admitted.append(scrubbed_report(report))
         return admitted
 
-    def _admit_steady(self, ranks: SteadyRanks, passing: _Passing) -> _AdmittedRanks | None:
+    def _admit_steady(self, ranks: SteadyRanks, tally: _BatchTally) -> _AdmittedRanks | None:
         """Check and rewrite the fixed parts of steady ranks. Their moving parts name no job, rank or node."""
         try:
             reports, size = fixed_reports(ranks.fixed, BATCH_LIMIT_BYTES)
@@ -170,22 +170,22 @@ class Admission:
             raise Refusal(400, f"malformed batch (its steady ranks cannot be read): {error}"[:500]) from None
         if len({(item.identity.job, item.identity.launch, _tenant_of(item)) for item in reports}) > 1:
             raise Refusal(400, "malformed batch: steady ranks that are sent together must be of one job")
-        passing.count(len(reports), size)
-        reports = self._admit_reports(reports, passing)
+        tally.count(len(reports), size)
+        reports = self._admit_reports(reports, tally)
         if not reports:
             return None
         name = self._names[reports[0].identity.job]
-        return _AdmittedRanks(passing.sender, ranks.fixed, packed_fixed(reports), reports[0], name, len(reports), size)
+        return _AdmittedRanks(tally.sender, ranks.fixed, packed_fixed(reports), reports[0], name, len(reports), size)
 
     def _still_admitted(
-        self, ranks: SteadyRanks, known: list[_AdmittedRanks], passing: _Passing
+        self, ranks: SteadyRanks, known: list[_AdmittedRanks], tally: _BatchTally
     ) -> _AdmittedRanks | None:
         """Return what these ranks became in the last batch, if they are the same and their job is still known."""
         for item in known:
             is_known = self._names.get(item.first.identity.job) is item.name and self._registry.knows(item.first)
-            if is_known and item.sent == ranks.fixed and item.sender == passing.sender:
-                item.name.used_at = passing.now
-                passing.count(item.ranks, item.size)
+            if is_known and item.sent == ranks.fixed and item.sender == tally.sender:
+                item.name.used_at = tally.now
+                tally.count(item.ranks, item.size)
                 return item
         return None
 
