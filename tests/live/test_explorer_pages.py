@@ -193,6 +193,7 @@ def test_job_has_live_stacks_and_a_trace_and_its_hang_keeps_both_through_restart
     wait_for(lambda: [row for row in served(detector, "overview")["jobs"] if row["watched_ranks"] == 3], "the job")
     run.popen.terminate()
     wait_for(lambda: [item for item in served(detector) if item["id"] == hang["id"] and item["resolved_at"]], "its end")
-    assert all(words in tab.open(page, charts=1).text for words in (f"{lingering} prepare", "rank 1 (culprit)"))
+    assert tab.open(page).shows("rank 1 (culprit)")  # the browser lays out the graph after the other charts
+    assert f"{lingering} prepare" in tab.text
     assert 1 in checked_events(tab.download("Download the trace"))
     assert "ended at" in tab.open(f"{url}/jobs?job=pretrain").text
