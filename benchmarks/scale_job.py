@@ -11,6 +11,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+import numpy as np
+from msgspec import msgpack
+from msgspec.structs import replace
+
 from stallwatch.devices.status import Devices, GpuStatus, PortStatus
 from stallwatch.exporters.push.compact import Compactor
 from stallwatch.exporters.ranks.reduction.rank import PAUSED_SECONDS
@@ -28,13 +32,17 @@ from stallwatch.protocol.batch import (
     RankReport,
     SchedulerIdentity,
     Stack,
+    SteadyRanks,
     StepSummary,
+    StepTable,
     Transfer,
     Wait,
     channel_key,
 )
 from stallwatch.protocol.numerics import Numerics
 from stallwatch.protocol.progress import RankProgress
+from stallwatch.protocol.steady import MovingPart
+from stallwatch.protocol.step_blocks import INTEGER, MEASURES, NUMBER
 from stallwatch.ring import WARM_UP_STEPS, WORLD_TITLE, Lane, StepSource
 
 GPUS: Final = 8
@@ -59,6 +67,7 @@ _STACKS = [Stack("MainThread", [Frame("layers.py", 90 + depth, "forward", True) 
 _dice = random.Random(0)
 # Drawn once, since the feed must leave its core to nothing but encoding. A prime length keeps ranks out of step.
 _normal = [_dice.gauss(0, 1) for _ in range(_DRAWS)]
+_bulk_dice, _bulk_normal = np.random.default_rng(0), np.array(_normal)
 _sampled = [_dice.sample(_LINES, len(_LINES)) for _ in range(61)]
 
 
@@ -167,6 +176,23 @@ class _Rank:
             progress=RankProgress(now, StepSource.OPTIMIZER, done, now - done * STEP_SECONDS, warm_age),
         )
 
+    def moving(self, now: float, network: Network | None) -> MovingPart:
+        """What changes in its report while it trains."""
+        done, draw = self._job.steps_done(now), next(self._draws)
+        idle, line = 0.002 * abs(_normal[draw % _DRAWS]), _LINES[draw % len(_LINES)]
+        return MovingPart(
+            now,
+            [*self._made.values(), *[count * done for count in self._per_step.values()]],
+            Activity(done, False, 0.9, idle, idle, "", 0.03, location=line),
+            done,
+            now,
+            Numerics(done),
+            RankProgress(
+                now, StepSource.OPTIMIZER, done, now - done * STEP_SECONDS, now - WARM_UP_STEPS * STEP_SECONDS
+            ),
+            network,
+        )
+
     def _step(self, number: int) -> StepSummary:
         noise, per_step = _normal[next(self._draws) % _DRAWS], self._per_step
         seconds, jitter = STEP_SECONDS * (1 + 0.003 * _normal[number % _DRAWS] + 1e-5 * noise), 1.1 + 0.02 * noise
@@ -267,6 +293,52 @@ class Node:
             for index, noise in enumerate(noises)
         ]
         return Devices(gpus, ports, boot=self._boot, is_site=True)
+
+
+class QuickNode(Node):
+    """Makes the same compact batches five times as fast, as copies of an earlier one with new counts and times."""
+
+    def __init__(self, job: Job, number: int) -> None:
+        super().__init__(job, number)
+        self._has_culprit = number == job.culprit // GPUS
+        self._template: SteadyRanks | None = None
+
+    def batch(self, now: float, is_compact: bool = True, wanted_stacks: Collection[str] = ()) -> Batch:
+        first, done = self._job.steps_done(self._reported_at) + 1, self._job.steps_done(now)
+        if self._template is None or self._has_culprit or now > self._job.hung_at or wanted_stacks:
+            has_titles = done >= first and self._reported_at // _TITLES_SECONDS != now // _TITLES_SECONDS
+            batch = super().batch(now, is_compact, wanted_stacks)
+            self._template = batch.steady[0] if has_titles and batch.steady else None
+            return batch
+        self._reported_at, network = now, Network(int(2e5 * now), 0, [self._address], interfaces=["eth0", "ib0"])
+        moving = [rank.moving(now, None if index else network) for index, rank in enumerate(self._ranks)]
+        tables = [_with_steps(self._template.tables[0], np.arange(first, done + 1))] if done >= first else []
+        steady = [replace(self._template, moving=msgpack.encode(moving), tables=tables)]
+        head = (BATCH_VERSION, self.name, self.name, self._boot[:8], next(self._numbers))
+        return Batch(*head, [], devices=self._devices(now), steady=steady)
+
+
+def _with_steps(table: StepTable, numbers: np.ndarray) -> StepTable:
+    """Return a table of the same ranks and calls, with these steps."""
+    shape, noise = (GPUS, table.counts[0], -1), _bulk_dice.standard_normal((GPUS, len(numbers)))
+    first = np.frombuffer(table.numbers, INTEGER)[0]
+    measures, shortest = (
+        np.frombuffer(data, NUMBER).reshape(shape)[:, :1] for data in (table.measures, table.shortest)
+    )
+    positions = np.frombuffer(table.positions, INTEGER).reshape(shape)[:, :1] // first * numbers[:, None]
+    seconds = np.zeros((*noise.shape, 2))
+    seconds[..., 0] = STEP_SECONDS * (1 + 0.003 * _bulk_normal[numbers % _DRAWS] + 1e-5 * noise)
+    measures = np.repeat(measures, len(numbers), axis=1)
+    measures[..., MEASURES.index("blocked")] = seconds[..., 0] - 0.6 * STEP_SECONDS * (1 + _NOISE * noise)
+    return replace(
+        table,
+        counts=[len(numbers)] * GPUS,
+        numbers=numbers.astype(INTEGER).tobytes() * GPUS,
+        seconds=seconds.tobytes(),
+        positions=positions.tobytes(),
+        measures=measures.tobytes(),
+        shortest=(shortest * (1 + 0.02 * noise[..., None])).tobytes(),
+    )
 
 
 def _bits(*widths: int) -> list[int]:

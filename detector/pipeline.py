@@ -1,6 +1,7 @@
 """The detector without its I/O: batches and times go in, and incidents, their evidence and runs come out."""
 
 import contextlib
+import heapq
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -29,9 +30,13 @@ from .remediation.cluster_view_builder import ClusterViewBuilder
 from .runs.accountant import RunAccountant
 from .state.budget import TICK_SECONDS, AnalysisBudget, pause_seconds, tick_cost
 from .state.cluster import ClusterState
+from .state.merge import merge
 from .state.registry import Attempt, JobRegistry
+from .state.summary import JobPart
 
 _ASK_FOR_STACKS_SECONDS = 1.0
+_DETAILED_NODES = 16  # for one incident
+_MOST_DETAILED_SUSPECTS = 256
 _REPORT_SECONDS = 0.15  # after a stall has reached a limit, until some node of a large job has reported that
 _STRETCH_MULTIPLE = 1.6  # of a long pause: a tick that began at its end would still be running
 
@@ -75,6 +80,7 @@ class Pipeline:
         self._errors: Counter[str] = Counter()
         self._device_error: str | None = None
         self._watched_gpu_seconds = 0.0
+        self._silence_explained_until = float("-inf")
 
     @property
     def registry(self) -> JobRegistry:
@@ -118,8 +124,18 @@ class Pipeline:
         """The GPU time of all running jobs, counted while every rank was reporting."""
         return self._watched_gpu_seconds
 
-    def ingest(self, batch: Batch, delay_seconds: float, now: float, evicting: Evicting = NOT_EVICTING) -> Reply:
-        """Take in a batch that waited `delay_seconds` in its exporter, and return the reply to it."""
+    def ingest(
+        self,
+        batch: Batch,
+        delay_seconds: float,
+        now: float,
+        evicting: Evicting = NOT_EVICTING,
+        keeps_readings: bool = True,
+    ) -> Reply:
+        """Take in a batch that waited `delay_seconds` in its exporter, and return the reply to it.
+
+        Without `keeps_readings`, a share keeps the history of the node's device readings.
+        """
         if batch.devices and self._settings.xids:
             batch = replace(batch, devices=policy.regraded(batch.devices, self._settings))
         is_new = batch.exporter not in self._registry.exporters
@@ -127,23 +143,59 @@ class Pipeline:
         if is_new:  # when a whole fleet connects, the next tick may be seconds away
             self._budget.set_batch_interval(len(self._registry.exporters), now)
         if batch.devices and (node := self._registry.hardware.of_exporter(batch.exporter)):
-            self._recorder.add_readings(node)
+            if keeps_readings:
+                self._recorder.add_readings(node)
             if batch.devices.is_stand_in:
                 self._stand_in_nodes.add(node.name)
-        questions = self._inquiries.exchange(batch, self._registry.attempts, now - delay_seconds, now)
+        self._inquiries.take_answers(batch.exporter, batch.answers, self._registry.attempts, now - delay_seconds)
+        if state := self._registry.exporters.get(batch.exporter):
+            self._save_orders.note_requests(state.loose, now)
         self._ended_exporters.discard(batch.exporter)
         if batch.last:
             self._ended_exporters.add(batch.exporter)
             # `run` asks for the verdict as soon as this batch is answered.
             if ended := [a for a in self._registry.attempts if a.job.is_closed and batch.exporter in a.exporters]:
                 self._evaluate_jobs(ended, self.cluster_state(now), evicting)
-        return Reply(
-            self._stack_requests_for(batch),
-            self._save_orders.reply_to(batch, self._registry, now),
-            self._budget.batch_seconds_of(batch.exporter),
-            questions,
-            self._budget.wants_compact_batches,
-        )
+        return self._reply_to(batch.exporter, now)
+
+    def ingest_part(self, part: JobPart, now: float) -> tuple[dict[str, Reply], list[str]]:
+        """Take in a part of a summary.
+
+        Return the replies that differ from `usual_reply`, and the exporters whose batches are needed whole.
+        """
+        if self._settings.xids:
+            nodes = [replace(n, devices=n.devices and policy.regraded(n.devices, self._settings)) for n in part.nodes]
+            part = replace(part, nodes=nodes)
+        unknown = merge(self._registry, part, now)
+        has_requests = any(item.report.saver and item.report.saver.asks for item in part.alike)
+        for brief in part.nodes:
+            self._recorder.set_readings(brief.exporter, None)
+            if brief.answers:
+                self._inquiries.take_answers(brief.exporter, brief.answers, self._registry.attempts, now - brief.delay)
+            if has_requests:
+                self._save_orders.note_requests(self._registry.ranks_of(brief.exporter), now)
+        exporters = {brief.exporter for brief in part.nodes}.difference(unknown)
+        if not (self._has_orders(now) or self._inquiries.are_any_open(now)):
+            exporters &= self._budget.hurried
+        usual, replies = self.usual_reply, ((name, self._reply_to(name, now)) for name in exporters)
+        return {name: reply for name, reply in replies if reply != usual}, unknown
+
+    @property
+    def usual_reply(self) -> Reply:
+        return Reply(batch_seconds=self._budget.batch_seconds, is_compact=self._budget.wants_compact_batches)
+
+    def detailed_exporters(self) -> frozenset[str]:
+        """Return the exporters whose batches shares are to pass on whole: those of suspects, and of the samples."""
+        suspects: list[str] = []
+        for tracked in self._tracker.open():
+            views = tracked.attempt.job.ranks if tracked.attempt else {}
+            blamed = (views[rank].exporter for rank in heapq.nsmallest(_DETAILED_NODES, tracked.ranks) if rank in views)
+            suspects += (*blamed, *tracked.incident.nodes[:_DETAILED_NODES])
+        return frozenset((*self._budget.hurried, *suspects[:_MOST_DETAILED_SUSPECTS]))
+
+    def note_lost_share(self, now: float) -> None:
+        """Note that a share or the bus is missing. Until their nodes can have reported again, silence blames nobody."""
+        self._silence_explained_until = now + tuning.SHARE_TAKEOVER_SECONDS
 
     def tick(self, now: float, evicting: Evicting = NOT_EVICTING) -> None:
         """Evaluate every job and device once."""
@@ -202,17 +254,25 @@ class Pipeline:
             return self._device_error
         return self._progress[attempt].error if attempt in self._progress else None
 
-    def _stack_requests_for(self, batch: Batch) -> list[StackRequest]:
-        if not any(self._stack_requests.values()):
-            return []
-        rings = [report.ring for report in batch.ranks]
-        rings += [view.ring for view in self._registry.steady_views(batch.exporter)]
-        return [unsent.pop(ring) for unsent in self._stack_requests.values() for ring in rings if ring in unsent]
+    def _has_orders(self, now: float) -> bool:
+        return any(self._stack_requests.values()) or self._save_orders.has_any(now)
+
+    def _reply_to(self, exporter: str, now: float) -> Reply:
+        ranks = self._registry.ranks_of(exporter) if self._has_orders(now) else []
+        unsent = filter(None, self._stack_requests.values())
+        return Reply(
+            [requests.pop(view.ring) for requests in unsent for _, view in ranks if view.ring in requests],
+            self._save_orders.orders_for(ranks, now) if ranks else [],
+            self._budget.batch_seconds_of(exporter),
+            self._inquiries.questions_for(exporter, now),
+            self._budget.wants_compact_batches,
+        )
 
     def _evaluate_jobs(self, attempts: Sequence[Attempt], cluster: ClusterState, evicting: Evicting) -> None:
         now = cluster.now
         for attempt in attempts:
             job, views = attempt.job, attempt.job.ranks.values()
+            job.is_silence_explained = now < self._silence_explained_until
             attempt.close_if_settled(now, cluster.thresholds.settle_seconds)
             if views:
                 self._evaluate_job(attempt, cluster, evicting)

@@ -1,5 +1,6 @@
 """The `stallwatch exporter` command."""
 
+import importlib
 import signal
 import sys
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from stallwatch.client import DetectorClient
 from stallwatch.config.settings import Settings, load_settings
+from stallwatch.process.extras import require_nats
 from stallwatch.process.listen import listen_on, raise_open_file_limit, url_of
 from stallwatch.process.supervision import Supervisor
 from stallwatch.process.task_dirs import remove_abandoned
@@ -16,7 +18,7 @@ from stallwatch.text.terminal import say
 from .collectors.registry import NodeCollectors
 from .metrics import endpoint
 from .metrics.ranks import RankCollector
-from .push.sender import Sender
+from .push.sender import BatchClient, Sender
 from .ranks.monitor import RankMonitor
 from .service import Exporter
 
@@ -26,6 +28,7 @@ _DEFAULT_LISTEN = "127.0.0.1:8748"
 def exporter(
     *,
     detector: str | None = None,
+    bus: str | None = None,
     listen: str | None = None,
     sysfs: Path | None = None,
     kmsg: Path | None = None,
@@ -40,7 +43,9 @@ def exporter(
     Parameters
     ----------
     detector
-        The detector's URL. Without one, only metrics are served.
+        The detector's URL. Without it or a bus, only metrics are served.
+    bus
+        Report to the detectors on this NATS server instead, given as nats://HOST:PORT or tls://HOST:PORT.
     listen
         The address of /metrics, as HOST:PORT. Default: 127.0.0.1:8748.
     sysfs
@@ -50,7 +55,7 @@ def exporter(
     once
         Print one scrape and exit.
     """
-    settings = load_settings(detector=detector, exporter_listen=listen, sysfs=sysfs, kmsg=kmsg)
+    settings = load_settings(detector=detector, bus=bus, exporter_listen=listen, sysfs=sysfs, kmsg=kmsg)
     supervisor = Supervisor.of_this_process()
     ranks = RankMonitor(
         settings.ring_dir,
@@ -105,10 +110,14 @@ def _print_blind_spots(node: NodeCollectors) -> None:
 
 
 def _make_sender(settings: Settings, is_supervised: bool) -> Sender | None:
-    if not settings.detector:
+    client: BatchClient
+    if settings.bus and not is_supervised:
+        require_nats()
+        client = importlib.import_module(".push.bus_client", __package__).BusClient(settings)
+    elif settings.detector:
+        client = DetectorClient(settings.detector, settings, timeout_seconds=20)
+    else:
         return None
-
-    client = DetectorClient(settings.detector, settings, timeout_seconds=20)
     if is_supervised:
         return Sender(client, say, on_outage=lambda _: None)  # `run` reports an outage itself
     return Sender(

@@ -16,7 +16,7 @@ from stallwatch.config.settings import Settings
 from stallwatch.errors import NotFoundError, StallwatchError
 from stallwatch.incident import Incident
 from stallwatch.process import local_tokens
-from stallwatch.process.listen import needs_no_proxy
+from stallwatch.process.listen import needs_no_proxy, trusted_certificates
 from stallwatch.protocol.batch import BATCH_SECONDS, DELAY_HEADER, STANDBY_HEADER
 from stallwatch.protocol.blame import Blame
 from stallwatch.protocol.charts import IncidentCharts
@@ -45,6 +45,20 @@ class DetectorError(StallwatchError):
         self.status = status
 
 
+class ClientToken:
+    """The token of the settings. Its file is read again now and then, so that a new token needs no restart."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Raises StallwatchError if the token is unusable."""
+        self._settings, self._token, self._read_at = settings, settings.read_token(), time.monotonic()
+
+    def current(self) -> str | None:
+        if time.monotonic() - self._read_at > _TOKEN_RELOAD_SECONDS:
+            with contextlib.suppress(StallwatchError):  # keep the old token while the file is being replaced
+                self._token, self._read_at = self._settings.read_token(), time.monotonic()
+        return self._token
+
+
 class DetectorClient:
     """Calls a detector, and fails over to its standbys. Every request raises `DetectorError` if it fails."""
 
@@ -66,7 +80,7 @@ class DetectorClient:
         self._active = 0
         self._batch_seconds = BATCH_SECONDS
         self._settings = settings
-        self._token, self._token_read_at = settings.read_token(), time.monotonic()
+        self._token = ClientToken(settings)
 
     def send_batch(self, batch: bytes, delay_seconds: float) -> Reply:
         """Send an encoded batch that has waited `delay_seconds` in the exporter's buffer."""
@@ -203,10 +217,7 @@ class DetectorClient:
         return standby
 
     def _authorization(self, address: httpx.URL) -> dict[str, Any]:
-        if time.monotonic() - self._token_read_at > _TOKEN_RELOAD_SECONDS:
-            with contextlib.suppress(StallwatchError):  # keep the old token while the file is being replaced
-                self._token, self._token_read_at = self._settings.read_token(), time.monotonic()
-        token = self._token or local_tokens.find(self._settings, address.host, address.port)
+        token = self._token.current() or local_tokens.find(self._settings, address.host, address.port)
         return {"Authorization": f"Bearer {token}".encode()} if token else {}
 
 
@@ -221,8 +232,4 @@ def _tls_verification(address: httpx.URL, settings: Settings) -> ssl.SSLContext 
     """Return httpx's `verify` option for this address."""
     if address.scheme != "https":
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # empty and unused: loading certificates would delay a job
-    try:
-        return ssl.create_default_context(cafile=settings.tls_ca) if settings.tls_ca else True
-    except OSError as error:
-        problem = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise StallwatchError(f"cannot use tls_ca {settings.tls_ca}: {problem}") from None
+    return trusted_certificates(settings) if settings.tls_ca else True

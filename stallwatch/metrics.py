@@ -43,6 +43,9 @@ class Metric:
 Sample = tuple[Metric, tuple[str, ...], float]
 Reading = tuple[Metric, list[tuple[Sequence[str], float]]]
 
+RELAYED_LABEL: Final = "relayed"
+"""Marks the copies of the leader's series on the other detectors of a bus."""
+
 # Prometheus sets `job` itself, so a training job is `training_job`.
 _RANK = ("training_job", "rank")
 
@@ -304,8 +307,17 @@ EXPORTER_METRICS: Final = (
 DETECTOR_ACTIVE = Metric(
     "stallwatch_detector_active",
     "gauge",
-    "1 on the active detector. 0 on a standby, which has no other series.",
+    "1 on the leader. 0 on a standby, which has no other series, and on the other detectors of a bus, which repeat the "
+    'leader\'s series with the label `relayed="true"`.',
     ("partition",),
+)
+SHARE_NODES = Metric(
+    "stallwatch_detector_share_nodes",
+    "gauge",
+    "On a bus, the nodes that have reported to this detector in the last minute.",
+)
+SHARES = Metric(
+    "stallwatch_detector_shares", "gauge", "On a bus, the detectors that the leader hears from, with itself."
 )
 OPEN_INCIDENTS = Metric("stallwatch_open_incidents", "gauge", "Incidents that are open.", ("kind", "severity"))
 EXPORTER_UP = Metric("stallwatch_exporter_up", "gauge", "0 while an exporter on the node does not report.", ("node",))
@@ -400,6 +412,8 @@ OUTBOX_AGE = Metric(
 
 DETECTOR_METRICS: Final = (
     DETECTOR_ACTIVE,
+    SHARES,
+    SHARE_NODES,
     OPEN_INCIDENTS,
     EXPORTER_UP,
     BLIND_RANKS,

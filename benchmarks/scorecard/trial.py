@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from benchmarks.shares import Shares
 from benchmarks.simulator.job import Job
 from benchmarks.simulator.layout import Layout, layouts
 from benchmarks.simulator.truth import Kind, Truth
 from stallwatch.config.settings import Settings
+from stallwatch.detector import tuning
 from stallwatch.detector.evidence.recorder import EvidenceRecorder
 from stallwatch.detector.pipeline import Pipeline
 from stallwatch.exporters.push.compact import Compactor
@@ -29,6 +31,8 @@ class Plan:
     noise: float | None = None
     seconds: float | None = None  # to watch, in place of what the kind asks
     is_compact: bool = False  # its batches are so even if the detector, which has no other job, would not ask for that
+    shares: int = 0  # its batches pass through so many shares
+    most_whole_ranks: int = tuning.MAX_RANKS_ALL_SEARCHED  # they summarise a larger job
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Outcome:
     onset: float
     onset_step: int = 0
     seconds: float = 0.0
+    briefs: int = 0  # batches that shares have summarised
     # By method, then by incident: each of its verdicts that was a ticket or a page.
     alarms: dict[str, dict[str, list[Verdict]]] = field(default_factory=dict)
 
@@ -85,12 +90,18 @@ def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
     settings = Settings.model_construct()  # the defaults, in any shell
     pipeline, baselines = Pipeline(settings, recorder=_NoCharts(settings)), Baselines()
     compactors: defaultdict[str, Compactor] = defaultdict(Compactor)
+    shares = Shares(pipeline, plan.shares, plan.most_whole_ranks) if plan.shares else None
     told = outcome.alarms[STALLWATCH] = {}
     while not _is_over(plan, job, outcome):
+        batches, is_compact = [], plan.is_compact or pipeline.budget.wants_compact_batches
         for delay, batch in job.tick():
-            is_compact = plan.is_compact or pipeline.budget.wants_compact_batches
-            pipeline.ingest(compactors[batch.exporter].compact(batch) if is_compact else batch, delay, job.now)
+            batches.append((delay, compactors[batch.exporter].compact(batch) if is_compact else batch))
             baselines.take(batch)
+        if shares:
+            shares.deliver(batches, job.now)
+        else:
+            for delay, batch in batches:
+                pipeline.ingest(batch, delay, job.now)
         pipeline.tick(job.now)
         baselines.tick(job.now)
         outcome.onset_step = job.steps_done if job.now <= onset else outcome.onset_step
@@ -103,7 +114,7 @@ def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
     for method, (time, ranks) in baselines.alarms.items():
         nodes = frozenset(rank // outcome.per_node for rank in ranks)
         outcome.alarms[method] = {method: [Verdict(time, 0, frozenset(ranks), nodes, pages=True)]}
-    outcome.seconds = job.now
+    outcome.seconds, outcome.briefs = job.now, shares.briefs if shares else 0
     return outcome
 
 

@@ -14,25 +14,25 @@ _SAME_MOMENT_SECONDS = 0.1  # a signal can end a loader's worker, and so the scr
 
 def step_of(job: JobState) -> int:
     """Return the job's step as its checkpoints count it, or without those, since the start of this attempt."""
-    counted = [view.report.saver.step for view in job.ranks.values() if view.report.saver]
+    counted = [view.saver.step for view in job.ranks.values() if view.saver]
     known = [step for step in counted if step is not None]
     return min(known) if known else min((view.report.activity.step for view in job.ranks.values()), default=0)
 
 
 def can_save(job: JobState) -> bool:
     """Return whether every rank can be asked to save a checkpoint."""
-    return bool(job.ranks) and all(view.report.saver for view in job.ranks.values())
+    return bool(job.ranks) and all(view.saver for view in job.ranks.values())
 
 
 def was_told_to_end(job: JobState) -> bool:
     """Return whether ranks have ended after saving at SIGTERM, or after all of them had got that signal."""
     ended = job.ended_views()
-    has_saved = any(view.report.saver and view.report.saver.stage == Stage.STOPPED for view in ended)
+    has_saved = any(view.saver and view.saver.stage == Stage.STOPPED for view in ended)
     return has_saved or (bool(ended) and all(map(_was_signalled_first, job.ranks.values())))
 
 
 def _was_signalled_first(view: RankView) -> bool:
-    age = view.report.saver.signalled_age if view.report.saver else None
+    age = view.saver.signalled_age if view.saver else None
     return age is not None and (view.ending is None or age >= view.ending.age - _SAME_MOMENT_SECONDS)
 
 
@@ -62,7 +62,7 @@ def lost_work(job: JobState) -> str:
 
 
 def _savers(job: JobState) -> list[CheckpointStatus]:
-    return [view.report.saver for view in job.ranks.values() if view.report.saver]
+    return [view.saver for view in job.ranks.values() if view.saver]
 
 
 def _last_save(job: JobState) -> CheckpointStatus | None:
@@ -72,8 +72,8 @@ def _last_save(job: JobState) -> CheckpointStatus | None:
 
 def _since_last_checkpoint(job: JobState) -> str:
     # A rank that has stalled may not have heard that the last save is complete.
-    view = max(job.ranks.values(), key=lambda view: (view.report.saver.saved_step or 0) if view.report.saver else -1)
-    saver, step = view.report.saver, step_of(job)
+    view = max(job.ranks.values(), key=lambda view: (view.saver.saved_step or 0) if view.saver else -1)
+    saver, step = view.saver, step_of(job)
     idle = view.report.ending.age if view.report.ending else 0.0
     if saver and saver.saved_step is not None and saver.saved_age is not None:
         steps = format.count(max(step - saver.saved_step, 0), "step")
@@ -92,7 +92,7 @@ def _awaits_verdict_on_nans(view: RankView) -> bool:
 
 def find_failed_save(job: JobState, is_corruption_known: bool) -> Finding | None:
     """Return a finding if any rank reports that a checkpoint could not be saved, unless another verdict says why."""
-    statuses = (view.report.saver for view in job.unsteady_views())
+    statuses = (view.saver for view in job.unsteady_views())
     if not (failed := next((status for status in statuses if status and status.problem), None)):
         return None
     problem, has_diverged = failed.problem, failed.has_diverged

@@ -75,7 +75,7 @@ def _with_eviction_weighed(finding: Finding, job: JobState, settings: Settings, 
     # The job's remaining time is unknown. One that has run for long is likely to go on for long.
     horizon = max(rules.horizon_seconds, *(view.report.age for view in views))
     loss = finding.lost_share * horizon
-    saving = max((view.report.saver.save_seconds or 0.0 for view in views if view.report.saver), default=0.0)
+    saving = max((view.saver.save_seconds or 0.0 for view in views if view.saver), default=0.0)
     restart = rules.restart_seconds + saving + job.start_up_seconds
     line = (
         f"Staying slow loses {format.duration(loss)} of the next {format.duration(horizon)}; "

@@ -29,7 +29,7 @@ def find_stop(job: JobState) -> Finding | None:
     """Return a finding if the job, which can be saved, has ended because of SIGTERM."""
     if not checkpoints.was_told_to_end(job):
         return None
-    causes = {view.report.saver.stop_cause for view in job.ranks.values() if view.report.saver}
+    causes = {view.saver.stop_cause for view in job.ranks.values() if view.saver}
     cause = next((cause for cause in _HEADLINES if cause in causes), "cancelled")
     lost_work, is_saved = checkpoints.lost_work(job), checkpoints.rescued_step(job) is not None
     return Finding(

@@ -2,15 +2,19 @@
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stallwatch.config.settings import BackendName, Mode, Settings, load_settings
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
 from stallwatch.process import local_tokens
+from stallwatch.process.extras import require_nats
 from stallwatch.process.listen import (
     check_certificate,
     check_exposure,
@@ -33,14 +37,18 @@ from ..server.api.ingest_routes import active_service, ingest_endpoints
 from ..server.api.node_routes import node_endpoints, node_test_endpoints
 from ..server.api.query_routes import query_endpoints
 from ..server.api.run_routes import run_endpoints
-from ..server.api.server import serve
+from ..server.api.server import application, serve
 from ..server.auth.authenticator import Authenticator
 from ..server.auth.root_token import root_token
 from ..server.leader import LeaderElection
+from ..server.metrics import Scrapes
 from ..server.service import Service
 from ..store import Database, location_of, presence
 from ..store.lease import NoLease, lease_on
 from ..store.spool import Spool
+
+if TYPE_CHECKING:
+    from ..server.bus.member import BusMember
 
 
 def detector(
@@ -49,6 +57,7 @@ def detector(
     state_dir: Path | None = None,
     database: str | None = None,
     partition: str | None = None,
+    bus: str | None = None,
     webhook: str | None = None,
     mode: Mode | None = None,
     backend: BackendName | None = None,
@@ -73,6 +82,9 @@ def detector(
         stand by.
     partition
         A name for the part of the cluster that this detector watches, if several parts share the database.
+    bus
+        Share the fleet with the other detectors on this NATS server, given as nats://HOST:PORT or tls://HOST:PORT.
+        Exporters take the same flag.
     webhook
         Post each incident of severity page or ticket to this URL, as JSON. STALLWATCH_WEBHOOK_SECRET signs it.
     mode
@@ -92,6 +104,7 @@ def detector(
         state_dir=state_dir,
         database=database,
         partition=partition,
+        bus=bus,
         webhook=webhook,
         mode=mode,
         backend=backend,
@@ -120,7 +133,7 @@ def _serve_run(settings: Settings, supervisor: Supervisor) -> None:
     election = LeaderElection(NoLease(database), lambda held, _: Service(settings, held, supervisor.run_id))
     authenticator, tls = _authenticator(settings, is_local=True), settings if settings.tls_cert else None
     serve(
-        _endpoints(election, authenticator, settings),
+        _endpoints(election, authenticator, Scrapes(settings.partition)),
         authenticator,
         supervisor.listener(),
         supervisor,
@@ -148,6 +161,7 @@ def _serve_site(settings: Settings) -> None:
         raise StallwatchError(f"a detector needs a token. {hint} Set STALLWATCH_TOKEN, or give another --state-dir")
     if root and token is None and is_loopback(host):
         local_tokens.offer(settings, listener, root)
+    member = _join_bus(settings, authenticator, database) if settings.bus else None
 
     def make_service(held: Database, is_leader: Callable[[], bool]) -> Service:
         service = Service(
@@ -161,24 +175,33 @@ def _serve_site(settings: Settings) -> None:
     say(f"detector at {url_of(listener, has_tls)}, keeping incidents in {database.title}")
     notifying = f"routes {', '.join(routes)}" if routes else "no route, so nobody is notified"
     say(f"mode {settings.mode}, back end {settings.backend}, {notifying}")
-    if election.service is None:
+    if member:
+        say(f"on the bus at {member.title} as {member.name}{', and the leader' if election.service else ''}")
+    elif election.service is None:
         say("another detector is active on this database, so this one stands by")
     if token is None and not settings.allow_anonymous:
         say("your own commands find its token; for Prometheus and other users, make one with `stallwatch token`")
+    scrapes = Scrapes(settings.partition)
+    endpoints, beside = _endpoints(election, authenticator, scrapes), election.running
+    if member:
+        beside = partial(member.running, election, application(endpoints, authenticator), scrapes)
+        endpoints = member.relaying(endpoints, election, scrapes)
     gc.freeze()
-    serve(
-        _endpoints(election, authenticator, settings),
-        authenticator,
-        listener,
-        None,
-        settings if has_tls else None,
-        election.running,
+    serve(endpoints, authenticator, listener, None, settings if has_tls else None, beside)
+
+
+def _join_bus(settings: Settings, authenticator: Authenticator, database: Database) -> "BusMember":
+    require_nats()
+    member: BusMember = importlib.import_module("..server.bus.member", __package__).BusMember(
+        settings, authenticator, database
     )
+    member.check()
+    return member
 
 
-def _endpoints(election: LeaderElection, authenticator: Authenticator, settings: Settings) -> list[Endpoint]:
+def _endpoints(election: LeaderElection, authenticator: Authenticator, scrapes: Scrapes) -> list[Endpoint]:
     return [
-        *ingest_endpoints(election, authenticator, settings.partition),
+        *ingest_endpoints(election, authenticator, scrapes),
         *query_endpoints(lambda: active_service(election).queries, authenticator),
         *run_endpoints(lambda: active_service(election).queries),
         *node_endpoints(lambda: active_service(election).queries),

@@ -98,6 +98,7 @@ def _job(job: JobState, slow_incident: TrackedIncident | None, thresholds: Thres
         if origin
         else None,
         list(job.replicas.differences.values()),
+        job.is_silence_explained,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stallwatch.protocol.batch import Batch, RankAnswer
+from stallwatch.protocol.batch import RankAnswer
 from stallwatch.protocol.replies import Question, QuestionKind
 from stallwatch.protocol.traces import MAX_TRACED_RANKS
 
@@ -54,18 +54,25 @@ class Inquiries:
         self._open[number] = Inquiry(number, kind, attempt, deadline, dict(waiting), known)
         return self._open[number]
 
-    def exchange(self, batch: Batch, attempts: Iterable[Attempt], taken_at: float, now: float) -> list[Question]:
-        """Take in a batch's answers, and return the questions that its exporter has yet to answer."""
-        for answer in batch.answers:
+    def take_answers(
+        self, exporter: str, answers: Iterable[RankAnswer], attempts: Iterable[Attempt], taken_at: float
+    ) -> None:
+        for answer in answers:
             received = ReceivedAnswer(answer, taken_at)
             if answer.question == 0:
-                self._keep_last_trace(batch.exporter, received, attempts)
+                self._keep_last_trace(exporter, received, attempts)
             elif inquiry := self._open.get(answer.question):
-                _record(inquiry, batch.exporter, received)
+                _record(inquiry, exporter, received)
+
+    def are_any_open(self, now: float) -> bool:
         if self._open:
             self._open = {number: inquiry for number, inquiry in self._open.items() if not inquiry.is_over(now)}
-        asking = (inquiry for inquiry in self._open.values() if batch.exporter in inquiry.waiting)
-        return [Question(item.number, item.kind, list(item.waiting[batch.exporter])) for item in asking]
+        return bool(self._open)
+
+    def questions_for(self, exporter: str, now: float) -> list[Question]:
+        """Return the questions that an exporter has yet to answer."""
+        asking = [item for item in self._open.values() if exporter in item.waiting] if self.are_any_open(now) else []
+        return [Question(item.number, item.kind, list(item.waiting[exporter])) for item in asking]
 
     def forget(self, attempt: Attempt) -> None:
         """End the inquiries of an attempt with the answers that they have."""

@@ -69,11 +69,16 @@ class EvidenceRecorder:
 
     def add_readings(self, node: NodeView) -> None:
         """Keep a node's latest readings, since nobody knows beforehand which node will be the culprit."""
-        trace = self._traces.get(node.name)
-        if (node.gpus or node.ports) and (trace is None or trace.is_due(node)):
-            if trace is None or not trace.fits(node):
-                trace = self._traces[node.name] = Trace(node)
-            trace.add(node)
+        if node.devices.gpus or node.ports:
+            trace = self._traces.get(node.name)
+            self._traces[node.name] = Trace.continued(trace, node.devices, len(node.faults), node.read_at)
+
+    def set_readings(self, node: str, trace: Trace | None) -> None:
+        """Replace a node's readings with those that a share has kept, or with None, leave them to the share."""
+        if trace:
+            self._traces[node] = trace
+        else:
+            self._traces.pop(node, None)
 
     def record(
         self, attempt: Attempt | None, cluster: ClusterState, tracker: IncidentTracker, evaluator: Evaluator
@@ -191,14 +196,20 @@ class EvidenceRecorder:
             if culprit
             else None
         )
-        gpus: GpusByNode = dict.fromkeys(itertools.islice(hardware.nodes.values(), PEER_NODES))
+        gpus: GpusByNode = dict.fromkeys(
+            itertools.islice(filter(self._has_readings, hardware.nodes.values()), PEER_NODES)
+        )
         if job:
-            placed = itertools.islice(cluster.nodes_of(job).items(), PEER_NODES)
+            read = (item for item in cluster.nodes_of(job).items() if self._has_readings(item[0]))
+            placed = itertools.islice(read, PEER_NODES)
             uuids = {node: [bare_uuid(v.identity.gpu_uuid or "") for v in views] for node, views in placed}
             gpus = {node: {node.gpus[u].uuid or "" for u in own if u in node.gpus} for node, own in uuids.items()}
             gpus = {**({culprit_node: set()} if culprit_node else {}), **gpus}
         since = cluster.now - 2 * (tracked.lasted_seconds or 0.0) - _LEAD_SECONDS
         return draw_devices(culprit, culprit_node, gpus, self._traces, since, opened_at)
+
+    def _has_readings(self, node: NodeView) -> bool:
+        return node.name in self._traces
 
 
 def _count_stacks(tracked: TrackedIncident) -> int:

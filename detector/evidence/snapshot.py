@@ -73,6 +73,7 @@ class JobRecord(Struct, frozen=True, omit_defaults=True):
     is_closed: bool = False
     hindsight: FileOriginRecord | None = None  # `JobState.origin`
     differences: list[ReplicaDifference] = []
+    is_silence_explained: bool = False
 
 
 class FaultRecord(Struct, frozen=True):

@@ -1,18 +1,14 @@
 """Writes a snapshot as JSON. A large job's has tens of megabytes, so it is made and kept in pieces."""
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, cast
 
 import msgspec
 
-from .snapshot import JobRecord, RankRecord, Snapshot, StepsRecord
+from stallwatch.process.compression import zstd
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from .snapshot import JobRecord, RankRecord, Snapshot, StepsRecord
 
 _ITEMS_PER_PIECE = 256
 

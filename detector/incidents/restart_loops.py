@@ -89,7 +89,7 @@ def _is_step_comparable(attempt: Attempt) -> bool:
     """
     views = attempt.job.ranks.values()
     ran = max(view.report.age - view.report.activity.idle_seconds for view in views) - attempt.job.start_up_seconds
-    return ran < tuning.NO_PROGRESS_SECONDS or any(v.report.saver and v.report.saver.counts_from_start for v in views)
+    return ran < tuning.NO_PROGRESS_SECONDS or any(v.saver and v.saver.counts_from_start for v in views)
 
 
 def _restart_id(attempt: Attempt) -> frozenset[str]:

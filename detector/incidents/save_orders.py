@@ -4,9 +4,9 @@ They ask a failed job for a rescue, pass a request that some of a job's ranks ha
 rank that its parameters must not be saved.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from stallwatch.protocol.batch import Batch, RankReport
 from stallwatch.protocol.replies import RankOrder
 from stallwatch.ring import RescueStage, Stage, Verb
 
@@ -14,7 +14,8 @@ from ..analysis.corruption.divergence import distrusted_ranks
 from ..analysis.finding import Finding
 from ..analysis.rescues import rescue_verbs
 from ..state.cluster import ClusterState
-from ..state.registry import Attempt, JobRegistry
+from ..state.rank_view import RankView
+from ..state.registry import Attempt
 
 _RELAY_SECONDS = 5.0  # as long as the ranks wait for each other's votes
 _SAVE_SECONDS = 1800.0
@@ -51,50 +52,39 @@ class SaveOrders:
     def forget(self, attempt: Attempt) -> None:
         self._orders.pop(attempt, None)
 
-    def reply_to(self, batch: Batch, registry: JobRegistry, now: float) -> list[RankOrder]:
-        """Note the requests that a batch's ranks have begun, and return the orders for its ranks."""
-        for report in batch.ranks:
-            saver = report.saver
+    def note_requests(self, ranks: Iterable[tuple[Attempt, RankView]], now: float) -> None:
+        """Note the requests to save that these ranks have begun."""
+        for attempt, view in ranks:
+            saver = view.saver
             if saver and saver.stage == Stage.AGREEING and saver.asks in (Verb.SAVE_AND_GO_ON, Verb.SAVE_AND_STOP):
-                for attempt in (attempt for attempt in registry.attempts if _has(attempt, report)):
-                    self._of(attempt).relayed.setdefault((saver.request, saver.asks), now)
-        own = [
-            (attempt, orders)
-            for attempt, orders in self._orders.items()
-            if batch.exporter in attempt.exporters and orders.has_any(now)
-        ]
-        reports = [*batch.ranks, *(view.report for view in registry.steady_views(batch.exporter))] if own else []
-        return [
-            order
-            for attempt, orders in own
-            for report in reports
-            if _has(attempt, report) and (order := _order_for(report, orders, now))
-        ]
+                self._of(attempt).relayed.setdefault((saver.request, saver.asks), now)
+
+    def has_any(self, now: float) -> bool:
+        return any(orders.has_any(now) for orders in self._orders.values())
+
+    def orders_for(self, ranks: Iterable[tuple[Attempt, RankView]], now: float) -> list[RankOrder]:
+        due = {attempt: orders for attempt, orders in self._orders.items() if orders.has_any(now)}
+        return [order for attempt, view in ranks if attempt in due and (order := _order_for(view, due[attempt], now))]
 
     def _of(self, attempt: Attempt) -> _AttemptOrders:
         return self._orders.setdefault(attempt, _AttemptOrders())
 
 
-def _has(attempt: Attempt, report: RankReport) -> bool:
-    view = attempt.job.ranks.get(report.identity.rank)
-    return view is not None and view.ring == report.ring
-
-
-def _order_for(report: RankReport, orders: _AttemptOrders, now: float) -> RankOrder | None:
-    saver = report.saver
+def _order_for(view: RankView, orders: _AttemptOrders, now: float) -> RankOrder | None:
+    saver = view.saver
     if saver is None:
         return None
     # A ring holds one order, so these two are sent only until the rank has them.
     if orders.distrusted is not None and not (saver.by_signal or saver.stage == Stage.HOLDING):
-        sound_step = orders.distrusted.get(report.identity.rank)
+        sound_step = orders.distrusted.get(view.rank)
         if saver.is_distrusted != (sound_step is not None):
-            return RankOrder(report.ring, sound_step or 0, Verb.TRUST if saver.is_distrusted else Verb.DISTRUST, 0.0)
+            return RankOrder(view.ring, sound_step or 0, Verb.TRUST if saver.is_distrusted else Verb.DISTRUST, 0.0)
     if orders.rescue is not None and saver.step and saver.rescue in (RescueStage.READY, RescueStage.RUNNING):
-        verb = orders.rescue.get(report.identity.rank, Verb.RESCUE)
+        verb = orders.rescue.get(view.rank, Verb.RESCUE)
         # The verdict outlasts a hang that has cleared by a moment.
-        if saver.rescue == RescueStage.RUNNING or report.activity.idle_seconds >= _STALLED_SECONDS:
-            return RankOrder(report.ring, saver.step, verb, _SAVE_SECONDS)
+        if saver.rescue == RescueStage.RUNNING or view.state.activity.idle_seconds >= _STALLED_SECONDS:
+            return RankOrder(view.ring, saver.step, verb, _SAVE_SECONDS)
     for (request, verb), seen_at in orders.relayed.items():
         if request != saver.request and now - seen_at < _RELAY_SECONDS:
-            return RankOrder(report.ring, request, verb, _SAVE_SECONDS)
+            return RankOrder(view.ring, request, verb, _SAVE_SECONDS)
     return None

@@ -123,7 +123,7 @@ class ClusterViewBuilder:
                 nodes[view.rank].name if view.rank in nodes else view.node,
                 view.exporter,
                 view.identity.seat,
-                view.report.saver,
+                view.saver,
                 view.ending,
             )
             for view in job.ranks.values()
@@ -161,7 +161,7 @@ def _pending_rescue_seconds(attempt: Attempt, now: float, thresholds: Thresholds
     living = (
         v for v in attempt.job.ranks.values() if v.gone_at is None and now - v.seen_at <= thresholds.silent_seconds
     )
-    stages = {view.report.saver.rescue for view in living if view.report.saver}
+    stages = {view.saver.rescue for view in living if view.saver}
     seconds = now - attempt.failed_at
     is_pending = RescueStage.RUNNING in stages or (RescueStage.READY in stages and seconds < _RESCUE_START_SECONDS)
     return seconds if is_pending and stages.isdisjoint((RescueStage.SAVED, RescueStage.FAILED)) else None

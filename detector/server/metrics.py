@@ -1,9 +1,12 @@
 """The detector's /metrics."""
 
+import asyncio
+import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import get_args
 
 from prometheus_client import generate_latest
@@ -11,35 +14,79 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from stallwatch import metrics
+from stallwatch.errors import StallwatchError
 from stallwatch.incident import SEVERITIES, Incident, Owner
 from stallwatch.metrics import Reading
 from stallwatch.text import verdict
 
 from ..remediation.records import LIVE
-from .leader import LeaderElection
 from .overview import faulty_nodes, unmonitored_nodes
 from .service import Service
 
+_OLDEST_RELAYED_SECONDS = 15.0
+_RELAYED_SHARE = 0.02  # of the leader's time, however many detectors are scraped
 
-class DetectorScrape(Collector):
-    """The detector's metrics at one moment. stallwatch/metrics.py defines them.
 
-    Make it on the event loop, which owns the state, and call `text` off it: thousands of nodes take a while.
+class Scrapes:
+    """Writes a detector's metrics. stallwatch/metrics.py defines them.
+
+    The values are copied on the event loop, which owns the state, and written off it: thousands of nodes take a while.
     """
 
-    def __init__(self, election: LeaderElection, partition: str, batches: Counter[str]) -> None:
-        """A standby has only that it is not active, since zeros would look like health."""
-        service = election.service
-        self._readings = [metrics.DETECTOR_ACTIVE.read([((partition,), service is not None)])]
-        if service:
-            counts = (((result,), batches[result]) for result in ("accepted", "refused"))
-            self._readings += [metrics.BATCHES.read(counts), *_ServiceMetrics(service).all()]
+    def __init__(self, partition: str) -> None:
+        self._partition = partition
+        self.batches: Counter[str] = Counter()  # over HTTP, by the label `result`
+        self._share_nodes: Callable[[], int] | None = None
+        self._ask_leader: Callable[[], Awaitable[bytes]] | None = None
+        self._relayed: asyncio.Future[bytes] | None = None
+        self._relayed_until = float("-inf")
+
+    def use_bus(self, share_nodes: Callable[[], int], ask_leader: Callable[[], Awaitable[bytes]]) -> None:
+        """`ask_leader` returns the leader's `relayed_text`, or raises StallwatchError."""
+        self._share_nodes, self._ask_leader = share_nodes, ask_leader
+
+    async def text(self, service: Service | None) -> bytes:
+        """Return the page. Without the fleet's series, it has none in their place: zeros would look like health."""
+        readings = [metrics.DETECTOR_ACTIVE.read([((self._partition,), service is not None)])]
+        if self._share_nodes:
+            readings.append(metrics.SHARE_NODES.read([((), self._share_nodes())]))
+        readings += self._of_fleet(service) if service else ()
+        text = await asyncio.to_thread(generate_latest, _Readings(readings))
+        if self._ask_leader and service is None:
+            with contextlib.suppress(StallwatchError):
+                text += await self._ask_leader()
+        return text
+
+    async def relayed_text(self, service: Service) -> bytes:
+        """Return the fleet's series for another detector to show, with a label that marks them as copies."""
+        if self._relayed is None or (self._relayed.done() and time.monotonic() >= self._relayed_until):
+            self._relayed = asyncio.ensure_future(self._write_relayed(service))
+        return await self._relayed
+
+    async def _write_relayed(self, service: Service) -> bytes:
+        began_at, label = time.monotonic(), metrics.RELAYED_LABEL
+        readings = [
+            replace(metric, labels=(*metric.labels, label)).read(((*values, "true"), x) for values, x in samples)
+            for metric, samples in self._of_fleet(service)
+        ]
+        text: bytes = await asyncio.to_thread(generate_latest, _Readings(readings))
+        self._relayed_until = began_at + min((time.monotonic() - began_at) / _RELAYED_SHARE, _OLDEST_RELAYED_SECONDS)
+        return text
+
+    def _of_fleet(self, service: Service) -> list[Reading]:
+        batches = self.batches + service.summaries.batches if service.summaries else self.batches
+        readings = [metrics.BATCHES.read(((result,), batches[result]) for result in ("accepted", "refused"))]
+        if service.summaries:
+            readings.append(metrics.SHARES.read([((), service.summaries.shares(time.monotonic()))]))
+        return [*readings, *_ServiceMetrics(service).all()]
+
+
+class _Readings(Collector):
+    def __init__(self, readings: list[Reading]) -> None:
+        self._readings = readings
 
     def collect(self) -> Iterator[Metric]:
         return (metric.family(samples) for metric, samples in self._readings)
-
-    def text(self) -> bytes:
-        return generate_latest(self)
 
 
 class _ServiceMetrics:

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import scipy.sparse.csgraph
 import scipy.special  # noqa: F401  # the analysis loads these on first use, which would hold up a tick
@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from stallwatch.config.settings import Settings
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
-from stallwatch.protocol.batch import BATCH_SECONDS, Batch, run_of
+from stallwatch.protocol.batch import BATCH_SECONDS, Batch, RankReport, run_of
 from stallwatch.protocol.commands import AuditEntry
-from stallwatch.protocol.replies import Reply, RunStatus
-from stallwatch.ring import SAVES
+from stallwatch.protocol.replies import RankOrder, Reply, RunStatus
+from stallwatch.ring import SAVES, Stage
 
 from ..incidents.evaluator import NOT_EVICTING, Evicting
 from ..notify.notifier import Notifier
@@ -29,6 +29,7 @@ from ..remediation.controller import RemediationController
 from ..remediation.incident_view import ALARM_SECONDS, present_incidents
 from ..remediation.orders import Orders, orders_of
 from ..state import budget
+from ..state.summary import JobPart
 from ..store import (
     FROM_FILES,
     ActionStore,
@@ -51,6 +52,7 @@ from .known_nodes import KnownNodes
 from .problems import Problems
 from .queries import Queries
 from .status import stalls_of
+from .summaries import SummaryIntake
 
 _FINAL_ACTION_STEPS = 10
 _STATUS_SNAPSHOT_SECONDS = 2.0
@@ -114,13 +116,17 @@ class Service:
             self.current,
             lambda: [*self.problems.messages(), *self.notifier.problems()],
         )
+        is_shared = settings.bus is not None and run_id is None
+        self.summaries = SummaryIntake(pipeline, self.admission, self.ingest, self._orders_for) if is_shared else None
         self._saving: asyncio.Task[None] | None = None
         self._monitoring_tasks: list[asyncio.Task[None]] = []
         self._output_tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
         monitoring = [self._tick_forever(), self._act_forever(), self._publish_status_forever(), self._prune_forever()]
-        monitoring += [self.queries.live.answer_store_forever(), self._gather_batches_forever()]
+        monitoring.append(self.queries.live.answer_store_forever())
+        if self.summaries is None:
+            monitoring.append(self._gather_batches_forever())
         if self._nodes:
             monitoring += [self._follow_nodes_forever(self._nodes), self._publish_revocations_forever()]
         self._monitoring_tasks = [asyncio.create_task(loop) for loop in monitoring]
@@ -143,20 +149,36 @@ class Service:
             task.cancel()
         self._spooler.spool_now()
 
-    def ingest(self, batch: Batch, delay_seconds: float, now: float) -> Reply:
+    def ingest(self, batch: Batch, delay_seconds: float, now: float, keeps_readings: bool = True) -> Reply:
         """Take in a batch, and return the reply with the orders for its ranks."""
         self._inherited.adopt_for(batch.node, self.pipeline.tracker, self.notifier.outbox)
-        reply = self.pipeline.ingest(batch, delay_seconds, now, self._evicting)
+        reply = self.pipeline.ingest(batch, delay_seconds, now, self._evicting, keeps_readings)
         if batch.last and batch.exporter == self._run_id:
             self._close(now)
-        steady = self.pipeline.registry.steady_views(batch.exporter) if self._orders.by_ring else ()
-        reports = (*batch.ranks, *(view.report for view in steady))
-        orders = [order for report in reports if report.saver and (order := self._orders.for_rank(report))]
-        orders += reply.orders  # a ring holds one order, so these take precedence
-        if reply.batch_seconds > BATCH_SECONDS and any(order.verb in SAVES for order in orders):
-            # The first ranks to get the order wait only seconds for the rest, whose orders a search would delay.
-            self.pipeline.budget.postpone_searches(now)
+        reports = self._reports_of(batch.exporter) if self._orders.by_ring and batch.steady else batch.ranks
+        orders = self._orders_to(reports) + reply.orders  # a ring holds one order, so the later take precedence
+        self._hurry(orders, now)
         return replace(reply, orders=orders) if orders else reply
+
+    def _orders_for(self, part: JobPart, exporters: Iterable[str]) -> dict[str, list[RankOrder]]:
+        """Return remediation's orders for those exporters of a summary that have any."""
+        savers = (item.report.saver for item in part.alike)
+        if not (self._orders.by_ring or any(saver and saver.stage == Stage.HOLDING for saver in savers)):
+            return {}
+        found = {name: orders for name in exporters if (orders := self._orders_to(self._reports_of(name)))}
+        self._hurry(next(iter(found.values()), []), time.monotonic())
+        return found
+
+    def _reports_of(self, exporter: str) -> list[RankReport]:
+        return [view.report for _, view in self.pipeline.registry.ranks_of(exporter)]
+
+    def _orders_to(self, reports: list[RankReport]) -> list[RankOrder]:
+        return [order for report in reports if report.saver and (order := self._orders.for_rank(report))]
+
+    def _hurry(self, orders: list[RankOrder], now: float) -> None:
+        """The first ranks to get an order to save wait only seconds for the rest, whose orders a search would delay."""
+        if self.pipeline.budget.batch_seconds > BATCH_SECONDS and any(order.verb in SAVES for order in orders):
+            self.pipeline.budget.postpone_searches(now)
 
     def current(self, run: str | None = None) -> list[Incident]:
         """Return the incidents that are open or were resolved within the hour, with what was done about them."""
@@ -220,6 +242,10 @@ class Service:
             await asyncio.sleep(pause)
 
     def _tick(self) -> None:
+        if self.summaries and (missing := self.summaries.check(time.monotonic())):
+            self.problems.report("bus", missing)
+        else:
+            self.problems.clear("bus")
         self.pipeline.tick(time.monotonic(), self._evicting)
         incidents = self.current()
         self.notifier.update(incidents, self.controller.action_log, self._clock.now())

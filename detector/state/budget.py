@@ -3,7 +3,7 @@
 The intervals follow from sizes and never from measured time, so the same batches always give the same verdicts.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Final, NamedTuple
 
 from stallwatch.config.thresholds import Thresholds
@@ -88,6 +88,11 @@ class AnalysisBudget:
     def batch_seconds(self) -> float:
         """The interval between batches that exporters are asked to keep."""
         return self._batch_seconds
+
+    @property
+    def hurried(self) -> Set[str]:
+        """The exporters whose steps the searches of large jobs wait for."""
+        return self._hurried
 
     def batch_seconds_of(self, exporter: str) -> float:
         return min(self._batch_seconds, _HURRIED_BATCH_SECONDS) if exporter in self._hurried else self._batch_seconds

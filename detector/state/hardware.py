@@ -74,6 +74,7 @@ class NodeView:
         self.inactive_ports: list[PortStatus] = []
         self.faults: list[DeviceFault] = []
         self.seen_at = float("-inf")
+        self.read_at = float("-inf")  # of its readings. It is before `seen_at` while summaries leave them out
         self.first_seen_at = float("inf")
         self.has_site_exporter = False
         self._inherited: dict[object, DeviceFault] = {}  # of exporters that have gone: their restart repairs nothing
@@ -114,6 +115,7 @@ class NodeView:
         began_at = self.reports[exporter].began_at if exporter in self.reports else seen_at
         report = self.reports[exporter] = _ExporterDevices(life, devices, began_at, seen_at, faults, gpus)
         self.first_seen_at, self.seen_at = min(self.first_seen_at, seen_at), max(self.seen_at, seen_at)
+        self.read_at = max(self.read_at, seen_at)
         if self._inherited:
             self._inherited = {key: fault for key, fault in self._inherited.items() if not self._is_over(fault, report)}
         self._merge()
@@ -217,6 +219,13 @@ class Hardware:
             self._assign_gpus(uuids, node, devices.is_site)
         node.reports[exporter].layout = self.layout
         self.index(node)
+
+    def hear_from(self, exporter: str, seen_at: float) -> None:
+        """Note that an exporter has reported no fault, and the same devices as before."""
+        if (node := self._node_of_exporter.get(exporter)) and (report := node.reports.get(exporter)):
+            report.seen_at = seen_at
+            if seen_at > node.seen_at:
+                node.seen_at = seen_at
 
     def _assign_gpus(self, uuids: dict[str, GpuStatus], node: NodeView, is_site: bool) -> None:
         for uuid in uuids:

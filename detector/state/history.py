@@ -12,13 +12,16 @@ from stallwatch.ring import WARM_UP_STEPS
 
 from .. import tuning
 from .alignment import LAST_ROW, Aligner
-from .patterns import ChannelNumbers, Pattern, pattern_of
+from .patterns import RankPatterns
 from .rank_calls import RankCalls
 from .step_arrays import Arrival, StepArrays, fits
+from .step_columns import from_columns
 from .step_window import StepValues, StepWindow
+from .summary import StepColumns
 from .transfers import NO_TRANSFERS, Integers, TransferTable, TransferTimes
 
 _MAX_ARRIVALS = 2048  # tables of steps that may wait to be written
+_RANKS_PER_TABLE = 8
 _FEW_STEPS = 16  # that are aligned more quickly one by one
 _GAPS = 1024  # steps whose longest pause is kept
 _TIMED_STEPS = 15
@@ -66,12 +69,13 @@ class StepHistory:
         self.world_size = world_size
         self._version = 0
         self.updated_at = 0.0  # when steps last arrived
-        self._channels = ChannelNumbers()
-        self._patterns: list[Pattern | None] = [None] * world_size  # of each rank's last block
+        self._patterns = RankPatterns(world_size)
         self._calls = RankCalls(world_size)
         self._lead: int | None = None
         self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
-        self._arrived: list[Arrival] = []
+        self._arrived: list[StepArrays] = []
+        self._arrived_tables: list[Arrival] = []  # later than those
+        self._waiting = 0  # about how many nodes' steps both have
         self._start_over(0)
 
     def _start_over(self, source: int) -> None:
@@ -102,29 +106,38 @@ class StepHistory:
 
     def add_table(self, table: StepTable, seen_at: float) -> None:
         """Add steps of this job's ranks, or drop them all if they cannot be read."""
-        if table.source < self._source or not len(table.ranks) == len(table.calls) == len(table.counts):
-            return
-        patterns = []
-        for rank, calls in zip(table.ranks, table.calls, strict=True):
-            pattern = self._patterns[rank]
-            if pattern is None or calls != pattern.encoded:
-                # Gloo's sends end when they are buffered, so their times say nothing about the network.
-                times_pairs = table.device_timed and self.world_size <= tuning.MAX_RANKS_WITH_TIMED_PAIRS
-                pattern = self._patterns[rank] = pattern_of(calls, rank if times_pairs else None, self._channels)
-                if pattern is None:
-                    return
-            patterns.append(pattern)
-        if not fits(table, patterns):
+        patterns = self._patterns.of_table(table) if table.source >= self._source else None
+        if patterns is None or not fits(table, patterns):
             return
         if table.source > self._source:
             self._start_over(table.source)
-        self._arrived.append((table, patterns))
-        (number,) = _last_number(table.numbers[-NUMBER_BYTES:])
+        self._arrived_tables.append((table, patterns))
+        self._note_arrival(_last_number(table.numbers[-NUMBER_BYTES:])[0], 1, table.device_timed, seen_at)
+
+    def add_columns(self, columns: StepColumns, ranks: Integers, seen_at: float) -> None:
+        """Add the steps of a summary. `ranks` has the rank of each member, or -1 if it is not of this job."""
+        steps = from_columns(columns, ranks, self._patterns)
+        if columns.source < self._source or not len(steps.ranks):
+            return
+        if columns.source > self._source:
+            self._start_over(columns.source)
+        self._convert_tables()
+        self._arrived.append(steps)
+        self._note_arrival(int(steps.numbers.max()), 1 + len(ranks) // _RANKS_PER_TABLE, columns.device_timed, seen_at)
+
+    def _note_arrival(self, number: int, tables: int, device_timed: bool, seen_at: float) -> None:
+        """Write the buffered steps if they are many, or if the step `number` makes a check of the workload due."""
+        self._waiting += tables
         if number > WARM_UP_STEPS:
-            self.updated_at, self.device_timed = seen_at, table.device_timed
-        if number >= self._write_at or len(self._arrived) >= _MAX_ARRIVALS:
+            self.updated_at, self.device_timed = seen_at, device_timed
+        if number >= self._write_at or self._waiting >= _MAX_ARRIVALS:
             self._write_at = max(self._write_at, number - number % _WORKLOAD_EVERY + _WORKLOAD_EVERY)
             self._write()
+
+    def _convert_tables(self) -> None:
+        if self._arrived_tables:
+            tables, self._arrived_tables = self._arrived_tables, []
+            self._arrived.append(StepArrays.of_tables(tables))
 
     @property
     def version(self) -> int:
@@ -189,14 +202,16 @@ class StepHistory:
     def _with_transfers(self, table: _Table, oldest: int) -> StepWindow:
         rows, past = sorted(row for row in table.slots if row >= oldest), self.reported_by_all()
         transfers = [table.transfers[row].by_channel(row <= past) for row in rows]
-        return table.window(rows, TransferTable(self._channels.names, transfers))
+        return table.window(rows, TransferTable(self._patterns.channels.names, transfers))
 
     def _write(self) -> None:
         """Give the buffered steps their rows, and write them into the tables."""
-        if not self._arrived:
+        if not self._waiting:
             return
+        self._waiting = 0
+        self._convert_tables()
         arrived, self._arrived = self._arrived, []
-        steps = StepArrays(arrived)
+        steps = StepArrays.concatenated(arrived)
         is_first = self._numbers[steps.ranks] == 0
         rows = self._rows_at_once(steps) if len(steps.ranks) > _FEW_STEPS else None
         rows = self._rows_one_by_one(steps) if rows is None else rows
@@ -226,7 +241,7 @@ class StepHistory:
             return None
         is_new = numbers > np.maximum(self._numbers[ranks], WARM_UP_STEPS)
         rows = np.where(is_new, numbers + self._rows[ranks] - self._numbers[ranks], 0)
-        indices, channels, seqs = steps.ends()
+        indices, channels, seqs = steps.ends
         kept = is_new[indices]
         if rows.max() > LAST_ROW or not self._aligner.confirm(channels[kept], seqs[kept], rows[indices[kept]]):
             return None
@@ -236,7 +251,7 @@ class StepHistory:
 
     def _rows_one_by_one(self, steps: StepArrays) -> Integers:
         """Return the row of each step, or 0 if it is of the warm-up or was reported before."""
-        indices, channels, seqs = steps.ends()
+        indices, channels, seqs = steps.ends
         bounds = np.searchsorted(indices, np.arange(len(steps.ranks) + 1)).tolist()
         ends, rows = (channels.tolist(), seqs.tolist()), np.zeros(len(steps.ranks), np.int64)
         for index, (rank, number) in enumerate(zip(steps.ranks.tolist(), steps.numbers.tolist(), strict=True)):

@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 import numpy as np
+from msgspec.structs import replace
 
 from stallwatch.incident import Culprit
 from stallwatch.protocol.batch import Activity, RankReport, SteadyRanks
+from stallwatch.protocol.numerics import Fingerprint
 from stallwatch.protocol.steady import is_steady
 from stallwatch.protocol.step_blocks import as_blocks
 from stallwatch.text import format
@@ -20,6 +22,7 @@ from .progress import JobProgress
 from .rank_view import RankView, SteadyGroup
 from .replicas import ReplicaComparison
 from .sharing import shared_identity
+from .summary import AGE_STEP_SECONDS
 
 _MAX_SURVIVED = 1024
 _MAX_LISTED = 4
@@ -45,10 +48,16 @@ class JobState:
         self.resumed_at = float("-inf")
         self.start_up_seconds = 0.0
         self.is_closed = False  # no more reports will come
+        self.is_silence_explained = False
+        """A detector or the bus has just failed, so that a node's silence says nothing about the node."""
         self.layout = 0
         """A number that changes with its ranks, their identities and exporters, and whether they are recording."""
         self._places = itertools.count()
         self._awaited_since = np.full(world_size, np.inf)  # by rank: its last report, unless it has none or is gone
+        self._idle_seconds = np.zeros(world_size)  # by rank, unless it is steady
+        self._paused_at = np.full(world_size, np.inf)  # by rank: its last progress, if it waits
+        self._ended: dict[int, RankView] = {}
+        self._unhooked: set[int] = set()  # they run, and are not recording
         self._unsteady: dict[int, RankView] = {}
         self._unsteady_in_order: list[RankView] | None = None
         self._noted_spots: list[str] | None = None  # the lines about what the ranks say is not monitored
@@ -91,7 +100,7 @@ class JobState:
         """Add a rank that is not in a steady group, and return it."""
         self._ranks[view.rank], view.place, self._noted_spots = view, next(self._places), None
         self.layout += 1
-        self._index(view)
+        self._index([view], view.report)
         return view
 
     def remove_view(self, rank: int) -> RankView:
@@ -99,7 +108,10 @@ class JobState:
         if view.group:
             view.group.end()
         self._unsteady.pop(rank, None)
+        self._ended.pop(rank, None)
+        self._unhooked.discard(rank)
         self.layout += 1
+        self._idle_seconds[rank], self._paused_at[rank] = 0.0, np.inf
         self._awaited_since[rank], self._unsteady_in_order, self._noted_spots = np.inf, None, None
         return view
 
@@ -116,12 +128,9 @@ class JobState:
             view.identity, view.exporter = shared_identity(report.identity), exporter
             self.layout += 1
         view.update(report, seen_at)
-        self._index(view)
+        self._index([view], report)
         self.progress.update(report, seen_at)
-        for fingerprint in report.fingerprints:
-            # Replicas that are full of NaNs agree again, and that is no recovery.
-            if not (report.numerics and report.numerics.may_be_spoiled_at(fingerprint.step)):
-                self.replicas.add(rank, fingerprint, seen_at)
+        self.add_fingerprints(view, report.fingerprints)
         if activity.starting_up:
             self.start_up_seconds = max(self.start_up_seconds, report.age)
         for block in as_blocks(report.steps) if report.steps else report.runs:
@@ -129,6 +138,31 @@ class JobState:
         if activity.stopped_seconds is None and before.stopped_seconds is not None and self._was_suspended(view):
             self.resumed_at = seen_at
         return view
+
+    def update_alike(
+        self, report: RankReport, views: Sequence[RankView], times: Sequence[float], reached: Sequence[bytes]
+    ) -> None:
+        """Take in a summary's report that stands for all of `views`, with each one's own time and positions."""
+        activity, kept, has_resumed = report.activity, replace(report, progress=None), False
+        for view, seen_at, positions in zip(views, times, reached, strict=True):
+            before = view.activity
+            if before.quiet_seconds > tuning.NOTABLE_PAUSE_SECONDS and report.ending is None:
+                self._record_recovery(before, activity, AGE_STEP_SECONDS)
+            view.update_alike(kept, positions, seen_at)
+            if before.stopped_seconds is not None and activity.stopped_seconds is None:
+                has_resumed = has_resumed or self._was_suspended(view)
+        self.resumed_at = times[0] if has_resumed else self.resumed_at
+        lead = self._ranks.get(-1 if self.progress.lead is None else self.progress.lead)
+        self.progress.update(replace(report, identity=lead.identity) if lead in views and lead else report, times[0])
+        self._index(views, report)
+        if activity.starting_up:
+            self.start_up_seconds = max(self.start_up_seconds, report.age)
+
+    def add_fingerprints(self, view: RankView, fingerprints: Iterable[Fingerprint]) -> None:
+        for fingerprint in fingerprints:
+            # Replicas that are full of NaNs agree again, and that is no recovery.
+            if not ((numerics := view.state.numerics) and numerics.may_be_spoiled_at(fingerprint.step)):
+                self.replicas.add(view.rank, fingerprint, view.seen_at)
 
     def update_steady(self, group: SteadyGroup, ranks: SteadyRanks, seen_at: float) -> None:
         """Take in the next reports of a group of this job's ranks."""
@@ -144,18 +178,33 @@ class JobState:
             if group.ranks.issuperset(table.ranks):
                 self.history.add_table(table, seen_at)
 
-    def _index(self, view: RankView) -> None:
-        self._awaited_since[view.rank] = view.seen_at if view.gone_at is None else np.inf
-        if is_steady(view.fixed) == (view.rank in self._unsteady):
+    def _index(self, views: Sequence[RankView], report: RankReport) -> None:
+        """Record what a tick asks of all ranks. `report` is the latest of each of `views`."""
+        by_rank = {view.rank: view for view in views}
+        # For a single rank, plain numbers are several times as quick as arrays.
+        ranks = views[0].rank if len(views) == 1 else np.array(list(by_rank))
+        seen_at = views[0].seen_at if len(views) == 1 else np.array([view.seen_at for view in views])
+        ending, idle, has_more = report.ending, views[0].activity.idle_seconds, not is_steady(report)
+        self._awaited_since[ranks] = np.inf if ending and ending.gone_age is not None else seen_at
+        self._idle_seconds[ranks] = idle if has_more else 0.0
+        self._paused_at[ranks] = seen_at - idle if report.frontier.wait and not ending else np.inf
+        (self._unhooked.difference_update if report.recording or ending else self._unhooked.update)(by_rank)
+        count = len(self._unsteady)
+        for index, belongs in ((self._unsteady, has_more), (self._ended, ending is not None)):
+            if belongs:
+                index.update(by_rank)
+            elif index:
+                for rank in by_rank:
+                    index.pop(rank, None)
+        if count != len(self._unsteady):
             self._unsteady_in_order = None
-            if self._unsteady.pop(view.rank, None) is None:
-                self._unsteady[view.rank] = view
 
-    def _record_recovery(self, before: Activity, after: Activity) -> None:
+    def _record_recovery(self, before: Activity, after: Activity, error_seconds: float = 0.0) -> None:
         """Remember a long pause that has ended by itself, so that the same pause is no hang next time."""
+        has_ended = after.quiet_seconds + error_seconds < before.quiet_seconds
         was_paused = before.stopped_seconds is None
         has_room = len(self.survived_pauses) < _MAX_SURVIVED
-        if was_paused and has_room and not before.starting_up and after.quiet_seconds < before.quiet_seconds:
+        if was_paused and has_room and has_ended and not before.starting_up:
             self.survived_pauses[before.location] = max(
                 self.survived_pauses.get(before.location, 0.0), before.quiet_seconds
             )
@@ -205,16 +254,16 @@ class JobState:
         return _in_order(self.ranks[rank] for rank in silent.tolist())
 
     def ended_views(self) -> list[RankView]:
-        return [view for view in self.unsteady_views() if view.ending]
+        return _in_order(self._ended.values())
 
     def longest_idle(self) -> float:
         """Return the longest pause of any rank. One that is too short to make a rank unsteady may be missed."""
-        return max([view.activity.idle_seconds for view in self.unsteady_views()], default=0.0)
+        return float(self._idle_seconds.max()) if self._unsteady else 0.0
 
     def paused_at(self) -> float | None:
         """Return when the first of the ranks that wait now made its last progress, or None if none waits."""
-        waiting = (view for view in self.unsteady_views() if view.frontier.wait and not view.ending)
-        return min((view.seen_at - view.activity.idle_seconds for view in waiting), default=None)
+        first = float(self._paused_at.min()) if self._unsteady else np.inf
+        return first if first < np.inf else None
 
     def missing_ranks(self) -> set[int]:
         """Return the ranks that have never been reported."""
@@ -222,8 +271,7 @@ class JobState:
 
     def unseen_ranks(self, now: float, silent_seconds: float) -> set[int]:
         """Return the ranks whose present state is not known: those that are missing, silent or not recording."""
-        unhooked = (view for view in self.unsteady_views() if not view.fixed.recording and not view.ending)
-        return self.missing_ranks() | {view.rank for view in (*unhooked, *self.silent_views(now, silent_seconds))}
+        return self.missing_ranks() | self._unhooked | {view.rank for view in self.silent_views(now, silent_seconds)}
 
     def blind_spots(self, now: float, silent_seconds: float) -> list[str]:
         """Return a line for each part of the job that is not monitored."""

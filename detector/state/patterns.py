@@ -1,16 +1,19 @@
 """The calls that a step is made of. Most steps repeat the one before, so each pattern of calls is decoded only once."""
 
+import hashlib
 import re
 import struct
 import sys
+from functools import lru_cache
 from typing import Final
 
 import msgspec
 
-from stallwatch.protocol.batch import Transfer, channel_key
+from stallwatch.protocol.batch import StepTable, Transfer, channel_key
 from stallwatch.protocol.step_blocks import Calls, is_of_collectives
 from stallwatch.ring import IN_GRAPH, Lane
 
+from .. import tuning
 from .sharing import shared
 
 Call = tuple[str, str, int]
@@ -47,7 +50,7 @@ class ChannelNumbers(dict[str, int]):
 class Pattern:
     """The calls of one step, and what follows from them for every step that makes the same calls."""
 
-    __slots__ = ("channels", "encoded", "timed", "totals", "transfers")
+    __slots__ = ("channels", "encoded", "timed", "totals", "transfers", "widest")
 
     def __init__(self, transfers: list[Transfer], encoded: bytes, rank: int | None, numbers: ChannelNumbers) -> None:
         """If the `rank` that makes these calls is given, its sends and receives are timed too."""
@@ -55,6 +58,9 @@ class Pattern:
         channels = dict.fromkeys(item.channel for item in transfers if is_of_collectives(item.channel))
         self.channels = struct.pack(f"{len(channels)}q", *(numbers[channel] for channel in channels))
         """The numbers of its channels of collectives, in the order of a step's positions."""
+        sizes = [(item.group_size, item.channel) for item in transfers if item.channel in channels]
+        self.widest = numbers[max(sizes)[1]] if sizes else -1
+        """The number of the channel of its largest group."""
         timed = transfers if rank is None else [_of_pair(item, rank) or item for item in transfers]
         self.timed = b"".join([_timed_fields(item, numbers) for item in timed])
         """For each call, its `TIMED_FIELDS`."""
@@ -65,6 +71,32 @@ class Pattern:
     @property
     def calls(self) -> set[Call]:
         return {(item.channel, item.name, item.group_size) for item in self.transfers}
+
+
+class RankPatterns:
+    """The pattern of each rank's last block of steps, in one job."""
+
+    def __init__(self, world_size: int) -> None:
+        self.channels = ChannelNumbers()
+        self._world_size = world_size
+        self._last: dict[int, Pattern | None] = {}
+
+    def of_rank(self, rank: int, calls: bytes, device_timed: bool) -> Pattern | None:
+        """Return the pattern of the rank's next block, or None if its calls cannot be read."""
+        pattern = self._last.get(rank)
+        if pattern is None or calls != pattern.encoded:
+            # Gloo's sends end when they are buffered, so their times say nothing about the network.
+            times_pairs = device_timed and self._world_size <= tuning.MAX_RANKS_WITH_TIMED_PAIRS
+            pattern = self._last[rank] = pattern_of(calls, rank if times_pairs else None, self.channels)
+        return pattern
+
+    def of_table(self, table: StepTable) -> list[Pattern] | None:
+        """Return the pattern of each block, or None if one cannot be read."""
+        if not len(table.ranks) == len(table.calls) == len(table.counts):
+            return None
+        blocks = zip(table.ranks, table.calls, strict=True)
+        patterns = [found for rank, calls in blocks if (found := self.of_rank(rank, calls, table.device_timed))]
+        return patterns if len(patterns) == len(table.ranks) else None
 
 
 def pattern_of(encoded: bytes, rank: int | None, numbers: ChannelNumbers) -> Pattern | None:
@@ -101,4 +133,11 @@ def _timed_fields(item: Transfer, numbers: ChannelNumbers) -> bytes:
     is_timed = item.name.startswith(_ALL_MEMBERS_WORK) and item.group_size > 1
     if not is_timed or item.name.endswith(IN_GRAPH):  # there its time is that of the whole replay
         return _pack_timed(UNTIMED, 0, 0, 0)
-    return _pack_timed(hash((item.channel, item.name, item.size)), numbers[item.channel], item.count, item.group_size)
+    return _pack_timed(_key(item.channel, item.name, item.size), numbers[item.channel], item.count, item.group_size)
+
+
+@lru_cache(maxsize=4096)
+def _key(channel: str, name: str, size: int) -> int:
+    """Return a call's key. Python's own hash will not do, since it differs between the detectors of one fleet."""
+    digest = hashlib.blake2b(repr((channel, name, size)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

@@ -69,11 +69,11 @@ class JobProgress:
         if progress.saved_step is not None and progress.saved_step >= (self.saved_step or 0):
             self.saved_step = progress.saved_step
         for item in progress.interruptions:
-            self.interruptions[item.step] = _longest(item, self.interruptions.get(item.step))
+            self.interruptions[item.step] = longest(item, self.interruptions.get(item.step))
             if len(self.interruptions) > _MAX_INTERRUPTIONS:
                 del self.interruptions[next(iter(self.interruptions))]
         if (current := progress.unfinished) and current.step >= (self.unfinished.step if self.unfinished else 0):
-            self.unfinished = _longest(current, self.unfinished)
+            self.unfinished = longest(current, self.unfinished)
 
     def _follow_lead(self, report: RankReport, progress: RankProgress, seen_at: float) -> None:
         if self.lead is not None and seen_at - self._lead_seen_at > _GAP_SECONDS:
@@ -88,7 +88,8 @@ class JobProgress:
             self.resumed_step = max(self.resumed_step or 0, saver.step - report.activity.step)
 
 
-def _longest(new: Interruption, known: Interruption | None) -> Interruption:
+def longest(new: Interruption, known: Interruption | None) -> Interruption:
+    """Return the longer of two ranks' interruptions of one step, in each of its parts."""
     if known is None or known.step != new.step:
         return new
     return Interruption(

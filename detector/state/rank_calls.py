@@ -37,17 +37,19 @@ class RankCalls:
         self._last_numbers[steps.ranks], self._last_seconds[steps.ranks] = steps.numbers, steps.seconds
         np.add.at(self.step_counts, steps.ranks, is_new)
         every, new = (np.bincount(blocks, minlength=len(ranks)) for blocks in (steps.blocks, steps.blocks[is_new]))
-        changing = {rank for rank, pattern in zip(ranks, steps.patterns, strict=True) if pattern is not known[rank]}
+        given = zip(ranks, steps.patterns, strict=True)
+        changing = {rank for rank, pattern in given if pattern and pattern is not known[rank]}
         for block in [block for block, rank in enumerate(ranks) if rank in changing] if changing else ():
             rank, pattern = ranks[block], steps.patterns[block]
-            if pattern is not known[rank]:
+            if pattern and pattern is not known[rank]:
                 self._settle(rank)
                 known[rank] = pattern
             self._unsummed[rank] += every[block]
             self._uncounted[rank] += new[block]
             every[block] = new[block] = 0
-        np.add.at(self._unsummed, ranks, every)
-        np.add.at(self._uncounted, ranks, new)
+        indices = np.array(ranks, np.int64)
+        np.add.at(self._unsummed, indices, every)
+        np.add.at(self._uncounted, indices, new)
 
     def counts(self, rank: int) -> Counter[Call]:
         """Return in how many of its steps the rank has made each call."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from sys import intern
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -10,13 +11,14 @@ from msgspec.structs import replace
 
 from stallwatch.incident import Culprit
 from stallwatch.protocol import steady
-from stallwatch.protocol.batch import Activity, Frontier, RankReport, Stack, SteadyRanks
+from stallwatch.protocol.batch import Activity, CheckpointStatus, Frontier, Network, RankReport, Stack, SteadyRanks
 from stallwatch.protocol.fields import Count, Text
 
 from .file_origin import FileOrigin
 from .sharing import shared_frontier, shared_texts
 
 _MANY_RANKS = 4096
+_NO_FRONTIER = Frontier()
 
 
 class _SampleLimits(NamedTuple):
@@ -36,6 +38,8 @@ _NOT_KEPT: Final[dict[str, Any]] = {
 
 _pack, _decode_samples = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(dict[Text, Count]).decode
 
+_decode_reached = msgspec.msgpack.Decoder(dict[str, int]).decode
+
 _Samples = tuple[float, bytes, bool]
 """When they were reported, the packed samples, and whether those are of all steady ranks on the node."""
 
@@ -44,15 +48,21 @@ class RankView:
     """The latest report of one rank, and what is remembered from its earlier ones.
 
     While the rank is in a `SteadyGroup`, its reports are decoded only when `report`, `frontier`, `activity` or
-    `advanced_at` is read. Code that goes over all ranks at each tick must keep to the other attributes.
+    `advanced_at` is read. Code that goes over all ranks at each tick must keep to the other attributes. Likewise, a
+    rank that came in a summary gets a `report` and a `frontier` of its own only when they are read.
     """
 
     __slots__ = (
         "_activity",
         "_advanced_at",
+        "_alike",
         "_frontier",
+        "_has_own_frontier",
+        "_packed_reached",
         "_sample_limits",
         "_samples",
+        "_started_at",
+        "_unpacked_reached",
         "ending",
         "exporter",
         "fixed",
@@ -84,6 +94,9 @@ class RankView:
         self.is_numbered = origin is None or origin.unnumbered != self.rank
         self.seen_at = seen_at
         self.group: SteadyGroup | None = None
+        self._alike: RankReport | None = None  # that of a summary, until `fixed` is made from it
+        self._has_own_frontier, self._packed_reached, self._unpacked_reached = True, b"", b""
+        self._started_at: float | None = None  # set while it comes in summaries, which do not have its own age
         self.place = 0  # among its job's ranks, in the order in which they came
         self.in_phase_at = float("-inf")  # when it was last seen within the limit of a declared phase
         self._advanced_at: dict[str, float] = {}
@@ -99,13 +112,30 @@ class RankView:
         """The latest report, without its steps, samples, fingerprints and progress."""
         if self.group:
             self.group.catch_up()
+        elif self._alike:
+            self._make_own_report(self._alike)
         return self.fixed
 
     @property
     def frontier(self) -> Frontier:
         if self.group:
             self.group.catch_up()
+        elif self._alike and not self._has_own_frontier:
+            self._make_own_frontier(self._alike)
         return self._frontier
+
+    @property
+    def state(self) -> RankReport:
+        """The latest report, or one that stands for it in a summary. That has another's identity and no positions."""
+        return self._alike or self.report
+
+    @property
+    def saver(self) -> CheckpointStatus | None:
+        return (self._alike or self.report).saver
+
+    @property
+    def network(self) -> Network | None:
+        return (self.report if self.group and self.fixed.network else self.fixed).network
 
     @property
     def activity(self) -> Activity:
@@ -117,8 +147,7 @@ class RankView:
     @property
     def advanced_at(self) -> dict[str, float]:
         """By channel, when the rank was first seen at its present position, or for a steady rank, last seen."""
-        if self.group:
-            self.group.catch_up()
+        _ = self.frontier
         return self._advanced_at
 
     @property
@@ -154,7 +183,7 @@ class RankView:
         """Take in a whole report that has the view's `identity`. The rank leaves its steady group, which ends that."""
         if self.group:
             self.group.end()
-        activity = report.activity
+        self._alike, self._unpacked_reached, self._started_at = None, b"", None
         is_of_many = self.identity.world_size > _MANY_RANKS and bool(report.frontier.groups)
         frontier = shared_frontier(report.frontier, self._frontier) if is_of_many else report.frontier
         settings = report.nccl_settings and shared_texts(report.nccl_settings)
@@ -164,24 +193,76 @@ class RankView:
         # Free the report's steps and samples at once: while they are in the CPU's cache, that costs far less.
         self._set(replace(report, frontier=frontier, group_titles=titles, **same, **_NOT_KEPT), seen_at)
         self.ending = report.ending
-        if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
-            self.in_phase_at = seen_at
         if report.stacks:
             self.stacks, self.stacks_at = report.stacks, seen_at
-        elif self.stacks and report.ending is None and seen_at - activity.idle_seconds > self.stacks_at:
-            self.stacks = []
+        self._follow(report, seen_at)
         if samples := report.packed_samples or report.samples:
             self.add_samples(samples, seen_at)
         self.group_titles = titles or self.group_titles
 
-    def _set(self, report: RankReport, seen_at: float) -> None:
-        advanced_at, earlier, reached = self._advanced_at, self._frontier.reached, report.frontier.reached
+    def update_alike(self, report: RankReport, reached: bytes, seen_at: float) -> None:
+        """Take in the report that stands for this rank in a summary, and the rank's own positions."""
+        if self._started_at is None:
+            self._enter_summaries()
+        self._alike, self._packed_reached, self._has_own_frontier, self.seen_at = report, reached, False, seen_at
+        self.ending = report.ending
+        if report.ending is None:
+            self._activity = report.activity
+        if self.stacks or report.activity.phase:
+            self._follow(report, seen_at)
+        if report.asked_to_stop or report.gpu_error or report.comm_error:  # these are read from `fixed`
+            self._make_own_report(report)
+
+    def _enter_summaries(self) -> None:
+        """Drop what summaries do not keep up to date."""
+        if self.group:
+            self.group.end()
+        self._started_at, self._samples, self._advanced_at = self.seen_at - self.fixed.age, [], {}
+        self.fixed, self._frontier = replace(self.fixed, frontier=_NO_FRONTIER), _NO_FRONTIER
+
+    def _make_own_frontier(self, alike: RankReport) -> None:
+        reached = self._frontier.reached
+        if self._packed_reached != self._unpacked_reached:
+            reached = {intern(channel): seq for channel, seq in _decode_reached(self._packed_reached).items()}
+            self._note_advance(reached, self.seen_at)
+        self._unpacked_reached, self._has_own_frontier = self._packed_reached, True
+        self._frontier = replace(alike.frontier, reached=reached)
+
+    def _make_own_report(self, alike: RankReport) -> None:
+        own = self.fixed
+        self.fixed = replace(
+            alike,
+            ring=own.ring,
+            identity=own.identity,
+            age=max(0.0, self.seen_at - (self._started_at or 0.0)),
+            pid=own.pid,
+            frontier=self.frontier,
+            blind_spots=own.blind_spots,
+            nccl_settings=own.nccl_settings,
+            nccl_log=own.nccl_log,
+            network=own.network,
+        )
+        self._alike = None
+
+    def _follow(self, report: RankReport, seen_at: float) -> None:
+        """Note that the rank is in a declared phase, and drop its stacks if it has moved since they were taken."""
+        activity = report.activity
+        if activity.phase and activity.phase.age <= activity.phase.timeout_seconds:
+            self.in_phase_at = seen_at
+        if self.stacks and report.ending is None and seen_at - activity.idle_seconds > self.stacks_at:
+            self.stacks = []
+
+    def _note_advance(self, reached: dict[str, int], seen_at: float) -> None:
+        advanced_at, earlier = self._advanced_at, self._frontier.reached
         if reached != earlier:
             for channel, count in reached.items():
                 if earlier.get(channel) != count:
                     advanced_at[channel] = seen_at
             if len(advanced_at) > len(reached):
                 self._advanced_at = {channel: time for channel, time in advanced_at.items() if channel in reached}
+
+    def _set(self, report: RankReport, seen_at: float) -> None:
+        self._note_advance(report.frontier.reached, seen_at)
         self.fixed = replace(report, progress=None) if report.progress else report
         self.seen_at, self._frontier = seen_at, report.frontier
         if report.ending is None:

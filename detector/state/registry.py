@@ -61,7 +61,13 @@ class ExporterState:
     number: int
     reported_at: float
     blind_spots: list[str]
+    whole_number: int | None  # of its last whole batch, unless a summary cannot build on that any more
+    loose: list[tuple[Attempt, RankView]] = field(default_factory=list)  # the ranks of that batch, but for the steady
     steady: list[tuple[Attempt, SteadyGroup]] = field(default_factory=list)
+
+    def ranks(self) -> list[tuple[Attempt, RankView]]:
+        """Return the ranks that it reports."""
+        return [*self.loose, *((attempt, view) for attempt, group in self.steady for view in group.views)]
 
 
 class JobRegistry:
@@ -110,7 +116,8 @@ class JobRegistry:
         if known and known.life == batch.life and batch.number <= known.number:
             return  # sent again, or overtaken by a newer one
         spots = [*batch.blind_spots, *(batch.devices.blind_spots if batch.devices else ())]
-        state = self._exporters[batch.exporter] = ExporterState(batch.node, batch.life, batch.number, now, spots)
+        state = ExporterState(batch.node, batch.life, batch.number, now, spots, batch.number)
+        self._exporters[batch.exporter] = state
         if batch.exporter.startswith("run-"):
             self._of_runs.add(batch.exporter)
         else:
@@ -118,7 +125,8 @@ class JobRegistry:
         if batch.devices is not None:
             self._hardware.update(batch.exporter, batch.life, batch.node, batch.devices, taken_at)
         for report in sorted(batch.ranks, key=lambda report: -report.age):
-            self._ingest_report(report, batch, taken_at)
+            if attempt := self._ingest_report(report, batch, taken_at):
+                state.loose.append((attempt, attempt.job.ranks[report.identity.rank]))
         for ranks in batch.steady:
             if found := _group_of(ranks, known) or self._new_group(ranks, batch, taken_at):
                 attempt, group = found
@@ -143,16 +151,17 @@ class JobRegistry:
         """Take in the whole reports of steady ranks, and return their group if they are all of one attempt."""
         reports = whole_reports(fixed_reports(ranks.fixed)[0], ranks.moving) or []
         attempts = {self._ingest_report(report, batch, taken_at) for report in reports}
+        if len(attempts) > 1:
+            self._ask_for_whole_batches([batch.exporter])
         if len(attempts) != 1 or (attempt := attempts.pop()) is None:
             return None
         views = [view for item in reports if (view := attempt.job.ranks.get(item.identity.rank))]
         is_whole = [view.ring for view in views] == [item.ring for item in reports] and len(set(views)) == len(views)
         return (attempt, SteadyGroup(ranks.fixed, views)) if is_whole else None
 
-    def steady_views(self, exporter: str) -> list[RankView]:
-        """Return the ranks that were steady in the exporter's last batch."""
-        state = self._exporters.get(exporter)
-        return [view for _, group in state.steady for view in group.views] if state else []
+    def ranks_of(self, exporter: str) -> list[tuple[Attempt, RankView]]:
+        """Return the ranks in the exporter's last batch."""
+        return state.ranks() if (state := self._exporters.get(exporter)) else []
 
     def knows(self, report: RankReport) -> bool:
         """Return whether the report belongs to a known launch, or to a rank whose attempt has been retired."""
@@ -169,6 +178,7 @@ class JobRegistry:
         self._by_launch[attempt.launch].remove(attempt)
         if not self._by_launch[attempt.launch]:
             del self._by_launch[attempt.launch]
+        self._ask_for_whole_batches(attempt.exporters)
         for view in attempt.job.ranks.values():
             self._by_ring.pop(view.ring, None)
             if view.group:
@@ -177,6 +187,16 @@ class JobRegistry:
                 self._retired[view.ring] = None
         while len(self._retired) > _RETIRED_RINGS:
             self._retired.popitem(last=False)
+
+    def _ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
+        """Let no summary build on these exporters' last batches, because their ranks have moved or gone."""
+        for state in filter(None, map(self._exporters.get, exporters)):
+            state.whole_number = None
+
+    def _remove_view(self, attempt: Attempt, rank: int) -> RankView:
+        view = attempt.job.remove_view(rank)
+        self._ask_for_whole_batches([view.exporter])
+        return view
 
     def close_replaced(self, now: float, silent_seconds: float) -> None:
         """Close each attempt that a later one has followed, once none of its ranks still reports."""
@@ -241,7 +261,7 @@ class JobRegistry:
             attempt, rank = self._by_ring[report.ring]
             if (attempt.launch, attempt.job.world_size, rank) == (launch, identity.world_size, identity.rank):
                 return attempt
-            attempt.job.remove_view(rank)  # it has read its job's name again, at its first collective
+            self._remove_view(attempt, rank)  # it has read its job's name again, at its first collective
         rendezvous, earlier = _rendezvous_of(report, exporter), self._by_launch.setdefault(launch, [])
         found = self._attempt_with_room(earlier, report, rendezvous)
         if found is None:
@@ -286,7 +306,7 @@ class JobRegistry:
             return  # a restart, whose ranks may be spread differently
         for rank, view in list(attempt.job.ranks.items()):
             if _rendezvous_of(view.report, view.exporter) == rendezvous:
-                del self._by_ring[attempt.job.remove_view(rank).ring]
+                del self._by_ring[self._remove_view(attempt, rank).ring]
         attempt.exporters = {view.exporter for view in attempt.job.ranks.values()}
 
     def _mark_followed(self, old: Attempt, new: Attempt, first_rank: int, now: float) -> None:
@@ -301,7 +321,7 @@ class JobRegistry:
             return
         for rank, view in list(old.job.ranks.items()):
             if rank != first_rank and _has_just_begun(view, old):
-                new.job.add_view(old.job.remove_view(rank))
+                new.job.add_view(self._remove_view(old, rank))
                 new.exporters.add(view.exporter)
                 self._by_ring[view.ring] = (new, rank)
 

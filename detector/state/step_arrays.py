@@ -1,8 +1,10 @@
 """Converts many tables of steps to arrays at once, since a large job has too many steps to handle one by one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from operator import mul
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,48 +34,116 @@ def fits(table: StepTable, patterns: list[Pattern]) -> bool:
     return lengths == (size, 2 * size, len(MEASURES) * size, positions, calls // len(TIMED_FIELDS))
 
 
-class StepArrays:
-    """Newly arrived steps. `ranks`, `numbers`, `blocks`, `cells`, `gaps` and `is_sound` have an entry for each."""
+class ChannelEnds(NamedTuple):
+    """For each step and channel of collectives: the step's index, the channel, and its last `seq`."""
 
-    def __init__(self, arrived: list[Arrival]) -> None:
-        self._tables = tables = [table for table, _ in arrived]
-        self.patterns = list(chain.from_iterable([patterns for _, patterns in arrived]))  # of each block
-        self.block_ranks = list(chain.from_iterable([table.ranks for table in tables]))
-        self._counts = list(chain.from_iterable([table.counts for table in tables]))
-        self.blocks = np.repeat(np.arange(len(self._counts)), self._counts)
-        self.ranks: Integers = np.array(self.block_ranks)[self.blocks]
-        self.numbers: Integers = _joined([table.numbers for table in tables], INTEGER)
+    steps: Integers
+    channels: Integers
+    seqs: Integers
+
+
+class TimedCalls(NamedTuple):
+    """Calls whose durations say something about the network."""
+
+    steps: Integers
+    fields: Integers  # a row of `TIMED_FIELDS` for each
+    members: Integers  # for how many ranks it stands
+    seconds: NDArray[np.float64]  # the shortest of those
+
+    def merged(self, rows: Integers) -> "TimedCalls":
+        """Return one entry for each call of a group in one row. `rows` has the row of each step."""
+        if not len(self.steps):
+            return self
+        pairs = self.fields[:, 0] + rows[self.steps] * _ROW_HASH
+        order = np.argsort(pairs)
+        starts = np.flatnonzero(np.diff(pairs[order], prepend=pairs[order[0]] ^ 1))
+        firsts = np.minimum.reduceat(order, starts)
+        by_arrival = np.argsort(firsts)
+        members = np.add.reduceat(self.members[order], starts)[by_arrival]
+        shortest = np.minimum.reduceat(self.seconds[order], starts)[by_arrival]
+        return TimedCalls(self.steps[firsts[by_arrival]], self.fields[firsts[by_arrival]], members, shortest)
+
+
+@dataclass
+class StepArrays:
+    """Newly arrived steps. The first six arrays have an entry for each."""
+
+    ranks: Integers
+    numbers: Integers
+    cells: NDArray[np.floating[Any]]  # a row of `step_window.FIELDS`
+    gaps: NDArray[np.floating[Any]]
+    is_sound: NDArray[np.bool_]  # it has no impossible value. Any other step keeps its row, which stays empty
+    blocks: Integers
+    block_ranks: list[int]
+    patterns: Sequence[Pattern | None]  # of each block. None stands for the same as its rank's last
+    ends: ChannelEnds
+    timed: TimedCalls
+
+    @classmethod
+    def of_tables(cls, arrived: list[Arrival]) -> "StepArrays":
+        tables = [table for table, _ in arrived]
+        patterns = list(chain.from_iterable([patterns for _, patterns in arrived]))
+        block_ranks = list(chain.from_iterable([table.ranks for table in tables]))
+        counts = list(chain.from_iterable([table.counts for table in tables]))
+        blocks = np.repeat(np.arange(len(counts)), counts)
+        numbers = _joined([table.numbers for table in tables], INTEGER)
         seconds = _joined([table.seconds for table in tables], NUMBER).reshape(-1, 2)
         measures = _joined([table.measures for table in tables], NUMBER).reshape(-1, len(MEASURES))
-        totals = _joined([pattern.totals for pattern in self.patterns], "d").reshape(-1, 2)
-        self.seconds, self.gaps = seconds[:, 0], measures[:, -1]
-        self.cells = np.column_stack([self.seconds, measures[:, :-1], totals[self.blocks], seconds[:, 1]])
+        totals = _joined([pattern.totals for pattern in patterns], "d").reshape(-1, 2)
         is_timed = ((seconds >= 0) & (seconds <= LONGEST_SECONDS)).all(axis=1)
-        self.is_sound: NDArray[np.bool_] = is_timed & (np.abs(measures) <= _LARGEST).all(axis=1)
-        """It has no impossible value. Any other step keeps its row, which stays empty."""
-        self.numbers = np.where(self.numbers <= LAST_ROW, self.numbers, 0)
 
-    def ends(self) -> tuple[Integers, Integers, Integers]:
-        """Return for each step and channel of collectives: the step's index, the channel, and its last `seq`."""
-        steps, channels = self._for_each_step([pattern.channels for pattern in self.patterns], 1)
-        return steps, channels[:, 0], _joined([table.positions for table in self._tables], INTEGER)
+        def for_each_step(packed: list[bytes], width: int) -> tuple[Integers, Integers]:
+            """Repeat each block's `packed` entries for its steps. Return each entry's step, and its integers."""
+            lengths = np.fromiter(map(len, packed), np.int64, len(packed)) // (width * NUMBER_BYTES)
+            entries = _joined(map(mul, packed, counts), "q").reshape(-1, width)
+            return np.repeat(np.arange(len(blocks)), lengths[blocks]), entries
+
+        ending, channels = for_each_step([pattern.channels for pattern in patterns], 1)
+        calling, calls = for_each_step([pattern.timed for pattern in patterns], len(TIMED_FIELDS))
+        shortest = _joined([table.shortest for table in tables], NUMBER)
+        kept = np.flatnonzero((calls[:, 0] != UNTIMED) & (shortest >= 0) & (shortest <= _LARGEST))
+        return cls(
+            np.array(block_ranks)[blocks],
+            np.where(numbers <= LAST_ROW, numbers, 0),
+            np.column_stack([seconds[:, 0], measures[:, :-1], totals[blocks], seconds[:, 1]]),
+            measures[:, -1],
+            is_timed & (np.abs(measures) <= _LARGEST).all(axis=1),
+            blocks,
+            block_ranks,
+            patterns,
+            ChannelEnds(ending, channels[:, 0], _joined([table.positions for table in tables], INTEGER)),
+            TimedCalls(calling[kept], calls[kept], np.ones(len(kept), np.int64), shortest[kept]),
+        )
+
+    @classmethod
+    def concatenated(cls, parts: "list[StepArrays]") -> "StepArrays":
+        if len(parts) == 1:
+            return parts[0]
+        firsts = np.cumsum([0, *(len(part.ranks) for part in parts[:-1])])
+        first_blocks = np.cumsum([0, *(len(part.block_ranks) for part in parts[:-1])])
+        ends = [part.ends._replace(steps=part.ends.steps + at) for part, at in zip(parts, firsts, strict=True)]
+        timed = [part.timed._replace(steps=part.timed.steps + at) for part, at in zip(parts, firsts, strict=True)]
+        return cls(
+            np.concatenate([part.ranks for part in parts]),
+            np.concatenate([part.numbers for part in parts]),
+            np.concatenate([part.cells for part in parts]),
+            np.concatenate([part.gaps for part in parts]),
+            np.concatenate([part.is_sound for part in parts]),
+            np.concatenate([part.blocks + at for part, at in zip(parts, first_blocks, strict=True)]),
+            list(chain.from_iterable(part.block_ranks for part in parts)),
+            list(chain.from_iterable(part.patterns for part in parts)),
+            ChannelEnds(*map(np.concatenate, zip(*ends, strict=True))),
+            TimedCalls(*map(np.concatenate, zip(*timed, strict=True))),
+        )
+
+    @property
+    def seconds(self) -> NDArray[np.floating[Any]]:
+        return self.cells[:, 0]
 
     def add_transfers(self, rows: Integers, times: Mapping[int, TransferTimes]) -> None:
         """Add the shortest duration of each timed call to the `times` of its step's row, if that has any."""
-        steps, calls = self._for_each_step([pattern.timed for pattern in self.patterns], len(TIMED_FIELDS))
-        seconds = _joined([table.shortest for table in self._tables], NUMBER)
-        entries = np.flatnonzero((calls[:, 0] != UNTIMED) & (seconds >= 0) & (seconds <= _LARGEST))
-        if not len(entries):
-            return
-        pairs = calls[entries, 0] + rows[steps[entries]] * _ROW_HASH
-        order = np.argsort(pairs)
-        entries, starts = entries[order], np.flatnonzero(np.diff(pairs[order], prepend=pairs[order[0]] ^ 1))
-        firsts = np.minimum.reduceat(entries, starts)
-        by_arrival = np.argsort(firsts)  # the order of hashes differs from process to process
-        shortest = np.minimum.reduceat(seconds[entries], starts)[by_arrival]
-        members, firsts = np.diff(starts, append=len(entries))[by_arrival], firsts[by_arrival]
-        calls, rows = calls[firsts], rows[steps[firsts]]
-        is_whole = members >= calls[:, 3]
+        steps, calls, members, shortest = self.timed.merged(rows)
+        rows, is_whole = rows[steps], members >= calls[:, 3]
         for row in times.keys() & set(rows[is_whole].tolist()):
             own = is_whole & (rows == row)
             times[row].add_whole(StepTransfers(calls[own, 1], shortest[own] * calls[own, 2]))
@@ -81,12 +151,6 @@ class StepArrays:
         for row, (key, channel, count, size), least, reported in zip(*rest, strict=True):
             if row in times:
                 times[row].add(key, channel, count, size, least, reported)
-
-    def _for_each_step(self, packed: list[bytes], width: int) -> tuple[Integers, Integers]:
-        """Repeat each block's `packed` entries for its steps. Return each entry's step, and its `width` integers."""
-        lengths = np.fromiter(map(len, packed), np.int64, len(packed)) // (width * NUMBER_BYTES)
-        entries = _joined(map(mul, packed, self._counts), "q").reshape(-1, width)
-        return np.repeat(np.arange(len(self.blocks)), lengths[self.blocks]), entries
 
 
 def _joined(parts: Iterable[bytes], dtype: str) -> np.ndarray:

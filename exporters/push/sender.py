@@ -4,17 +4,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from stallwatch.client import DetectorClient, DetectorError
+from stallwatch.client import DetectorError
 from stallwatch.protocol.batch import BATCH_SECONDS, SLOWEST_BATCH_SECONDS
-from stallwatch.protocol.replies import Question, RankOrder, StackRequest
+from stallwatch.protocol.replies import Question, RankOrder, Reply, StackRequest
 from stallwatch.text.outage_log import OutageLog
 
 BUFFER_BYTES = 16 << 20
 _REFUSED_STATUSES = (400, 413, 422)  # sending the batch again cannot help
 _OUTAGE_SECONDS = 3.0  # a shorter outage is not worth a message
 _UNTHINNED_BATCHES = 6  # the newest, which thinning leaves alone
+
+
+class BatchClient(Protocol):
+    """A way to the detector: HTTP, or the bus."""
+
+    url: str
+
+    def send_batch(self, batch: bytes, delay_seconds: float) -> Reply:
+        """Send an encoded batch that has waited for so long. Raises DetectorError."""
 
 
 class _QueuedBatch(NamedTuple):
@@ -31,7 +40,7 @@ class Sender:
 
     def __init__(
         self,
-        client: DetectorClient,
+        client: BatchClient,
         on_refusal: Callable[[str], None],
         on_outage: Callable[[str], None],
         buffer_bytes: int = BUFFER_BYTES,

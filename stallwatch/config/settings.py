@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 from pydantic_settings import PydanticBaseSettingsSource as Source
 
 from stallwatch import ring
+from stallwatch.config.bus_address import addresses_of
 from stallwatch.config.config_file import CONFIG_VARIABLE, ConfigFile, config_path, decode_text, has_config_file
 from stallwatch.config.routes import Route, is_web_address
 from stallwatch.config.tables import Limits, Override, Remediation, Retention, Table, parse_list
@@ -53,6 +54,10 @@ class Settings(BaseSettings):
     detector: str | None = None
     """The URL of the detector to report to or read from. If it has standbys, list all their URLs with commas between
     them."""
+    bus: SecretStr | None = None
+    """The NATS server through which several detectors share a fleet, as `nats://HOST:PORT` or, with TLS and a login,
+    `tls://USER:PASSWORD@HOST:PORT`. List those of a NATS cluster with commas between them. An exporter then reports
+    there, and not to `detector`. `stallwatch run` never uses it."""
     token: SecretStr | None = None
     """The access token to send to the detector. On a detector it is the root token, from which all others are made;
     without it, that is the content of `operator.token`."""
@@ -71,8 +76,8 @@ class Settings(BaseSettings):
     tls_key: Path | None = None
     """The private key of `tls_cert`."""
     tls_ca: Path | None = None
-    """A PEM file with the certificate authority that signed the detector's certificate. Default: the public
-    authorities."""
+    """A PEM file with the certificate authority that signed the certificates of the detector and the bus. Default:
+    the public authorities."""
     node: str = Field(default_factory=socket.gethostname, min_length=1, max_length=128)
     """This node's name. Default: Slurm's name for it, or the host name."""
     on_hang: OnHang = "wait"
@@ -158,6 +163,13 @@ class Settings(BaseSettings):
         if url is not None and not all(is_web_address(part.strip()) for part in url.split(",")):
             raise ValueError("give a URL such as http://127.0.0.1:8747")
         return url
+
+    @validates("bus")
+    @classmethod
+    def _is_bus(cls, urls: SecretStr | None) -> SecretStr | None:
+        if urls is not None:
+            addresses_of(urls.get_secret_value())
+        return urls
 
     @validates("runbook_url")
     @classmethod

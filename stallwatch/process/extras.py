@@ -2,11 +2,17 @@
 
 import re
 import sys
-from importlib import metadata
+from importlib import metadata, util
 
 from stallwatch.errors import StallwatchError
 
 _STREAMLIT = (1, 69)
+
+
+def require_nats() -> None:
+    """Raise StallwatchError, with the command to install it, unless the client of NATS is installed."""
+    if util.find_spec("nats") is None:
+        raise StallwatchError(f"--bus needs the extra `bus`: {sys.executable} -m pip install 'nats-py>=2.17'")
 
 
 def require_streamlit() -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 from pathlib import Path
-from urllib.parse import urlsplit
 
 _FIRST_ARGUMENT_FIELD = 45  # of /proc/PID/stat, counted after the program's name
 
@@ -26,4 +25,4 @@ def hide_secret_flags() -> None:
 
 
 def _is_secret(flag: bytes, value: bytes) -> bool:
-    return flag in (b"--webhook", b"--database") or (flag == b"--detector" and b"@" in urlsplit(value).netloc)
+    return flag in (b"--webhook", b"--database") or (flag in (b"--detector", b"--bus") and b"@" in value)

@@ -89,3 +89,12 @@ def check_certificate(settings: Settings) -> bool:
         problem = "they must be PEM, belong together and have no passphrase" if is_content else error.strerror
         raise StallwatchError(f"cannot use {settings.tls_cert} and {settings.tls_key} for TLS: {problem}") from None
     return True
+
+
+def trusted_certificates(settings: Settings) -> ssl.SSLContext:
+    """Return a client's context that trusts `tls_ca`, or else the public authorities. Raises StallwatchError."""
+    try:
+        return ssl.create_default_context(cafile=settings.tls_ca)
+    except OSError as error:
+        problem = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise StallwatchError(f"cannot use tls_ca {settings.tls_ca}: {problem}") from None

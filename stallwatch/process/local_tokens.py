@@ -7,6 +7,7 @@ is never sent to another user's server, even if that has taken the port of a det
 import atexit
 import contextlib
 import fcntl
+import glob
 import os
 import socket
 from pathlib import Path
@@ -28,6 +29,19 @@ def offer(settings: Settings, listener: socket.socket, token: str) -> None:
 def find(settings: Settings, host: str, port: int | None) -> str | None:
     """Return the token of this user's detector at that address, if one is running."""
     for path in _paths(settings, "127.0.0.1" if host == "localhost" else host, port) if is_loopback(host) else ():
+        with contextlib.suppress(OSError, UnicodeError):
+            if _is_locked(path):
+                return path.read_text()
+    return None
+
+
+def find_for_bus(settings: Settings, hosts: list[str]) -> str | None:
+    """Return the token of a detector that this user runs on this machine, if the bus is there too.
+
+    A message on the bus holds no token, so it does no harm if that detector is on another bus.
+    """
+    folders = [path.parent for path in _paths(settings, "", None)] if all(map(is_loopback, hosts)) else []
+    for path in (path for folder in folders for path in sorted(folder.glob(f"{glob.escape(socket.gethostname())}@*"))):
         with contextlib.suppress(OSError, UnicodeError):
             if _is_locked(path):
                 return path.read_text()

@@ -13,7 +13,13 @@ UNROUTED_VARIABLE = "STALLWATCH_UNROUTED"  # makes the demo's detector notify no
 RUN_TLS_VARIABLE = "STALLWATCH_RUN_TLS"  # the key and certificate of a detector that serves a `run` on several nodes
 OPENS_VARIABLE = "STALLWATCH_EXPLORER_OPENS"  # the demo's explorer opens a browser on this incident
 STAND_IN_VARIABLE = "STALLWATCH_STAND_IN_GPUS"  # private: the demo's simulated GPU readings
-_SECRET_VARIABLES = ("STALLWATCH_WEBHOOK", "STALLWATCH_ROUTES", "STALLWATCH_TOKEN", "STALLWATCH_DATABASE")
+_SECRET_VARIABLES = (
+    "STALLWATCH_WEBHOOK",
+    "STALLWATCH_ROUTES",
+    "STALLWATCH_TOKEN",
+    "STALLWATCH_DATABASE",
+    "STALLWATCH_BUS",
+)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,20 @@ def is_minted(token: str) -> bool:
     return _MINTED.fullmatch(token) is not None
 
 
+def is_of_pod(token: str) -> bool:
+    """Return whether the token has the form of those that Kubernetes gives to pods, which are JWTs."""
+    return token.count(".") == 2 and token.startswith("eyJ")
+
+
+def completed(claim: str, root: str) -> str | None:
+    """Return the token that begins with `claim`, which is all of one but its signature, or None if there is none."""
+    token = _signed(root, claim) if claim.isascii() else ""
+    try:
+        return token if claimed_principal(token) else None
+    except ValueError:  # its name is not text in base64
+        return None
+
+
 def principal_of(token: str, root: str) -> Principal | None:
     """Return whom a token belongs to, or None if it is neither the root token nor signed with it."""
     if are_equal(token, root):

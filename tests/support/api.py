@@ -14,6 +14,7 @@ from stallwatch.detector.server.api.server import application
 from stallwatch.detector.server.auth.authenticator import Authenticator
 from stallwatch.detector.server.auth.root_token import root_token
 from stallwatch.detector.server.leader import LeaderElection
+from stallwatch.detector.server.metrics import Scrapes
 from stallwatch.detector.server.service import Service
 from stallwatch.detector.store import Database
 from stallwatch.detector.store.lease import NoLease
@@ -28,7 +29,7 @@ class Api:
         gate, self.service = Authenticator(settings, partial(root_token, settings), is_local), duty.service
         self.app = application(
             [
-                *ingest_endpoints(duty, gate, "default"),
+                *ingest_endpoints(duty, gate, Scrapes("default")),
                 *query_endpoints(lambda: active_service(duty).queries, gate),
                 *run_endpoints(lambda: active_service(duty).queries),
                 *node_endpoints(lambda: active_service(duty).queries),

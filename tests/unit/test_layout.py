@@ -16,7 +16,7 @@ DETECTOR_LAYERS = (
     ("analysis",),
     ("incidents",),
     ("evidence", "remediation", "runs"),
-    ("notify", "pipeline"),
+    ("notify", "pipeline", "shares"),
     ("store",),
     ("server", "offline"),
     ("cli",),

@@ -18,7 +18,7 @@ from .origin import NanOrigin, find_origin
 
 
 def numerics_of(job: JobState) -> dict[int, Numerics]:
-    return {rank: view.report.numerics for rank, view in job.ranks.items() if view.report.numerics}
+    return {rank: numerics for rank, view in job.ranks.items() if (numerics := view.state.numerics)}
 
 
 def is_spoiled(job: JobState) -> bool:
@@ -31,7 +31,7 @@ def find_corruption(job: JobState, cluster: ClusterState) -> Finding | None:
     """Return one finding for the job's wrong numbers. Replicas that differ and the NaNs that follow are one."""
     views, now = job.unsteady_views(), cluster.now
     difference, finding = first_difference(job), None
-    if any((item := view.report.numerics) and (item.is_faulty or item.self_test == "failed") for view in views):
+    if any((item := view.state.numerics) and (item.is_faulty or item.self_test == "failed") for view in views):
         reports = numerics_of(job)
         origin = find_origin(reports, job.world_size)
         if origin and not _awaits_ranks(origin, job, cluster):

@@ -5,7 +5,7 @@ from ...state.job import JobState
 
 def last_sound_step(job: JobState, step: int) -> int | None:
     """Return the newest known checkpoint that was taken before `step` began."""
-    savers = [view.report.saver for view in job.ranks.values() if view.report.saver]
+    savers = [view.saver for view in job.ranks.values() if view.saver]
     known = [saved for saver in savers for saved in saver.saved_steps]
     known = known or [saver.saved_step for saver in savers if saver.saved_step is not None]
     return max((saved for saved in known if saved <= step), default=None)
@@ -20,10 +20,10 @@ def last_checkpoint(job: JobState, step: int) -> str:
 def step_to_resume(job: JobState, step: int) -> str:
     """Return the next step for a job whose state is spoiled."""
     if (saved := last_sound_step(job, step)) is None:
-        is_absolute = any(view.report.saver and view.report.saver.counts_from_start for view in job.ranks.values())
+        is_absolute = any(view.saver and view.saver.counts_from_start for view in job.ranks.values())
         where = f"of step {step:,} or earlier" if is_absolute else f"from before step {step:,} of this attempt"
         return f"Stop the job, and resume it from a checkpoint {where}."
-    savers = (view.report.saver for view in job.ranks.values())
+    savers = (view.saver for view in job.ranks.values())
     has_newer = any(saver and (saver.saved_step or 0) > saved for saver in savers)
     return f"Stop the job, and resume it from the checkpoint at step {saved:,}." + (
         " Move the newer ones away first." if has_newer else ""

@@ -12,9 +12,9 @@ from ..finding import Finding
 def find_partition(finding: Finding, job: JobState, cluster: ClusterState) -> Finding | None:
     """Return the hang as a `partition` if some of the job's nodes cannot reach each other."""
     networks = {
-        view.node: view.report.network
+        view.node: view.network
         for view in job.ranks.values()
-        if view.report.network and not job.is_silent(view, cluster.now, cluster.thresholds.silent_seconds)
+        if view.network and not job.is_silent(view, cluster.now, cluster.thresholds.silent_seconds)
     }
     owners = {address: node for node, network in networks.items() for address in network.addresses}
 

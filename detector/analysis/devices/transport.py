@@ -73,7 +73,7 @@ class TransportDetector:
         for view in self._job.ranks.values():
             node, log, settings = cluster.hardware.locate(view)[0], view.fixed.nccl_log, view.fixed.nccl_settings
             is_like_previous, previous = previous == (node, view.node, log, settings), (node, view.node, log, settings)
-            if is_like_previous and view.report.network is None:
+            if is_like_previous and view.network is None:
                 continue
             ports = [port for port in node.ports if port.is_active] if node else []
             conflict = nccl_settings.rdma_conflict(settings, ports)
@@ -114,14 +114,14 @@ class TransportDetector:
 
     def _over_tcp(self, view: RankView, node: NodeView, crossing: set[str]) -> str | None:
         """Return the byte counts, as a phrase, if they show that the `crossing` channels go over IP."""
-        network, active = view.report.network, [port for port in node.ports if port.is_active]
+        network, active = view.network, [port for port in node.ports if port.is_active]
         if network is None or not crossing or any(port.moved is None for port in active):
             return None
         payload: float = tuning.BYTES_PER_ELEMENT * sum(
             n for channel, n in self._job.history.calls.elements(view.rank).items() if channel in crossing
         )
         rdma = sum(port.moved or 0.0 for port in node.ports)
-        now = TrafficTotals(min(view.seen_at, node.seen_at), payload, network.ip_bytes, network.ipoib_bytes, rdma)
+        now = TrafficTotals(min(view.seen_at, node.read_at), payload, network.ip_bytes, network.ipoib_bytes, rdma)
         first = self.first.setdefault(view.rank, now)
         if now.rdma < first.rdma or now.ip < first.ip:  # an exporter has restarted
             first = self.first[view.rank] = now
@@ -151,7 +151,7 @@ class TransportDetector:
     def _interfaces(self) -> Finding | None:
         """Return a finding if NCCL's settings match no network interface."""
         for view in self._job.ranks.values():
-            interfaces = view.report.network.interfaces if view.report.network else ()
+            interfaces = view.network.interfaces if view.network else ()
             if conflict := nccl_settings.interface_conflict(view.fixed.nccl_settings, interfaces):
                 severity: Severity = "ticket" if view.identity.gpu_model else "info"  # gloo ignores it
                 evidence = [f"On {view.node}, {conflict.text}."]

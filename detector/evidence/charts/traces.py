@@ -5,9 +5,10 @@ from operator import attrgetter
 from typing import Final
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from ...state.hardware import NodeView
+from stallwatch.devices.status import Devices
 
 GPU_FIELDS: Final = ("celsius", "sm_hertz", "watts")
 PORT_FIELDS: Final = ("moved", "errors", "retransmissions", "congestion", "downs")  # counters; shown as their rates
@@ -29,11 +30,21 @@ class Readings:
     ports: NDArray[np.float32]
 
 
+class PackedTrace(Struct, frozen=True, array_like=True):
+    """A `Trace` as a share sends it to the leader."""
+
+    gpus: list[str | None]
+    ports: list[str]
+    ages: list[float]
+    rows: bytes
+    counters: bytes
+
+
 class Trace:
     """The recent readings of one node. When it is full, its older half is thinned, so it reaches far back cheaply."""
 
-    def __init__(self, node: NodeView) -> None:
-        self.gpus, self.ports = _names(node)
+    def __init__(self, gpus: list[str | None], ports: list[str]) -> None:
+        self.gpus, self.ports = gpus, ports
         self._ports_from = len(self.gpus) * len(GPU_FIELDS)
         self._times = np.zeros(_SAMPLES)
         # A row is the GPUs' readings, and the rise of the ports' counters. Those themselves need double precision.
@@ -43,29 +54,48 @@ class Trace:
         self._count = self._faults = 0
         self._added_at = float("-inf")
 
-    def is_due(self, node: NodeView) -> bool:
-        """Return whether to add a row: about once a second, and at once when a fault comes or goes."""
-        elapsed = node.seen_at - self._added_at
-        return elapsed >= _SAMPLE_SECONDS or (elapsed > 0 and len(node.faults) != self._faults)
+    @classmethod
+    def continued(cls, trace: "Trace | None", devices: Devices, faults: int, seen_at: float) -> "Trace":
+        """Return `trace` with these readings, or a new one if the node has other devices now.
 
-    def fits(self, node: NodeView) -> bool:
-        """Return whether the node still has the same GPUs and ports."""
-        return (self.gpus, self.ports) == _names(node)
+        A row is added about once a second, and at once when the number of `faults` changes.
+        """
+        elapsed = seen_at - trace._added_at if trace else np.inf
+        if trace and elapsed < _SAMPLE_SECONDS and (elapsed <= 0 or faults == trace._faults):
+            return trace
+        names = ([gpu.uuid for gpu in devices.gpus], [port.name for port in devices.ports])
+        trace = trace if trace and (trace.gpus, trace.ports) == names else cls(*names)
+        trace._add(devices, seen_at)
+        trace._faults = faults
+        return trace
 
-    def add(self, node: NodeView) -> None:
+    def packed(self, now: float) -> PackedTrace:
+        ages, rows = now - self._times[: self._count], self._rows[: self._count].astype("<f4")
+        return PackedTrace(self.gpus, self.ports, ages.tolist(), rows.tobytes(), self._counters.astype("<f8").tobytes())
+
+    @classmethod
+    def unpacked(cls, packed: PackedTrace, now: float) -> "Trace":
+        trace, count = cls(packed.gpus, packed.ports), len(packed.ages)
+        trace._times[:count] = now - np.array(packed.ages)
+        trace._rows[:count] = np.frombuffer(packed.rows, "<f4").reshape(count, -1)
+        trace._counters[:] = np.frombuffer(packed.counters, "<f8")
+        trace._count, trace._added_at = count, now - packed.ages[-1]
+        return trace
+
+    def _add(self, devices: Devices, seen_at: float) -> None:
         if self._count == _SAMPLES:
             self._rows[1 : _SAMPLES // 2 : 2, self._ports_from :] += self._rows[: _SAMPLES // 2 : 2, self._ports_from :]
             self._rows[: len(_KEPT)], self._times[: len(_KEPT)] = self._rows[_KEPT], self._times[_KEPT]
             self._count = len(_KEPT)
         row: list[float | None] = []
-        for gpu in node.devices.gpus:
+        for gpu in devices.gpus:
             row += _of_gpu(gpu) if gpu.is_up else _UNREAD
-        for port in node.ports:
+        for port in devices.ports:
             row += _of_port(port)
         values = np.array(row, np.float64)
-        self._rows[self._count], self._times[self._count] = values - self._counters, node.seen_at
+        self._rows[self._count], self._times[self._count] = values - self._counters, seen_at
         self._counters[self._ports_from :] = values[self._ports_from :]
-        self._count, self._added_at, self._faults = self._count + 1, node.seen_at, len(node.faults)
+        self._count, self._added_at = self._count + 1, seen_at
 
     def since(self, time: float) -> Readings:
         times = self._times[: self._count, None]
@@ -78,7 +108,3 @@ class Trace:
             gpus.reshape(len(times), len(self.gpus), len(GPU_FIELDS))[kept].astype(np.float32),
             rates.reshape(len(times), len(self.ports), len(PORT_FIELDS))[kept].astype(np.float32),
         )
-
-
-def _names(node: NodeView) -> tuple[list[str | None], list[str]]:
-    return [gpu.uuid for gpu in node.devices.gpus], [port.name for port in node.ports]

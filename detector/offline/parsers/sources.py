@@ -5,7 +5,6 @@ import gzip
 import io
 import lzma
 import os
-import sys
 import tarfile
 import zipfile
 import zlib
@@ -14,13 +13,9 @@ from pathlib import Path
 from typing import IO, Any, Final
 
 from stallwatch.errors import StallwatchError
+from stallwatch.process.compression import zstd
 
 from .parsed import Unreadable
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 STANDARD_INPUT: Final = Path("-")
 MAX_FILES: Final = 500_000

@@ -1,18 +1,15 @@
 """The routes that exporters, `run`, Prometheus and probes use."""
 
-import asyncio
 import contextlib
 import math
 import time
-from collections import Counter
 
-import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, BATCH_VERSION, DELAY_HEADER, STANDBY_HEADER, Batch
+from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, DELAY_HEADER, STANDBY_HEADER, Batch
 from stallwatch.protocol.overview import Status
 from stallwatch.protocol.replies import Reply, RunStatus
 from stallwatch.protocol.tokens import Principal
@@ -20,22 +17,13 @@ from stallwatch.protocol.tokens import Principal
 from ..auth.admission import Refusal, exporter_of, for_sender
 from ..auth.authenticator import Authenticator
 from ..leader import LeaderElection
-from ..metrics import DetectorScrape
+from ..metrics import Scrapes
 from ..service import Service
-from .bodies import MALFORMED, body_of, is_json
+from .batches import decoded_batch
+from .bodies import body_of, is_json
 from .endpoint import READERS, Endpoint
 
 _RUN = {"exporter": "The exporter of a `run`. A job's token must give it."}
-
-
-class _BatchHeader(msgspec.Struct):
-    version: int
-
-
-_DECODERS = {
-    as_json: (codec.Decoder(_BatchHeader).decode, codec.Decoder(Batch).decode)
-    for as_json, codec in ((False, msgspec.msgpack), (True, msgspec.json))
-}
 
 
 def active_service(election: LeaderElection) -> Service:
@@ -48,12 +36,15 @@ def active_service(election: LeaderElection) -> Service:
     )
 
 
-def ingest_endpoints(election: LeaderElection, authenticator: Authenticator, partition: str) -> list[Endpoint]:
-    counts: Counter[str] = Counter()
+def ingest_endpoints(election: LeaderElection, authenticator: Authenticator, scrapes: Scrapes) -> list[Endpoint]:
+    counts = scrapes.batches
 
     async def batches(request: Request, principal: Principal) -> Reply:
         now, delay = time.monotonic(), _delay(request)
-        batch, service = _batch(await body_of(request, BATCH_LIMIT_BYTES), is_json(request)), active_service(election)
+        batch, service = (
+            decoded_batch(await body_of(request, BATCH_LIMIT_BYTES), is_json(request)),
+            active_service(election),
+        )
         authenticator.check_rate((principal, batch.exporter))
         try:
             batch = service.admission.admit(batch, principal, now)
@@ -69,8 +60,7 @@ def ingest_endpoints(election: LeaderElection, authenticator: Authenticator, par
         return active_service(election).queries.status(_exporter(request, principal))
 
     async def metrics(request: Request, principal: Principal) -> Response:
-        scrape = DetectorScrape(election, partition, counts)
-        return Response(await asyncio.to_thread(scrape.text), media_type=CONTENT_TYPE_LATEST)
+        return Response(await scrapes.text(election.service), media_type=CONTENT_TYPE_LATEST)
 
     async def health(request: Request, principal: Principal) -> dict[str, str]:
         return {"status": "up", "role": "active" if election.service else "standby"}
@@ -114,24 +104,3 @@ def _delay(request: Request) -> float:
         if math.isfinite(delay) and delay >= 0:
             return delay
     raise HTTPException(400, f"the {DELAY_HEADER} header must be a number of seconds")
-
-
-def _batch(body: bytes, as_json: bool) -> Batch:
-    decode_version, decode = _DECODERS[as_json]
-    try:
-        try:
-            batch: Batch = decode(body)
-        except msgspec.ValidationError:
-            _check_version(decode_version(body).version)  # another version may have other fields
-            raise
-    except MALFORMED as error:
-        expected = "JSON" if as_json else "MessagePack"
-        raise HTTPException(400, f"malformed batch ({expected} is expected): {error}"[:500]) from None
-    _check_version(batch.version)
-    return batch
-
-
-def _check_version(version: int) -> None:
-    if version != BATCH_VERSION:
-        problem = f"batch version {version} is unknown: this detector reads version {BATCH_VERSION}"
-        raise HTTPException(422, f"{problem}; run the same release of Stallwatch on the exporter and the detector")

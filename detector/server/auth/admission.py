@@ -127,7 +127,7 @@ class Admission:
         """Return the batch as the pipeline may trust it, with secrets scrubbed. Raises Refusal."""
         if now - self._pruned_at > _PRUNE_SECONDS:
             self._prune(now)
-        batch = _as_node(batch, principal) if principal.role == "node" else batch
+        batch = as_node(batch, principal) if principal.role == "node" else batch
         batch = _as_job(batch, principal) if principal.role == "job" else batch
         self._count_exporter(batch.exporter, principal)
         sender = _Sender(principal, batch.devices is not None and batch.devices.is_site)
@@ -252,7 +252,7 @@ class Admission:
         self._steady = {name: known for name, known in self._steady.items() if name in self._principals}
 
 
-def _as_node(batch: Batch, principal: Principal) -> Batch:
+def as_node(batch: Batch, principal: Principal) -> Batch:
     """Return the batch with its devices as those of a site's exporter, if it is from the token's node."""
     if (batch.exporter, batch.node) != (principal.name, principal.name):
         advice = (

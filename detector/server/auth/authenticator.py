@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from stallwatch.bus.sealing import ROOT_SENDER
 from stallwatch.config.settings import Settings
 from stallwatch.errors import StallwatchError
 from stallwatch.process.listen import is_loopback
@@ -87,6 +88,32 @@ class Authenticator:
             raise HTTPException(403, f"this is the token of a {principal.role}, which may not {purpose}")
         return principal
 
+    async def bus_sender(self, sender: str) -> tuple[Principal, str | None]:
+        """Return whom a message on the bus names as its sender, and the token that it must be sealed with.
+
+        Raises HTTPException if that is nobody's. Open the message, and then call `check_bus_sender`.
+        """
+        root = self.root()[0]
+        if sender == "" and self._is_open:
+            return Principal("anonymous"), None
+        if root and sender == ROOT_SENDER:
+            return Principal("root"), root
+        if root and (token := tokens.completed(sender, root)) and (principal := self._signed_with(root, token)):
+            return principal, token
+        found = await self._pod_with(sender, "bus")
+        if isinstance(found, Principal):
+            return found, sender
+        raise HTTPException(401, f"this pod's token is refused: {found}" if found else _WRONG_TOKEN)
+
+    async def check_bus_sender(self, principal: Principal, is_proven: bool) -> None:
+        """Raise HTTPException unless the message `is_proven` to be from `principal`, who may report on the bus."""
+        if not is_proven:
+            raise HTTPException(401, _WRONG_TOKEN)
+        if await self._is_revoked(principal):
+            raise HTTPException(401, "this token is revoked")
+        if principal.role not in ("node", "root", "anonymous"):
+            raise HTTPException(403, f"this is the token of a {principal.role}, which may not report on the bus")
+
     def check_rate(self, caller: tuple[object, ...]) -> None:
         """Count a request of this caller. Raises HTTPException 429 if they are over the rate limit."""
         if not self._rates.allow(caller, time.monotonic()):
@@ -123,12 +150,16 @@ class Authenticator:
         if self._given and tokens.are_equal(given, self._given) and (principal := tokens.claimed_principal(given)):
             # A dashboard was given this token, and lacks the one that signed it. It may read while it is not revoked.
             return None if await self._is_revoked(principal) else Principal("viewer", principal.name)
-        if self._pods is None or given.count(".") != 2:  # not a JWT
+        return await self._pod_with(given, _address(request))
+
+    async def _pod_with(self, token: str, address: str | None) -> Principal | str | None:
+        """Return the pod whose token this is, why it is refused, or None if it is no pod's."""
+        if self._pods is None or token.count(".") != 2:  # not a JWT
             return None
-        if principal := self._pods.known(given):
+        if principal := self._pods.known(token):
             return principal
-        self.check_rate(("reviewed", _address(request)))
-        return await self._pods.review(given)
+        self.check_rate(("reviewed", address))
+        return await self._pods.review(token)
 
 
 def caller_of(request: Request, principal: Principal, is_about_a_run: bool) -> tuple[object, ...]:

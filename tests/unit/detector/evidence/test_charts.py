@@ -13,7 +13,6 @@ from stallwatch.dashboards.condition import condition
 from stallwatch.dashboards.explorer.postmortem import postmortem
 from stallwatch.detector.evidence.charts.traces import Trace
 from stallwatch.detector.server.readonly import ReadOnlyServer
-from stallwatch.detector.state.hardware import Hardware
 from stallwatch.detector.store import ChartStore, Database, status_snapshots
 from stallwatch.devices.status import Devices, PortStatus
 from stallwatch.protocol.charts import IncidentCharts
@@ -147,12 +146,12 @@ def test_detector_that_has_stopped_writing_is_a_blind_spot_and_its_jobs_are_not_
 
 
 def test_rates_of_ports_stay_right_when_old_readings_are_thinned_and_counters_are_huge():
-    hardware, trace = Hardware(), None
+    trace = None
     for second in range(400):
         port = PortStatus("mlx5_0:1", None, "", "", True, 5e10, 1e18 + 4e9 * second, 0.0, 1e12 + 3 * second)
-        hardware.update("node", "life", "node", Devices(ports=[port]), float(second))
-        trace = trace or Trace(hardware.nodes["node"])
-        trace.add(hardware.nodes["node"])
+        trace = Trace.continued(trace, Devices(ports=[port]), 0, float(second))
+        if second == 300:  # as when a share hands it to the leader
+            trace = Trace.unpacked(trace.packed(301.0), 301.0)
     readings = trace.since(0.0)
     assert readings.times[0] < 200 and len(readings.times) <= 128
     assert readings.ports[1:, 0, :2].tolist() == [pytest.approx([4e9, 3], rel=1e-4)] * (len(readings.times) - 1)

@@ -1,0 +1,149 @@
+"""Receives the batches of this detector's share of the nodes, and sends summaries of them to the leader.
+
+An exporter gets its reply only once the leader has taken in its batch. Until then it keeps it and sends no other.
+So no failure of a detector or of NATS loses a batch, and a share holds at most one for each node.
+"""
+
+import asyncio
+import contextlib
+import time
+from typing import NamedTuple
+
+from msgspec import msgpack
+from starlette.exceptions import HTTPException
+
+from stallwatch.bus import batches, sealing
+from stallwatch.bus.connection import BusConnection, BusError, BusRequest, NoResponderError
+from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, BATCH_SECONDS
+
+from ...shares.messages import Summary, SummaryReply
+from ...shares.reducer import ReceivedBatch, Reducer
+from ..api.batches import decoded_batch
+from ..auth.admission import Refusal, as_node
+from ..auth.authenticator import Authenticator
+
+HEARTBEAT_SECONDS = 0.5
+"""A share sends a summary at least this often, so that the leader notices when it is missing."""
+
+_GATHER_SECONDS = (0.02, 0.25)  # in a small fleet and a large one, where fewer and larger summaries cost less
+_LEADER_SECONDS = 8.0  # to wait for its reply
+_WAITING_BYTES = 256 << 20
+
+_decode_reply = msgpack.Decoder(SummaryReply).decode
+
+
+class _UnansweredBatch(NamedTuple):
+    received: ReceivedBatch
+    inbox: str
+    token: str | None
+
+
+class Share:
+    """Give it the requests of its slots, and keep `run` running."""
+
+    def __init__(
+        self, name: str, bus: BusConnection, subject: str, key: str | None, authenticator: Authenticator
+    ) -> None:
+        """`subject` is the leader's for summaries, and `key` the token that all detectors have."""
+        self._bus, self._subject, self._key, self._authenticator = bus, subject, key, authenticator
+        self._reducer = Reducer(name)
+        self._waiting: dict[str, _UnansweredBatch] = {}  # by exporter, the oldest first
+        self._waiting_bytes = self._refused = 0
+        self._has_arrivals = asyncio.Event()
+        self._gather_seconds = _GATHER_SECONDS[0]
+
+    @property
+    def nodes(self) -> int:
+        return self._reducer.nodes
+
+    async def receive(self, request: BusRequest) -> None:
+        """Check an exporter's request, and keep its batch for the next summary or refuse it."""
+        now, body = time.monotonic(), None
+        try:
+            principal, token = await self._authenticator.bus_sender(request.sender)
+            with contextlib.suppress(sealing.TooLargeError):
+                body = request.body(token, BATCH_LIMIT_BYTES + batches.OVERHEAD_BYTES)
+                await self._authenticator.check_bus_sender(principal, is_proven=body is not None)
+        except HTTPException as error:
+            self._refused += 1
+            await self._bus.refuse_stranger(request.inbox, error.status_code, error.detail)
+            return
+        try:
+            if body is None:
+                raise Refusal(
+                    413, f"the batch is too large: the limit is {BATCH_LIMIT_BYTES:,} bytes once decompressed"
+                )
+            encoded, delay = batches.unpacked_batch(body)
+            batch = decoded_batch(encoded, as_json=False)
+            batch = as_node(batch, principal) if principal.role == "node" else batch
+            self._authenticator.check_rate((principal, batch.exporter))
+            self._keep(_UnansweredBatch(ReceivedBatch(batch, encoded, principal, now - delay), request.inbox, token))
+        except (Refusal, HTTPException, ValueError) as error:
+            self._refused += 1
+            await self._bus.respond(request.inbox, token, *_text_and_status(error))
+
+    async def run(self) -> None:
+        while True:
+            if not self._waiting:
+                self._has_arrivals.clear()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._has_arrivals.wait(), HEARTBEAT_SECONDS - self._gather_seconds)
+            await asyncio.sleep(self._gather_seconds)
+            while await self._send_summary():
+                pass
+
+    def _keep(self, waiting: _UnansweredBatch) -> None:
+        """Keep a batch, in place of any for which its exporter has stopped waiting. Raises Refusal."""
+        exporter, size = waiting.received.batch.exporter, len(waiting.received.body)
+        if earlier := self._waiting.get(exporter):
+            size -= len(earlier.received.body)
+        if self._waiting_bytes + size > _WAITING_BYTES:
+            raise Refusal(503, "too many batches wait for the leader")
+        self._waiting[exporter], self._waiting_bytes = waiting, self._waiting_bytes + size
+        self._has_arrivals.set()
+
+    async def _send_summary(self) -> bool:
+        """Send one summary and answer its exporters. Return whether more batches are to be sent at once."""
+        taken, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        summary, left = self._reducer.summarise([item.received for item in taken.values()], time.monotonic())
+        for received in left:
+            self._keep(taken.pop(received.batch.exporter))
+        summary, self._refused = Summary(summary.share, summary.whole, summary.parts, self._refused), 0
+        try:
+            body = await self._bus.request(self._subject, msgpack.encode(summary), self._key, _LEADER_SECONDS)
+        except BusError as error:
+            self._reducer.note_loss(summary)
+            problem = "no detector is the leader now" if isinstance(error, NoResponderError) else str(error)
+            for item in taken.values():
+                await self._bus.respond(item.inbox, item.token, problem.encode(), 503)
+            return False
+        reply = _decode_reply(body)
+        self._reducer.take_reply(reply)
+        self._gather_seconds = _GATHER_SECONDS[reply.usual.batch_seconds > BATCH_SECONDS]
+        for exporter in reply.unknown:
+            with contextlib.suppress(Refusal):  # its exporter sends it again
+                self._keep(self._waiting.get(exporter, taken.pop(exporter)))
+        await self._answer(taken, reply)
+        return bool(left or reply.unknown)
+
+    async def _answer(self, taken: dict[str, _UnansweredBatch], reply: SummaryReply) -> None:
+        usual = msgpack.encode(reply.usual)
+        for exporter, item in taken.items():
+            if newer := self._waiting.get(exporter):  # it has stopped waiting for this reply, and sent the batch again
+                if newer.received.body != item.received.body:
+                    continue
+                item = self._waiting.pop(exporter)
+                self._waiting_bytes -= len(item.received.body)
+            if refusal := reply.refusals.get(exporter):
+                await self._bus.respond(
+                    item.inbox, item.token, refusal.message.encode(errors="replace"), refusal.status
+                )
+            else:
+                own = reply.replies.get(exporter)
+                await self._bus.respond(item.inbox, item.token, msgpack.encode(own) if own else usual)
+
+
+def _text_and_status(error: Exception) -> tuple[bytes, int]:
+    if isinstance(error, HTTPException):
+        return error.detail.encode(errors="replace"), error.status_code
+    return str(error).encode(errors="replace"), error.status if isinstance(error, Refusal) else 400

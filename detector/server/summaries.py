@@ -1,0 +1,94 @@
+"""Takes the summaries of all shares into the leader, and notices when a share is missing."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from stallwatch.protocol.batch import Batch
+from stallwatch.protocol.replies import RankOrder, Reply
+from stallwatch.text import format
+
+from ..evidence.charts.traces import Trace
+from ..pipeline import Pipeline
+from ..shares.messages import RefusedBatch, Summary, SummaryReply, WholeBatch
+from ..state.summary import JobPart
+from .auth.admission import Admission, Refusal, for_sender
+
+_MISSING_SECONDS = 2.5  # five heartbeats of a share
+_FORGET_SECONDS = 10.0  # by then the others have taken its slots
+
+_decode_batch = msgpack.Decoder(Batch).decode
+
+log = logging.getLogger(__name__)
+
+Ingest = Callable[[Batch, float, float, bool], Reply]
+"""Takes in a batch, with its delay, the time, and whether to keep its readings."""
+
+OrdersFor = Callable[[JobPart, Iterable[str]], dict[str, list[RankOrder]]]
+"""Returns remediation's orders for those exporters of a part that have any."""
+
+
+class SummaryIntake:
+    """The leader's end of the shares. It reads no clock."""
+
+    def __init__(self, pipeline: Pipeline, admission: Admission, ingest: Ingest, orders_for: OrdersFor) -> None:
+        self._pipeline, self._admission, self._ingest, self._orders_for = pipeline, admission, ingest, orders_for
+        self._heard_at: dict[str, float] = {}  # by share
+        self._began_at: float | None = None
+        self.batches: Counter[str] = Counter()  # by the label `result` of the metric
+
+    def take(self, summary: Summary, now: float) -> SummaryReply:
+        self._heard_at[summary.share] = now
+        replies: dict[str, Reply] = {}
+        refusals: dict[str, RefusedBatch] = {}
+        unknown: list[str] = []
+        for whole in summary.whole:
+            try:
+                replies[whole.exporter] = self._take_whole(whole, now)
+            except Refusal as refusal:
+                refusals[whole.exporter] = RefusedBatch(refusal.status, str(refusal))
+            except Exception:  # one node's odd batch must not cost the others theirs
+                log.exception("a batch of %r could not be taken in", whole.exporter)
+                refusals[whole.exporter] = RefusedBatch(500, "the leader has failed on this batch; see its log")
+        for part in summary.parts:
+            own, missed = self._pipeline.ingest_part(part, now)
+            known = {brief.exporter for brief in part.nodes}.difference(missed)
+            for exporter, orders in self._orders_for(part, known).items():
+                reply = own.get(exporter, self._pipeline.usual_reply)
+                own[exporter] = replace(reply, orders=orders + reply.orders)
+            replies |= own
+            unknown += missed
+            self.batches["accepted"] += len(known)
+        self.batches.update(accepted=len(summary.whole) - len(refusals), refused=len(refusals) + summary.refused)
+        usual = self._pipeline.usual_reply
+        replies = {exporter: for_sender(reply) for exporter, reply in replies.items() if reply != usual}
+        return SummaryReply(usual, replies, refusals, unknown, self._pipeline.detailed_exporters())
+
+    def shares(self, now: float) -> int:
+        """Return how many detectors send summaries."""
+        return sum(now - heard_at <= _MISSING_SECONDS for heard_at in self._heard_at.values())
+
+    def check(self, now: float) -> str | None:
+        """Tell the pipeline if a share is missing, and return a line that says so. Call it before each tick."""
+        self._began_at = now if self._began_at is None else self._began_at
+        self._heard_at = {share: at for share, at in self._heard_at.items() if now - at < _FORGET_SECONDS}
+        missing = sorted(share for share, heard_at in self._heard_at.items() if now - heard_at > _MISSING_SECONDS)
+        if missing or not self._heard_at:
+            self._pipeline.note_lost_share(now)
+        if not self.shares(now):
+            has_waited = now - self._began_at > _MISSING_SECONDS
+            return (
+                "nothing arrives over the bus, so the nodes that report there are not monitored" if has_waited else None
+            )
+        if missing:
+            return f"the share of detector {format.names(missing)} is not monitored until the others have taken it"
+        return None
+
+    def _take_whole(self, whole: WholeBatch, now: float) -> Reply:
+        batch = self._admission.admit(_decode_batch(whole.body), whole.principal, now)
+        if whole.readings:
+            self._pipeline.recorder.set_readings(batch.node, Trace.unpacked(whole.readings, now))
+        return self._ingest(batch, whole.delay, now, not whole.keeps_readings)
