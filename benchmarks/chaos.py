@@ -1,7 +1,8 @@
-"""Overlapping faults at random moments, and then job churn. It needs root, PostgreSQL, nft and cc.
+"""Overlapping faults at random moments, and then job churn. It needs root, PostgreSQL, NATS, nft and cc.
 
-The detectors, the database, two exporters and the job that must not be harmed are real. The nodes whose incidents must
-not be lost, the thousand short jobs and the 2,048 exporters are simulated. Exits with 1 if anything went wrong.
+The detectors, the database, NATS, two exporters and the job that must not be harmed are real. The nodes whose
+incidents must not be lost, the thousand short jobs and the 2,048 exporters are simulated. Exits with 1 if anything went
+wrong.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from tests.chaos.churn import churn
 from tests.chaos.faults import drawn
 from tests.chaos.trial import play
 
-_STORES = ("sqlite", "postgres")
+_STORES = ("sqlite", "postgres", "bus")
 _FLAT = {"MB": (1.05, 0), "open files": (1.1, 6), "series": (1.2, 10)}  # the factor and the count that noise may add
 
 
@@ -51,7 +52,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--churn-minutes", type=float, default=30)
-    parser.add_argument("--store", choices=_STORES, help="default: half of the faults on each")
+    parser.add_argument(
+        "--store", choices=_STORES, help="bus is PostgreSQL and NATS. Default: a third of the faults on each"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     stores = [options.store] if options.store else list(_STORES)

@@ -37,6 +37,14 @@ class Timeline(NamedTuple):
     hung_at: float
     end: float
 
+    @property
+    def start(self) -> float:
+        return -self.filled_steps / _SPEED
+
+    def job_age(self, time: float) -> float:
+        """Return what the job's own clock shows at this time."""
+        return _STARTED_SECONDS + self.filled_steps + min(time, time * _SPEED)
+
 
 class RecordedSummary(NamedTuple):
     time: float  # negative while the history is filled
@@ -55,9 +63,8 @@ def record(path: Path, ranks: int, shares: int, timeline: Timeline) -> None:
     gc.disable()  # the simulated nodes are millions of objects, and nothing here makes cycles
     job, settings = Job(ranks), Settings.model_construct()
     nodes = [QuickNode(job, number) for number in range(ranks // GPUS)]
-    head_start = _STARTED_SECONDS + timeline.filled_steps
-    job.slow_from, job.hung_at = head_start + timeline.slow_from, head_start + timeline.hung_at
-    pipeline, began_at = Pipeline(settings, recorder=_NoEvidence(settings)), -timeline.filled_steps / _SPEED
+    job.slow_from, job.hung_at = timeline.job_age(timeline.slow_from), timeline.job_age(timeline.hung_at)
+    pipeline, began_at = Pipeline(settings, recorder=_NoEvidence(settings)), timeline.start
     due = [(began_at + index * SLOWEST_BATCH_SECONDS / len(nodes), index) for index in range(len(nodes))]
     wanted: dict[int, list[str]] = {}
     now = began_at
@@ -74,11 +81,7 @@ def record(path: Path, ranks: int, shares: int, timeline: Timeline) -> None:
             taken = []
             while due and due[0][0] <= now:
                 taken.append(heapq.heappop(due))
-            ages = (head_start + min(at, at * _SPEED) for at, _ in taken)
-            batches = [
-                (now - at, nodes[index].batch(age, True, wanted.pop(index, ())))
-                for (at, index), age in zip(taken, ages, strict=True)
-            ]
+            batches = [(now - at, nodes[i].batch(timeline.job_age(at), True, wanted.pop(i, ()))) for at, i in taken]
             replies = fleet.deliver(batches, now)
             for at, index in taken:
                 reply = replies[nodes[index].name]

@@ -17,7 +17,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
 import psutil
 import uvloop
 
@@ -29,11 +28,11 @@ from stallwatch.protocol.batch import SLOWEST_BATCH_SECONDS
 from .harness import STALLWATCH, Figure, clean_environment, publish
 from .scale_feed import Exporter
 from .scale_job import GPUS, SLOWNESS, STAGES, STEP_SECONDS, Job, Node
+from .scale_reader import Reader
 from .scale_traffic import real_traffic
 
 _WARM_SECONDS = 260.0  # a detector keeps 256 steps
 _SHORT_WARM_SECONDS = 15.0
-_SCRAPE_SECONDS = 15.0
 _PATIENCE_SECONDS = 90.0
 _AFTER_HANG_SECONDS = 16.0  # its evidence is stored and drawn in that time, which needs memory too
 _MOST_KILOBYTES = 20
@@ -80,19 +79,14 @@ class Trial:
         self._job, self._process, self._with_straggler = Job(ranks), process, with_straggler
         nodes = [Node(self._job, number) for number in range(ranks // GPUS)]
         self._exporters = [Exporter(node, port, tokens.mint(token, "node", node.name)) for node in nodes]
-        headers = {"Authorization": f"Bearer {tokens.mint(token, 'viewer', 'benchmark')}"}
-        self._client = httpx.AsyncClient(
-            base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False
-        )
-        self._scrapes: list[float] = []
-        self._named: set[str] = set()
+        self._reader = Reader(self._job, port, token)
         self._began_at = time.monotonic()
 
     async def run(self, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
         # Exporters come up one after another, and so their rounds are spread.
         spread = SLOWEST_BATCH_SECONDS / len(self._exporters)
         beside = [item.run(self._began_at, index * spread) for index, item in enumerate(self._exporters)]
-        tasks = [asyncio.create_task(work) for work in (*beside, self._scrape_forever())]
+        tasks = [asyncio.create_task(work) for work in (*beside, self._reader.scrape_forever())]
         measuring = asyncio.create_task(self._measure(warm_seconds, seconds, after_hang_seconds))
         try:
             for ended in (await asyncio.wait([measuring, *tasks], return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -102,23 +96,24 @@ class Trial:
             for task in (measuring, *tasks):
                 task.cancel()
             await asyncio.wait([measuring, *tasks])
-            await self._client.aclose()
+            await self._reader.close()
 
     async def _measure(self, warm_seconds: float, seconds: float, after_hang_seconds: float) -> Result:
         await asyncio.sleep(warm_seconds)
         before = self._totals()
         await asyncio.sleep(seconds)
         elapsed, cpu, feed_cpu, batches, sent = (b - a for a, b in zip(before, self._totals(), strict=True))
-        unseen_ranks = await self._unseen_ranks()
+        least_step = self._job.steps_done(time.monotonic() - self._began_at - SLOWEST_BATCH_SECONDS)
+        unseen_ranks = await self._reader.unseen_ranks(least_step)
         straggler_seconds = await self._slow_down() if self._with_straggler else None
         slow_at, slow_cpu = self._totals()[:2]
         await asyncio.sleep(after_hang_seconds * self._with_straggler + random.random() * SLOWEST_BATCH_SECONDS)
         hung_at, hung_cpu = self._totals()[:2]
         self._job.hung_at = hung_at - self._began_at
-        hang_seconds = await self._named_at(("hang", "user_code"), hung_at + _PATIENCE_SECONDS) - hung_at
+        hang_seconds = await self._reader.named_at(("hang", "user_code"), hung_at + _PATIENCE_SECONDS) - hung_at
         await asyncio.sleep(after_hang_seconds)
         ended_at, ended_cpu = self._totals()[:2]
-        await self._check_for_errors()
+        await self._reader.check_for_errors()
         status = Path(f"/proc/{self._process.pid}/status").read_text()
         return Result(
             ranks=self._job.world_size,
@@ -129,7 +124,7 @@ class Trial:
             unseen_ranks=unseen_ranks,
             batch_seconds=elapsed * len(self._exporters) / batches,
             node_bytes_per_second=sent / elapsed / len(self._exporters),
-            slowest_scrape_seconds=max(self._scrapes),
+            slowest_scrape_seconds=max(self._reader.scrape_seconds),
             feed_cores=feed_cpu / elapsed,
             straggler_seconds=straggler_seconds,
             slow_cores=(hung_cpu - slow_cpu) / (hung_at - slow_at),
@@ -139,49 +134,11 @@ class Trial:
         """Returns how long the straggler took to name. It is slow from the next step on."""
         self._job.slow_from = (self._job.steps_done(time.monotonic() - self._began_at) + 1) * STEP_SECONDS
         slowed_at = self._began_at + self._job.slow_from
-        return await self._named_at(("straggler", "unknown"), slowed_at + _PATIENCE_SECONDS) - slowed_at
+        return await self._reader.named_at(("straggler", "unknown"), slowed_at + _PATIENCE_SECONDS) - slowed_at
 
     def _totals(self) -> tuple[float, float, float, int, int]:
         batches, sent = sum(e.batches for e in self._exporters), sum(e.sent_bytes for e in self._exporters)
         return time.monotonic(), sum(self._process.cpu_times()[:4]), time.process_time(), batches, sent
-
-    async def _get(self, path: str) -> httpx.Response:
-        return (await self._client.get(path)).raise_for_status()
-
-    async def _scrape_forever(self) -> None:
-        while True:
-            asked_at = time.monotonic()
-            await self._get("/metrics")
-            self._scrapes.append(time.monotonic() - asked_at)
-            await asyncio.sleep(_SCRAPE_SECONDS - self._scrapes[-1])
-
-    async def _unseen_ranks(self) -> int:
-        """A detector that has fallen behind or gone blind would look cheap."""
-        least_step = self._job.steps_done(time.monotonic() - self._began_at - SLOWEST_BATCH_SECONDS)
-        jobs = (await self._get("/api/v1/status")).json()["jobs"]
-        if incidents := (await self._get("/api/v1/incidents")).json()["incidents"]:
-            raise RuntimeError(f"a verdict on the healthy job: {incidents[0]['summary']}")
-        watched: int = sum(job["watched_ranks"] for job in jobs if job["step"] >= least_step)
-        return self._job.world_size - watched
-
-    async def _check_for_errors(self) -> None:
-        errors = re.findall(r"^stallwatch_detector_errors_total\S+ (\S+)", (await self._get("/metrics")).text, re.M)
-        if not errors or any(map(float, errors)):
-            raise RuntimeError(f"the detector counts errors of its own: {errors}")
-
-    async def _named_at(self, verdict: tuple[str, str], deadline: float) -> float:
-        """When the API first shows that kind and cause, with its culprit and nobody else; infinity if it never does."""
-        while time.monotonic() < deadline:
-            for incident in (await self._get("/api/v1/incidents")).json()["incidents"]:
-                if incident["id"] in self._named:
-                    continue
-                named = (incident["kind"], incident["cause"], [culprit["rank"] for culprit in incident["culprits"]])
-                if named != (*verdict, [self._job.culprit]):
-                    raise RuntimeError(f"a wrong verdict: {incident['summary']}")
-                self._named.add(incident["id"])
-                return time.monotonic()
-            await asyncio.sleep(0.1)
-        return float("inf")
 
 
 def measured(

@@ -11,7 +11,7 @@ COPY exporters exporters
 COPY detector detector
 COPY dashboards dashboards
 COPY launcher launcher
-RUN python -m venv /opt/stallwatch && /opt/stallwatch/bin/pip install --no-cache-dir ".[explorer,kubernetes,postgres]"
+RUN python -m venv /opt/stallwatch && /opt/stallwatch/bin/pip install --no-cache-dir ".[bus,explorer,kubernetes,postgres]"
 
 FROM ${BASE}
 COPY --from=build /opt/stallwatch /opt/stallwatch

@@ -8,6 +8,8 @@ from typing import Final
 from stallwatch import metrics as m
 from stallwatch.text.links import RUNBOOK_PAGE
 
+from .copies import without_copies
+
 _ACTIVE = f"{m.DETECTOR_ACTIVE.name} == 1"
 _KNOWN = f"max_over_time({m.DETECTOR_ACTIVE.name}[1d])"
 _STUCK = f"{m.OUTBOX_AGE.name} > 300"
@@ -22,7 +24,7 @@ _RUNBOOK = (
 
 def _alert(name: str, severity: str, duration: str, expression: str, summary: str, **notes: str) -> dict[str, object]:
     about = {"labels": {"severity": severity}, "annotations": {"summary": summary, **notes}}
-    return {"alert": f"Stallwatch{name}", "expr": expression, "for": duration, **about}
+    return {"alert": f"Stallwatch{name}", "expr": without_copies(expression), "for": duration, **about}
 
 
 RULES: Final = [

@@ -12,6 +12,8 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 from stallwatch import metrics
 
+from .copies import without_copies
+
 TO_JOB: Final = "/d/stallwatch-job?var-job=${VALUE:percentencode}&${__url_time_range}&${source:queryparam}"
 TO_NODE: Final = "/d/stallwatch-node?var-node=${VALUE:percentencode}&${__url_time_range}&${source:queryparam}"
 TO_INCIDENT: Final = "${explorer:raw}/?incident=${VALUE:percentencode}"
@@ -186,4 +188,4 @@ def heatmap_panel(title: str, description: str, query: str, legend: str, unit: s
 
 
 def _query(expression: str, name: str = "A") -> prometheus.Dataquery:
-    return prometheus.Dataquery().datasource(_SOURCE).expr(expression).ref_id(name)
+    return prometheus.Dataquery().datasource(_SOURCE).expr(without_copies(expression)).ref_id(name)

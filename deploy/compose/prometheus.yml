@@ -8,6 +8,8 @@ scrape_configs:
     authorization: {credentials_file: /secret/token}
     static_configs:
       - targets: ["detector:8747"]
+    file_sd_configs:
+      - files: [/etc/stallwatch-bus/*.yml] # only with compose.bus.yaml
   - job_name: stallwatch-exporters
     honor_labels: true
     file_sd_configs:

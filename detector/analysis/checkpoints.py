@@ -14,9 +14,9 @@ _SAME_MOMENT_SECONDS = 0.1  # a signal can end a loader's worker, and so the scr
 
 def step_of(job: JobState) -> int:
     """Return the job's step as its checkpoints count it, or without those, since the start of this attempt."""
-    counted = [view.saver.step for view in job.ranks.values() if view.saver]
+    counted = [saver.step for saver in _savers(job)]
     known = [step for step in counted if step is not None]
-    return min(known) if known else min((view.report.activity.step for view in job.ranks.values()), default=0)
+    return min(known) if known else min((view.state.activity.step for view in job.ranks.values()), default=0)
 
 
 def can_save(job: JobState) -> bool:
@@ -62,7 +62,7 @@ def lost_work(job: JobState) -> str:
 
 
 def _savers(job: JobState) -> list[CheckpointStatus]:
-    return [view.saver for view in job.ranks.values() if view.saver]
+    return [saver for view in job.distinct_views() if (saver := view.saver)]
 
 
 def _last_save(job: JobState) -> CheckpointStatus | None:
@@ -72,7 +72,7 @@ def _last_save(job: JobState) -> CheckpointStatus | None:
 
 def _since_last_checkpoint(job: JobState) -> str:
     # A rank that has stalled may not have heard that the last save is complete.
-    view = max(job.ranks.values(), key=lambda view: (view.saver.saved_step or 0) if view.saver else -1)
+    view = max(job.distinct_views(), key=lambda view: (view.saver.saved_step or 0) if view.saver else -1)
     saver, step = view.saver, step_of(job)
     idle = view.report.ending.age if view.report.ending else 0.0
     if saver and saver.saved_step is not None and saver.saved_age is not None:

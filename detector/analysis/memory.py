@@ -39,7 +39,7 @@ def find_memory_growth(job: JobState, thresholds: Thresholds, is_known: bool) ->
     """Return a ticket if a limit is near. Once it `is_known`, the ticket stays for as long as the memory grows."""
     sharing: defaultdict[object, list[tuple[RankView, MemoryGrowth]]] = defaultdict(list)
     for view in job.unsteady_views():
-        for growth in view.fixed.memory_growth:
+        for growth in view.state.memory_growth:
             seat = view.identity.seat
             sharing[view.rank if growth.where == "gpu" else (view.node, seat and seat.host)].append((view, growth))
     climbs = []

@@ -71,7 +71,7 @@ def _overridden(finding: Finding, subject: str, override: Override) -> Finding:
 
 def _with_eviction_weighed(finding: Finding, job: JobState, settings: Settings, override: Override | None) -> Finding:
     """Keep a slow job's eviction only if staying slow would cost more than a restart."""
-    rules, views = settings.remediation, job.ranks.values()
+    rules, views = settings.remediation, job.distinct_views()
     # The job's remaining time is unknown. One that has run for long is likely to go on for long.
     horizon = max(rules.horizon_seconds, *(view.report.age for view in views))
     loss = finding.lost_share * horizon

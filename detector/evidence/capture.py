@@ -2,12 +2,12 @@
 
 import itertools
 import math
+from collections import defaultdict
 from typing import Any
 
 from msgspec.structs import replace
 
 from stallwatch.config.settings import Settings
-from stallwatch.config.thresholds import Thresholds
 
 from ..analysis.analyzer import JobAnalyzer
 from ..analysis.slow.examined import examine
@@ -19,6 +19,7 @@ from ..state.job import JobState
 from ..state.rank_view import RankView
 from ..state.step_window import FIELDS, StepWindow
 from .snapshot import (
+    AlikeRecord,
     AnalyzerMemory,
     FaultRecord,
     FileOriginRecord,
@@ -32,6 +33,7 @@ from .snapshot_json import packed_ranks
 
 _SAMPLED_PEERS = 64  # more than a straggler's lines of code are compared with
 _PACKED_RANKS = 4096  # the reports of more would stay in memory beside their successors, until they are stored
+_FROM_ALL_CALLS = ("slow_network", "misconfiguration")  # these verdicts rest on the calls of every rank
 _VERDICT_SETTINGS: Any = {
     **dict.fromkeys(("thresholds", "causes", "xids"), True),
     "remediation": {"same_step_failures", "restart_seconds", "horizon_seconds"},
@@ -52,10 +54,8 @@ def capture(tracked: TrackedIncident, cluster: ClusterState, memory: AnalyzerMem
     nodes |= dict.fromkeys(itertools.islice(with_devices, 2 * cluster.thresholds.many_nodes))
     return Snapshot(
         cluster.now,
-        _job(subject, tracked if tracked.topic in ("slow", "pipeline") else None, cluster.thresholds)
-        if subject
-        else None,
-        [_job(job, None, cluster.thresholds) for job in others],
+        _job(subject, tracked, cluster) if subject else None,
+        [_job(job, None, cluster) for job in others],
         [_node(node) for node in nodes],
         memory,
         settings.model_copy(update={"thresholds": cluster.thresholds}).model_dump(
@@ -71,20 +71,22 @@ def memory_of(analyzer: JobAnalyzer, failures: int) -> AnalyzerMemory:
     return AnalyzerMemory(onsets, traffic, failures)
 
 
-def _job(job: JobState, slow_incident: TrackedIncident | None, thresholds: Thresholds) -> JobRecord:
-    """Return a job's record. Only for a `slow_incident` it has the steps that are searched, and stack samples."""
-    history, origin = job.history, job.origin
+def _job(job: JobState, tracked: TrackedIncident | None, cluster: ClusterState) -> JobRecord:
+    """Return a job's record. Only for an incident about slowness it has the steps that are searched, and samples."""
+    history, origin, thresholds = job.history, job.origin, cluster.thresholds
+    slow_incident = tracked if tracked and tracked.topic in ("slow", "pipeline") else None
     examined = examine(job, thresholds, slow_incident.ranks) if slow_incident else None
     sampled = _sampled_ranks(examined.peers, slow_incident.ranks) if examined and slow_incident else set()
     recent = history.recent() if examined else None
     # A large job has thousands of channels, and their times decide no other verdict.
     is_large = examined is not None and len(examined.sample) < job.world_size
     with_transfers = not is_large or (slow_incident is not None and slow_incident.incident.kind == "slow_network")
-    ranks = (_rank(view, job, slow_incident is not None, view.rank in sampled) for view in job.ranks.values())
+    whole, alike = _split(job, tracked, examined.peers.ranks if examined else [], cluster)
+    ranks = (_rank(view, job, slow_incident is not None, view.rank in sampled) for view in whole)
     return JobRecord(
         job.name,
         job.world_size,
-        packed_ranks(ranks) if job.world_size > _PACKED_RANKS else list(ranks),
+        packed_ranks(ranks) if len(whole) > _PACKED_RANKS else list(ranks),
         history.normal_gap(),
         history.updated_at,
         history.device_timed,
@@ -99,6 +101,38 @@ def _job(job: JobState, slow_incident: TrackedIncident | None, thresholds: Thres
         else None,
         list(job.replicas.differences.values()),
         job.is_silence_explained,
+        list(map(_alike, alike)),
+        examined.peers.groups.record if examined and alike else None,
+    )
+
+
+def _split(
+    job: JobState, tracked: TrackedIncident | None, examined: list[int], cluster: ClusterState
+) -> tuple[list[RankView], list[list[RankView]]]:
+    """Return the ranks that get a record of their own, and those that share one, as they did in a summary."""
+    if tracked and tracked.incident.kind in _FROM_ALL_CALLS:
+        return list(job.ranks.values()), []
+    own = {next(iter(job.ranks)), *examined, *(tracked.ranks if tracked else ())}
+    own.update(view.rank for view in job.silent_views(cluster.now, cluster.thresholds.silent_seconds))
+    own.update(view.rank for fault in cluster.faults for view in cluster.ranks_on_node(job, fault))
+    whole: list[RankView] = []
+    alike: defaultdict[int, list[RankView]] = defaultdict(list)
+    for rank, view in job.ranks.items():
+        log = view.fixed.nccl_log
+        is_own = view.alike is None or rank in own or view.fixed.blind_spots or (log and log.errors)
+        (whole if is_own else alike[id(view.alike)]).append(view)
+    return whole, list(alike.values())
+
+
+def _alike(views: list[RankView]) -> AlikeRecord:
+    return AlikeRecord(
+        views[0].state,
+        [view.rank for view in views],
+        [view.identity.node for view in views],
+        [view.identity.gpu_uuid for view in views],
+        [view.seen_at for view in views],
+        [view.packed_reached for view in views],
+        [view.fixed.network for view in views],
     )
 
 

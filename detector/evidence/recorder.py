@@ -37,6 +37,7 @@ _AGAIN_AFTER_SECONDS = (2.0, 5.0, 15.0)  # after a new verdict, when its charts 
 _LEAD_SECONDS = 60.0  # of device readings from before the problem
 _QUICK_RANKS = 512  # the steps of a larger job take tenths of a second to draw
 _PROMPT_RANKS = 4096  # the evidence of a larger job takes tenths of a second to record
+_SELDOM_RANKS = 32768  # the charts of a larger job take seconds to draw, so they are drawn again only once
 _MIN_REDRAW_SECONDS = 1.0  # between drawings, while the verdict keeps changing
 
 log = logging.getLogger(__name__)
@@ -144,14 +145,16 @@ class EvidenceRecorder:
             incident.id, _DrawSchedule(known, float("-inf"), [], has_live_graph=was_hung)
         )
         is_last_tick = tracked.attempt is not None and tracked.attempt.job.is_closed
+        is_huge = tracked.attempt is not None and tracked.attempt.job.world_size > _SELDOM_RANKS
+        delays = _AGAIN_AFTER_SECONDS[-1:] if is_huge else _AGAIN_AFTER_SECONDS
         if schedule.verdict != incident.verdict and (now - schedule.drawn_at >= _MIN_REDRAW_SECONDS or is_last_tick):
-            schedule.verdict, schedule.due = incident.verdict, [now + delay for delay in _AGAIN_AFTER_SECONDS]
+            schedule.verdict, schedule.due = incident.verdict, [now + delay for delay in delays]
         elif schedule.due and (now >= schedule.due[0] or is_last_tick):
             schedule.due = [due for due in schedule.due[1:] if due > now]
-        elif not (schedule.due and schedule.has_live_graph and _count_stacks(tracked) > schedule.stacks):
+        elif is_huge or not (schedule.due and schedule.has_live_graph and _count_stacks(tracked) > schedule.stacks):
             return  # else stacks have come in, and the job may be ended before the next drawing is due
         schedule.stacks = _count_stacks(tracked)
-        schedule.drawn_at, schedule.is_urgent = now, len(schedule.due) == len(_AGAIN_AFTER_SECONDS) and not is_last_tick
+        schedule.drawn_at, schedule.is_urgent = now, len(schedule.due) == len(delays) and not is_last_tick
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore", RuntimeWarning)  # missing data is NaN, which is meant to propagate
             charts = self._draw(tracked, schedule, cluster, now - (wall_clock - incident.opened_at).total_seconds())

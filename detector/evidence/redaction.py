@@ -63,7 +63,8 @@ def _names(export: Export) -> Iterator[tuple[str, str | None]]:
             logs = job.hindsight.logs
             places = (logs.stop and logs.stop.line, logs.silent_peer, *logs.kernel_lines)
             yield from (("node", place.host) for place in places if place)
-        for identity in (rank.report.identity for rank in job.ranks):
+        yield from (("node", node) for alike in job.alike for node in alike.nodes)
+        for identity in [*(rank.report.identity for rank in job.ranks), *(item.report.identity for item in job.alike)]:
             yield from (("node", identity.node), ("node", identity.rendezvous), ("job", identity.name))
             yield from identity.labels.items()
             if identity.seat:

@@ -3,7 +3,8 @@
 from collections import Counter
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec import msgpack
+from msgspec.structs import astuple, replace
 
 from ..analysis.analyzer import JobAnalyzer
 from ..analysis.devices.transport import TrafficTotals
@@ -14,9 +15,11 @@ from ..state.job import JobState
 from ..state.rank_view import RankView
 from ..state.step_window import FIELDS, StepValues, StepWindow
 from ..state.transfers import TransferTable
-from .snapshot import AnalyzerMemory, JobRecord, NodeRecord, RankRecord, StepsRecord
+from .snapshot import AlikeRecord, AnalyzerMemory, JobRecord, NodeRecord, RankRecord, StepsRecord
 
 _NEVER = float("-inf")
+
+_decode_reached = msgpack.Decoder(dict[str, int]).decode
 
 
 def restored_job(record: JobRecord) -> JobState:
@@ -36,7 +39,20 @@ def restored_job(record: JobRecord) -> JobState:
         rank = job.add_view(_view(item, job.origin)).rank
         counts = Counter({call[:3]: call[3] for call in item.calls})
         job.history.calls.restore(rank, item.last_step, item.steps, counts, Counter(item.elements))
+    for alike in record.alike:
+        _add_alike(alike, job)
+    job.restored_peers = record.peers
     return job
+
+
+def _add_alike(record: AlikeRecord, job: JobState) -> None:
+    """Raises ValueError if the record is damaged."""
+    own = (record.ranks, record.nodes, record.gpu_uuids, record.seen_at, record.reached, record.networks)
+    for rank, node, gpu_uuid, seen_at, reached, network in zip(*own, strict=True):
+        identity = replace(record.report.identity, rank=rank, node=node, gpu_uuid=gpu_uuid)
+        frontier = replace(record.report.frontier, reached=_decode_reached(reached))
+        report = replace(record.report, ring=f"rank-{rank}", identity=identity, frontier=frontier, network=network)
+        job.add_view(RankView(report, seen_at))
 
 
 def restored_hardware(records: list[NodeRecord], now: float) -> Hardware:

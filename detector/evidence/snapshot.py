@@ -9,10 +9,11 @@ from msgspec import Meta, Struct
 
 from stallwatch.devices.status import Devices, Symptom
 from stallwatch.incident import Incident
-from stallwatch.protocol.batch import Activity, RankReport, Stack, StepSummary
+from stallwatch.protocol.batch import Activity, Network, RankReport, Stack, StepSummary
 from stallwatch.protocol.charts import IncidentCharts
 from stallwatch.protocol.fields import Count, Name, Rank, Size
 
+from ..state.job import PeersRecord
 from ..state.log_evidence import LogEvidence
 from ..state.replicas import ReplicaDifference
 
@@ -35,6 +36,18 @@ class RankRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     elements: dict[str, int] = {}
     steps: Count = 0
     calls: list[tuple[str, str, int, int]] = []  # channel, operation, group size, and in how many steps
+
+
+class AlikeRecord(Struct, frozen=True, gc=False):
+    """Ranks for which one report has stood in a summary. Each list has an entry for each of them."""
+
+    report: RankReport
+    ranks: list[Rank]
+    nodes: list[Name | None]
+    gpu_uuids: list[Name | None]
+    seen_at: list[float]
+    reached: list[bytes]  # as MessagePack
+    networks: list[Network | None]
 
 
 class StepsRecord(Struct, frozen=True, omit_defaults=True):
@@ -74,6 +87,8 @@ class JobRecord(Struct, frozen=True, omit_defaults=True):
     hindsight: FileOriginRecord | None = None  # `JobState.origin`
     differences: list[ReplicaDifference] = []
     is_silence_explained: bool = False
+    alike: list[AlikeRecord] = []  # further ranks
+    peers: PeersRecord | None = None
 
 
 class FaultRecord(Struct, frozen=True):

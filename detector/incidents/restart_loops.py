@@ -87,7 +87,7 @@ def _is_step_comparable(attempt: Attempt) -> bool:
 
     Where steps are counted from each start, a job with a leak also fails at one step, but gets further every time.
     """
-    views = attempt.job.ranks.values()
+    views = attempt.job.distinct_views()
     ran = max(view.report.age - view.report.activity.idle_seconds for view in views) - attempt.job.start_up_seconds
     return ran < tuning.NO_PROGRESS_SECONDS or any(v.saver and v.saver.counts_from_start for v in views)
 

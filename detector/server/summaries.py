@@ -59,6 +59,7 @@ class SummaryIntake:
             for exporter, orders in self._orders_for(part, known).items():
                 reply = own.get(exporter, self._pipeline.usual_reply)
                 own[exporter] = replace(reply, orders=orders + reply.orders)
+            self._admission.forget_steady(known)
             replies |= own
             unknown += missed
             self.batches["accepted"] += len(known)

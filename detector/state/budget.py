@@ -20,11 +20,13 @@ SLOWEST_TICK_SECONDS: Final = 1.0
 # What one core can do in a second.
 _BATCHES_PER_SECOND = 512
 _RANKS_EVALUATED_PER_SECOND = 12_000
+_SUMMARISED_PER_SECOND = 48_000  # only a fleet on a bus has so many ranks
 _RANKS_SEARCHED_PER_SECOND = 1280
 
 _JOB_OVERHEAD_RANKS = 64  # what a job costs whatever its size
 _RANKS_SKIMMED_FOR_ONE = 32  # so many are looked at for outliers in the time that one is searched
 _PLAIN_EXPORTERS = 32  # more are asked for compact batches
+_LONGEST_PAUSE_SECONDS = 2.5
 _HURRIED_BATCH_SECONDS = 1.0
 _MAX_HURRIED_EXPORTERS = 160
 _HURRIED_OUTLIERS = 16
@@ -54,7 +56,8 @@ def batch_seconds(exporters: int) -> float:
 
 def pause_seconds(ranks: int) -> float:
     """Return the pause between two passes of a loop that reads so many ranks, or that does as much work."""
-    return min(max(ranks / _RANKS_EVALUATED_PER_SECOND, TICK_SECONDS), SLOWEST_TICK_SECONDS)
+    longest = min(max(ranks / _SUMMARISED_PER_SECOND, SLOWEST_TICK_SECONDS), _LONGEST_PAUSE_SECONDS)
+    return min(max(ranks / _RANKS_EVALUATED_PER_SECOND, TICK_SECONDS), longest)
 
 
 def tick_cost(job: JobState, reads_all: bool) -> int:

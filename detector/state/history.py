@@ -21,7 +21,7 @@ from .summary import StepColumns
 from .transfers import NO_TRANSFERS, Integers, TransferTable, TransferTimes
 
 _MAX_ARRIVALS = 2048  # tables of steps that may wait to be written
-_RANKS_PER_TABLE = 8
+_STEPS_PER_TABLE = 24  # of a node in a large fleet
 _FEW_STEPS = 16  # that are aligned more quickly one by one
 _GAPS = 1024  # steps whose longest pause is kept
 _TIMED_STEPS = 15
@@ -67,6 +67,8 @@ class StepHistory:
 
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
+        part = 2 if world_size > tuning.MAX_RANKS_WITH_FULL_HISTORY else 1
+        self._window_steps, self._baseline_steps = tuning.WINDOW_STEPS // part, tuning.BASELINE_STEPS // part
         self._version = 0
         self.updated_at = 0.0  # when steps last arrived
         self._patterns = RankPatterns(world_size)
@@ -89,7 +91,7 @@ class StepHistory:
         self._write_at = 0  # the number of a step whose arrival has all written
         # By rank: its latest step by its own count, and the row of that. Both are 0 until its warm-up is over.
         self._numbers, self._rows = np.zeros((2, self.world_size), np.int64)
-        self._aligner = Aligner(tuning.WINDOW_STEPS)
+        self._aligner = Aligner(self._window_steps)
         self._gaps: deque[float] = deque(maxlen=_GAPS)
         self._calls.start_over()
         self.device_timed = False
@@ -123,7 +125,9 @@ class StepHistory:
             self._start_over(columns.source)
         self._convert_tables()
         self._arrived.append(steps)
-        self._note_arrival(int(steps.numbers.max()), 1 + len(ranks) // _RANKS_PER_TABLE, columns.device_timed, seen_at)
+        self._note_arrival(
+            int(steps.numbers.max()), 1 + len(steps.ranks) // _STEPS_PER_TABLE, columns.device_timed, seen_at
+        )
 
     def _note_arrival(self, number: int, tables: int, device_timed: bool, seen_at: float) -> None:
         """Write the buffered steps if they are many, or if the step `number` makes a check of the workload due."""
@@ -168,7 +172,7 @@ class StepHistory:
 
     def recent(self) -> StepWindow | None:
         self._write()
-        return self._with_transfers(self._recent, self._newest - tuning.WINDOW_STEPS + 1) if self._recent else None
+        return self._with_transfers(self._recent, self._newest - self._window_steps + 1) if self._recent else None
 
     def baseline(self) -> StepWindow | None:
         """Return the first steps since the workload last changed."""
@@ -185,7 +189,7 @@ class StepHistory:
         self._write()
         if self._recent is None or source != self._source:
             return None
-        wanted = range(max(first_row, self._newest - tuning.WINDOW_STEPS), min(last_row, self._newest) + 1)
+        wanted = range(max(first_row, self._newest - self._window_steps), min(last_row, self._newest) + 1)
         rows = [row for row in wanted if row in self._recent.slots]
         return self._recent.window(rows) if rows else None
 
@@ -265,18 +269,18 @@ class StepHistory:
         """Give each new row a slot. Return whether it is time to check the workload for a change."""
         is_due = False
         for row in rows:
-            recent = self._recent = self._recent or _Table(tuning.WINDOW_STEPS, self.world_size)
-            if row <= self._newest - tuning.WINDOW_STEPS:
+            recent = self._recent = self._recent or _Table(self._window_steps, self.world_size)
+            if row <= self._newest - self._window_steps:
                 continue
             if row not in recent.slots:
-                recent.assign(row % tuning.WINDOW_STEPS, row, TransferTimes())
+                recent.assign(row % self._window_steps, row, TransferTimes())
                 recent.values.clear(recent.slots[row])
                 is_due |= row > self._newest and row % _WORKLOAD_EVERY == 0
                 self._newest = max(self._newest, row)
             if self._early is None:
-                self._baseline_from, self._early = row, _Table(tuning.BASELINE_STEPS, self.world_size)
+                self._baseline_from, self._early = row, _Table(self._baseline_steps, self.world_size)
             taken = self._early.slots
-            if len(taken) < tuning.BASELINE_STEPS and row >= self._baseline_from and row not in taken:
+            if len(taken) < self._baseline_steps and row >= self._baseline_from and row not in taken:
                 self._early.assign(len(taken), row, recent.transfers[row])
                 self._early.values.copy(taken[row], recent.values, recent.slots[row])
         return is_due

@@ -2,14 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from stallwatch.incident import Culprit
 from stallwatch.protocol.batch import Activity, RankReport, SteadyRanks
+from stallwatch.protocol.fields import Count, Rank
 from stallwatch.protocol.numerics import Fingerprint
 from stallwatch.protocol.steady import is_steady
 from stallwatch.protocol.step_blocks import as_blocks
@@ -26,6 +29,16 @@ from .summary import AGE_STEP_SECONDS
 
 _MAX_SURVIVED = 1024
 _MAX_LISTED = 4
+
+_Item = TypeVar("_Item")
+
+
+class PeersRecord(Struct, frozen=True):
+    """The peer groups of a job whose snapshot does not have the calls of all ranks. Exports hold this."""
+
+    members: list[list[Rank]]
+    stages: list[Count | None]  # of each group
+    replaying: list[Rank]
 
 
 class JobState:
@@ -50,6 +63,7 @@ class JobState:
         self.is_closed = False  # no more reports will come
         self.is_silence_explained = False
         """A detector or the bus has just failed, so that a node's silence says nothing about the node."""
+        self.restored_peers: PeersRecord | None = None
         self.layout = 0
         """A number that changes with its ranks, their identities and exporters, and whether they are recording."""
         self._places = itertools.count()
@@ -239,9 +253,14 @@ class JobState:
 
     def leading_views(self) -> Collection[RankView]:
         """Return enough ranks to tell how far the job has come. Steady groups move together, so one stands for all."""
-        grouped = next((view for view in self.ranks.values() if view.group), None)
+        grouped = next((view for view in self.ranks.values() if view.group or view.alike), None)
         lead = self.ranks.get(-1 if self.progress.lead is None else self.progress.lead)
-        return [*self.unsteady_views(), grouped, lead or grouped] if grouped else self.ranks.values()
+        distinct = {id(view.alike or view): view for view in self.unsteady_views()}
+        return [*distinct.values(), grouped, lead or grouped] if grouped else self.ranks.values()
+
+    def distinct_views(self) -> Collection[RankView]:
+        """Return all ranks, but only one of those for which the same report has stood in a summary."""
+        return {id(view.alike or view): view for view in self.ranks.values()}.values()
 
     def is_silent(self, view: RankView, now: float, silent_seconds: float) -> bool:
         """Return whether a rank's reports have ceased although its process is not known to be gone."""
@@ -302,5 +321,11 @@ def _in_order(views: Iterable[RankView]) -> list[RankView]:
 
 def shortened(lines: Iterable[str], most: int = _MAX_LISTED) -> list[str]:
     """Return the first `most` lines and a count of the rest. A single line more is kept, as the count takes one too."""
-    listed = list(lines)
-    return listed if len(listed) <= most + 1 else [*listed[:most], f"... and {len(listed) - most} more like these"]
+    return shortened_from(list(lines), str, most)
+
+
+def shortened_from(items: Sequence[_Item], line_of: Callable[[_Item], str], most: int = _MAX_LISTED) -> list[str]:
+    """Do what `shortened` does, and make only the lines that are kept."""
+    if len(items) <= most + 1:
+        return list(map(line_of, items))
+    return [*map(line_of, items[:most]), f"... and {len(items) - most} more like these"]

@@ -18,7 +18,7 @@ from .file_origin import FileOrigin
 from .sharing import shared_frontier, shared_texts
 
 _MANY_RANKS = 4096
-_NO_FRONTIER = Frontier()
+_NO_FRONTIER, _NO_ACTIVITY = Frontier(), Activity()
 
 
 class _SampleLimits(NamedTuple):
@@ -55,14 +55,15 @@ class RankView:
     __slots__ = (
         "_activity",
         "_advanced_at",
-        "_alike",
         "_frontier",
         "_has_own_frontier",
+        "_has_own_report",
         "_packed_reached",
         "_sample_limits",
         "_samples",
         "_started_at",
         "_unpacked_reached",
+        "alike",
         "ending",
         "exporter",
         "fixed",
@@ -94,7 +95,9 @@ class RankView:
         self.is_numbered = origin is None or origin.unnumbered != self.rank
         self.seen_at = seen_at
         self.group: SteadyGroup | None = None
-        self._alike: RankReport | None = None  # that of a summary, until `fixed` is made from it
+        self.alike: RankReport | None = None
+        """The report that has stood for it, if it last came in a summary."""
+        self._has_own_report = True
         self._has_own_frontier, self._packed_reached, self._unpacked_reached = True, b"", b""
         self._started_at: float | None = None  # set while it comes in summaries, which do not have its own age
         self.place = 0  # among its job's ranks, in the order in which they came
@@ -112,26 +115,31 @@ class RankView:
         """The latest report, without its steps, samples, fingerprints and progress."""
         if self.group:
             self.group.catch_up()
-        elif self._alike:
-            self._make_own_report(self._alike)
+        elif self.alike and not self._has_own_report:
+            self._make_own_report(self.alike)
         return self.fixed
 
     @property
     def frontier(self) -> Frontier:
         if self.group:
             self.group.catch_up()
-        elif self._alike and not self._has_own_frontier:
-            self._make_own_frontier(self._alike)
+        elif self.alike and not self._has_own_frontier:
+            self._make_own_frontier(self.alike)
         return self._frontier
 
     @property
     def state(self) -> RankReport:
         """The latest report, or one that stands for it in a summary. That has another's identity and no positions."""
-        return self._alike or self.report
+        return self.alike or self.report
 
     @property
     def saver(self) -> CheckpointStatus | None:
-        return (self._alike or self.report).saver
+        return (self.alike or self.report).saver
+
+    @property
+    def packed_reached(self) -> bytes:
+        """Its positions as its last summary had them."""
+        return self._packed_reached
 
     @property
     def network(self) -> Network | None:
@@ -183,7 +191,7 @@ class RankView:
         """Take in a whole report that has the view's `identity`. The rank leaves its steady group, which ends that."""
         if self.group:
             self.group.end()
-        self._alike, self._unpacked_reached, self._started_at = None, b"", None
+        self.alike, self._unpacked_reached, self._started_at = None, b"", None
         is_of_many = self.identity.world_size > _MANY_RANKS and bool(report.frontier.groups)
         frontier = shared_frontier(report.frontier, self._frontier) if is_of_many else report.frontier
         settings = report.nccl_settings and shared_texts(report.nccl_settings)
@@ -204,13 +212,13 @@ class RankView:
         """Take in the report that stands for this rank in a summary, and the rank's own positions."""
         if self._started_at is None:
             self._enter_summaries()
-        self._alike, self._packed_reached, self._has_own_frontier, self.seen_at = report, reached, False, seen_at
-        self.ending = report.ending
+        self.alike, self._packed_reached, self._has_own_frontier, self.seen_at = report, reached, False, seen_at
+        self.ending, self._has_own_report = report.ending, False
         if report.ending is None:
             self._activity = report.activity
         if self.stacks or report.activity.phase:
             self._follow(report, seen_at)
-        if report.asked_to_stop or report.gpu_error or report.comm_error:  # these are read from `fixed`
+        if report.asked_to_stop or report.gpu_error or report.comm_error:  # these last, and are read from `fixed`
             self._make_own_report(report)
 
     def _enter_summaries(self) -> None:
@@ -218,7 +226,8 @@ class RankView:
         if self.group:
             self.group.end()
         self._started_at, self._samples, self._advanced_at = self.seen_at - self.fixed.age, [], {}
-        self.fixed, self._frontier = replace(self.fixed, frontier=_NO_FRONTIER), _NO_FRONTIER
+        self.fixed = replace(self.fixed, frontier=_NO_FRONTIER, activity=_NO_ACTIVITY, saver=None)
+        self._frontier = _NO_FRONTIER
 
     def _make_own_frontier(self, alike: RankReport) -> None:
         reached = self._frontier.reached
@@ -242,7 +251,7 @@ class RankView:
             nccl_log=own.nccl_log,
             network=own.network,
         )
-        self._alike = None
+        self._has_own_report = True
 
     def _follow(self, report: RankReport, seen_at: float) -> None:
         """Note that the rank is in a declared phase, and drop its stacks if it has moved since they were taken."""

@@ -7,8 +7,12 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import nats
+
+from stallwatch.bus.subjects import SLOTS, Subjects
 from tests.chaos import crowds
 from tests.chaos.site import PORTS
+from tests.support.bus import PASSWORDS
 from tests.support.rigs import need, wait_for
 
 
@@ -34,6 +38,38 @@ def detector_frozen(site, dice):
     process.send_signal(signal.SIGCONT)
 
 
+def share_killed(site, dice):
+    """The detector that is not the leader."""
+    site.detectors[1 - site.likely_active()].kill()
+    yield
+    site.restart_ended_detectors()
+
+
+def slow_consumer(site, dice):
+    """A detector stops reading until NATS has given up on it, or has buffered 100 MB for it."""
+    process = dice.choice(site.detectors).popen
+    process.send_signal(signal.SIGSTOP)
+    with contextlib.suppress(OSError, nats.errors.Error), ThreadPoolExecutor(1) as apart:  # NATS may be down
+        apart.submit(asyncio.run, _flood(site.nats.url())).result()
+    yield
+    process.send_signal(signal.SIGCONT)
+
+
+async def _flood(url):
+    host = url.rpartition("@")[2]
+    login = {"user": "detector", "password": PASSWORDS["detector"]}
+    client = await nats.connect(f"nats://{host}", allow_reconnect=False, max_reconnect_attempts=1, **login)
+    for slot in range(SLOTS):
+        await client.publish(Subjects("default").batches(slot), bytes(800_000))
+    await client.close()
+
+
+def bus_restarted(site, dice):
+    site.nats.kill()
+    yield
+    site.nats.start()
+
+
 def exporter_killed(site, dice):
     index = dice.randrange(2)
     site.exporters[index].kill()
@@ -56,7 +92,7 @@ def shared_memory_full(site, dice):
 
 
 def partition(site, dice):
-    ports = ", ".join(str(relay.port) for relay in site.relays)
+    ports = ", ".join(str(server.port) for server in ([site.nats] if site.nats else site.relays))
     chain = f"type filter hook input priority 0; tcp dport {{ {ports} }} drop;"
     subprocess.run([need("nft"), f"add table inet cut {{ chain c {{ {chain} }}; }}"], check=True)
     yield
@@ -119,6 +155,9 @@ _WEIGHTS = {
     detector_killed: 6,
     detector_stopped: 2,
     detector_frozen: 2,
+    share_killed: 5,
+    slow_consumer: 4,
+    bus_restarted: 5,
     exporter_killed: 4,
     database_killed: 5,
     disk_full: 4,
@@ -133,12 +172,14 @@ _WEIGHTS = {
 FAULTS = {fault.__name__: contextlib.contextmanager(fault) for fault in _WEIGHTS}
 
 
+_OF_BUS = (share_killed, slow_consumer, bus_restarted)
+_LEFT_OUT = {"sqlite": (database_killed, *_OF_BUS), "postgres": _OF_BUS, "bus": (batches_mangled,)}
 _CROWDS = ("thousand_short_jobs", "exporters_reconnecting")  # they need a detector that answers
 
 
 def drawn(store, count, dice):
     """Rounds of names, `count` in all. The faults of a round overlap. Each comes once before any comes again."""
-    weights = {f.__name__: n for f, n in _WEIGHTS.items() if store == "postgres" or f is not database_killed}
+    weights = {fault.__name__: weight for fault, weight in _WEIGHTS.items() if fault not in _LEFT_OUT[store]}
     rounds = [[name] for name in _CROWDS]
     unplayed = dice.sample(others := [name for name in weights if name not in _CROWDS], len(others))
     while sum(map(len, rounds)) < count:

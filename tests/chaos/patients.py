@@ -7,7 +7,6 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from stallwatch.client import DetectorClient
 from stallwatch.exporters.push.sender import Sender
 from stallwatch.protocol.batch import BATCH_VERSION, Batch, ExitInfo
 from tests.support.cluster import ECC, SimulatedNode
@@ -21,8 +20,7 @@ class Patient:
         self.name, self.has_job = f"patient-{number}", bool(number % 2)
         self._node, self._ill_since, self._stop = SimulatedNode(number), None, threading.Event()
         self._began_at = time.monotonic()
-        client = DetectorClient(site.relayed, site.client_settings("node", self.name))
-        self._sender = Sender(client, site.refusals.append, lambda _: None, thin_backlog=True)
+        self._sender = Sender(site.batch_client(self.name), site.refusals.append, lambda _: None, thin_backlog=True)
         self._lock, self._numbers = threading.Lock(), itertools.count(1)
         self._report()
         threading.Thread(target=self._run, daemon=True).start()

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import httpx
 
-from stallwatch.client import DetectorClient
+from stallwatch.client import DetectorClient, DetectorError
 from stallwatch.config.settings import Settings
+from stallwatch.exporters.push.bus_client import BusClient
 from stallwatch.launcher.install_hooks import boot_folder
 from stallwatch.protocol import tokens
 from tests.chaos.clock import build_clock, set_clock
 from tests.chaos.network import Relay
 from tests.support import mounts
+from tests.support.bus import Nats
 from tests.support.postgres import Postgres
 from tests.support.receivers import SECRET, Receiver
 from tests.support.rigs import JOBS, PLAIN_HTTP, STALLWATCH, Bench, wait_for
@@ -27,6 +29,7 @@ JOB = "bystander"
 
 class Site:
     def __init__(self, stack, folder, store, seed=0):
+        """`store` is "sqlite", "postgres", or "bus" for PostgreSQL with both detectors on NATS."""
         stack.enter_context(own_network())
         stack.enter_context(mounts.own_mounts())
         self.bench, self.folder = Bench(folder), folder
@@ -34,9 +37,10 @@ class Site:
         mounts.empty(self.bench.state, "64m")
         mounts.empty(self.bench.rings, "32m")
         mounts.empty(Path("/dev/shm"), "256m")
-        self.postgres = Postgres(stack) if store == "postgres" else None
+        self.postgres = Postgres(stack) if store != "sqlite" else None
         self.database = self.postgres.new_database() if self.postgres else ""
         stack.callback(self.bench.close)
+        self.nats = Nats(self.bench, has_logins=True) if store == "bus" else None
         self.receiver = stack.enter_context(contextlib.closing(Receiver()))
         urls = [f"http://127.0.0.1:{port}" for port in PORTS]
         self.relays = [stack.enter_context(contextlib.closing(Relay(url, seed))) for url in urls]
@@ -51,12 +55,20 @@ class Site:
     def client_settings(role, name):
         return Settings(token=tokens.mint(ROOT_TOKEN, role, name))
 
+    def batch_client(self, node):
+        if self.nats is None:
+            return DetectorClient(self.relayed, self.client_settings("node", node))
+        return BusClient(
+            Settings(bus=self.nats.url("exporter"), node=node, token=tokens.mint(ROOT_TOKEN, "node", node))
+        )
+
     def start_detector(self, index):
         note = f'echo "$1 $STALLWATCH_ACTION_NODE" >> {self.folder}/actions'
         rules = {"command": ["sh", "-c", note, "sh"], "capacity_floor": 0, "budget_seconds": 0.1, "retry_seconds": 3}
         variables = {
             "STALLWATCH_TOKEN": ROOT_TOKEN,
             "STALLWATCH_DATABASE": self.database,
+            "STALLWATCH_BUS": self.nats.url() if self.nats else "",
             "STALLWATCH_WEBHOOK": self.receiver.url,
             "STALLWATCH_WEBHOOK_SECRET": SECRET,
             "STALLWATCH_REMEDIATION": json.dumps(rules),
@@ -67,7 +79,10 @@ class Site:
     def start_exporter(self, index):
         name = f"node-{index}"
         own = {"STALLWATCH_TOKEN": tokens.mint(ROOT_TOKEN, "node", name), "STALLWATCH_NODE": name}
-        flags = [f"--listen=127.0.0.1:{8711 + index}", f"--detector={self.relayed}"]
+        flags = [
+            f"--listen=127.0.0.1:{8711 + index}",
+            f"--bus={self.nats.url('exporter')}" if self.nats else f"--detector={self.relayed}",
+        ]
         return self.bench.start(STALLWATCH, "exporter", *flags, env=own | self.on_node(index))
 
     def on_node(self, index):
@@ -122,9 +137,21 @@ class Site:
     def wait_until_whole(self):
         """One detector is active and has written all that it knows, the other stands by, and the job is seen."""
         wait_for(lambda: self.restart_ended_detectors() or sorted(self.roles()) == ["active", "standby"], self.logs)
-        wait_for(lambda: not any("are spooled" in spot for spot in self.viewer.status().blind_spots), self.logs)
+        wait_for(
+            lambda: (status := self.status()) and not any("are spooled" in spot for spot in status.blind_spots),
+            self.logs,
+        )
         if self.ranks:
-            wait_for(lambda: any(j.job == JOB and j.watched_ranks == 2 for j in self.viewer.status().jobs), self.logs)
+            wait_for(
+                lambda: (status := self.status()) and any(j.job == JOB and j.watched_ranks == 2 for j in status.jobs),
+                self.logs,
+            )
+
+    def status(self):
+        """None while a detector on the bus has yet to find the leader again."""
+        with contextlib.suppress(*[DetectorError] * bool(self.nats)):
+            return self.viewer.status()
+        return None
 
     def messages(self, name=None):
         """With their ids, by which a receiver knows one that it has had."""

@@ -9,6 +9,7 @@ ROUNDS = {
     "disks": ("sqlite", "disk_full+shared_memory_full+detector_killed"),
     "time": ("sqlite", "clock_stepped+job_suspended+partition"),
     "takeovers": ("postgres", "database_killed+detector_stopped detector_frozen"),
+    "bus": ("bus", "bus_restarted+share_killed slow_consumer+database_killed"),
     "crowds": ("postgres", "thousand_short_jobs exporters_reconnecting"),
 }
 

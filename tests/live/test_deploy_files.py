@@ -1,5 +1,6 @@
 """What can be seen of the chart and the Dockerfile with no server."""
 
+import base64
 import json
 import re
 import shutil
@@ -12,7 +13,8 @@ import yaml
 
 import stallwatch
 from tests.support.control_plane import CHART
-from tests.support.rigs import ROOT, need
+from tests.support.rigs import ROOT, STALLWATCH, need, served, wait_for
+from tests.support.schedulers import own_network
 
 EVERYTHING = (
     *("mode=auto", "suspendJobs=true", "listenHost=[::]", "image.pullSecrets={pull}", "tls.secret=tls"),
@@ -34,7 +36,9 @@ def rendered(*values):
     return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(done.stdout) if item}
 
 
-@pytest.mark.parametrize("values", [(), EVERYTHING, ("explorer.enabled=false", "exporter.kernelLog=")])
+@pytest.mark.parametrize(
+    "values", [(), EVERYTHING, (*EVERYTHING, "bus.enabled=true"), ("explorer.enabled=false", "exporter.kernelLog=")]
+)
 def test_chart_passes_a_strict_lint(values):
     done = helm("lint", "--strict", values=values)
     assert done.returncode == 0, done.stdout
@@ -111,6 +115,66 @@ def test_rules_and_dashboards_are_those_of_the_grafana_folder():
         assert monitor["metadata"]["labels"]["release"] == "site"
         assert monitor["spec"]["selector"]["matchLabels"] == service["metadata"]["labels"]
         assert (endpoint["port"], endpoint["honorLabels"]) == (service["spec"]["ports"][0]["name"], True)
+
+
+def started_on_loopback(bench, commands, variables):
+    """Starts NATS, a detector and an exporter with these commands and variables. The exporter must be heard."""
+
+    def here(text):
+        text = re.sub(r"@[\w.-]+:4222", "@127.0.0.1:4222", text).replace("/etc/nats/", f"{ROOT}/deploy/")
+        return text.replace("=/tmp", f"={bench.folder}")
+
+    own = {name: {key: here(value) for key, value in found.items()} for name, found in variables.items()}
+    with own_network():
+        bench.start(need(commands[0]), *map(here, commands[1:]), env=own["nats"]).find("(Server is ready)")
+        detector = bench.detector(env=own["detector"])
+        bench.start(STALLWATCH, "exporter", env=own["exporter"] | {"STALLWATCH_NODE": "n1"})
+        wait_for(lambda: served(detector, "overview")["nodes"], lambda: [process.err for process in bench.processes])
+    assert "on the bus at nats://127.0.0.1:4222" in detector.err
+
+
+def test_charts_bus_admits_its_detector_and_exporter_and_no_node_gets_the_detectors_login(bench):
+    objects = rendered("bus.enabled=true")
+    kinds = {"nats": "Deployment stallwatch-bus", "detector": "StatefulSet stallwatch-detector"}
+    kinds["exporter"] = "DaemonSet stallwatch-exporter"
+    pods = {name: objects[tuple(key.split())]["spec"]["template"]["spec"] for name, key in kinds.items()}
+
+    def expanded(entries):
+        found = {}
+        for entry in entries:
+            if secret := entry.get("valueFrom", {}).get("secretKeyRef"):
+                found[entry["name"]] = base64.b64decode(
+                    objects["Secret", secret["name"]]["data"][secret["key"]]
+                ).decode()
+            elif "BUS" in entry["name"] or "NATS" in entry["name"]:
+                found[entry["name"]] = re.sub(r"\$\((\w+)\)", lambda name: found[name[1]], entry["value"])
+        return found
+
+    variables = {name: expanded(pod["containers"][0]["env"]) for name, pod in pods.items()}
+    assert objects["ConfigMap", "stallwatch-bus"]["data"]["nats.conf"] == (ROOT / "deploy/nats.conf").read_text()
+    assert "@stallwatch-bus.default.svc:4222" in variables["exporter"]["STALLWATCH_BUS"]
+    assert ("Service", "stallwatch-bus") in objects and "bus-detector" not in json.dumps(pods["exporter"])
+    started_on_loopback(bench, pods["nats"]["containers"][0]["command"], variables)
+    with_own = rendered("bus.enabled=true", "bus.urlSecret=site-nats")
+    assert "site-nats-exporter" in json.dumps(with_own["DaemonSet", "stallwatch-exporter"])
+    assert not any(name.startswith("stallwatch-bus") for _, name in with_own)
+
+
+def test_composes_bus_admits_its_detectors_and_an_exporter(bench):
+    files = [f"--file={ROOT}/deploy/{name}" for name in ("compose.yaml", "compose.bus.yaml")]
+    command = [need("docker-compose"), *files, "config", "--format=json"]
+    assert "NATS_" in subprocess.run(command, capture_output=True, text=True).stderr
+    passwords = {"NATS_DETECTOR_PASSWORD": "12e4abc", "NATS_EXPORTER_PASSWORD": "0456def"}
+    done = subprocess.run(command, capture_output=True, text=True, env=bench.environment | passwords, check=True)
+    services = json.loads(done.stdout)["services"]
+    first, *others = (services[name] for name in ("detector", "detector-2", "detector-3"))
+    assert others == [{key: value for key, value in first.items() if key != "ports"}] * 2
+    variables = {
+        "nats": services["nats"]["environment"],
+        "detector": {"STALLWATCH_BUS": first["environment"]["STALLWATCH_BUS"]},
+        "exporter": {"STALLWATCH_BUS": "nats://exporter:0456def@127.0.0.1:4222"},
+    }
+    started_on_loopback(bench, services["nats"]["entrypoint"], variables)
 
 
 def test_what_the_dockerfile_copies_builds_a_whole_wheel(tmp_path):

@@ -1,8 +1,6 @@
 """A NATS server on loopback, and simulated nodes that report over it as exporters do."""
 
-import contextlib
 import itertools
-import socket
 import threading
 import time
 
@@ -45,9 +43,7 @@ class Nats:
         self.process.kill()
 
     def _is_ready(self):
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return "Server is ready" in self.process.err
-        return False
+        return "Server is ready" in self.process.err
 
 
 class BusJob:

@@ -14,13 +14,15 @@ suspendJobs: false
 listenHost: 0.0.0.0
 
 tls:
-  # A kubernetes.io/tls Secret for the detector and the explorer. It must name RELEASE-detector.NAMESPACE.svc.
+  # A kubernetes.io/tls Secret for the detector and the explorer. It must name RELEASE-detector.NAMESPACE.svc,
+  # and with the chart's own bus, RELEASE-bus.NAMESPACE.svc.
   secret: ""
   # The certificate's authority, as PEM. It is a separate value, so that no GPU node gets the Secret with the key.
   ca: ""
 
 detector:
-  # One replica is active, and the rest are standbys. More than one needs databaseSecret.
+  # One replica is active, and the rest are standbys. With the bus, all share the work.
+  # More than one needs databaseSecret.
   replicas: 1
   # A Secret whose key `url` is a postgresql:// URL. Without one, SQLite is kept on a volume.
   databaseSecret: ""
@@ -38,6 +40,21 @@ detector:
   resources:
     requests: {cpu: 500m, memory: 1Gi}
     limits: {cpu: "2", memory: 4Gi}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+bus:
+  # Lets the detectors share the fleet over NATS. docs/operations.md says when a site needs that.
+  enabled: false
+  # To use your own NATS: the start of the names of two Secrets, NAME-detector and NAME-exporter, whose key `url` is a
+  # nats:// or tls:// URL with a login. Without it, the chart runs NATS and generates the logins.
+  urlSecret: ""
+  image: nats:2.10-alpine
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {cpu: "4", memory: 4Gi}
   priorityClassName: ""
   nodeSelector: {}
   tolerations: []

@@ -31,7 +31,7 @@ def fatal_faults(job: JobState, cluster: ClusterState) -> list[DeviceFault]:
 
 def explain_stall(finding: Finding, job: JobState, cluster: ClusterState) -> Finding:
     """Return the hang or crash with the GPU or network fault that explains it, if there is one."""
-    ended = [view.ended_at for view in job.ranks.values() if view.ended_at is not None and finding.while_ending]
+    ended = [view.ended_at for view in job.ended_views() if view.ended_at is not None and finding.while_ending]
     onset = min([cluster.now, *ended]) - (finding.lasted_seconds if finding.kind == "hang" else 0.0)
     is_unexplained = _is_unexplained(finding, job)
     faults = [fault for fault in cluster.faults if cluster.is_settled(fault) or finding.while_ending]

@@ -10,7 +10,7 @@ from stallwatch.ring import IN_GRAPH, Lane
 
 from ... import tuning
 from ...state.history import StepHistory
-from ...state.job import JobState
+from ...state.job import JobState, PeersRecord
 from ...state.step_window import Matrix
 from ...state.transfers import Integers
 from .cusum import row_medians
@@ -26,21 +26,10 @@ class PeerGroups:
     """
 
     def __init__(self, job: JobState) -> None:
-        calls, usual = job.history.calls, {}
-        self.replaying: list[int] = []
-        for rank in np.flatnonzero(calls.step_counts).tolist():
-            if rank in job.ranks:
-                counts, steps = calls.counts(rank), int(calls.step_counts[rank])
-                usual[rank] = [call for call, count in counts.items() if 2 * count > steps]
-                if any(name.endswith(IN_GRAPH) for _, name, _ in counts):
-                    self.replaying.append(rank)
-        declared = {rank: stage for rank in usual if (stage := job.ranks[rank].identity.stage) is not None}
-        self.stages = declared or _pipeline_stages(usual)
-        members: defaultdict[object, list[int]] = defaultdict(list)
-        for rank, own in usual.items():
-            pattern = frozenset((name, group_size) for _, name, group_size in own)
-            members[pattern, self.stages.get(rank), job.ranks[rank].identity.gpu_model].append(rank)
-        self.members = list(members.values())
+        self.record = known = job.restored_peers or _inferred_peers(job)
+        self.members, self.replaying = known.members, known.replaying
+        groups = zip(known.members, known.stages, strict=True)
+        self.stages = {rank: stage for group, stage in groups if stage is not None for rank in group}
         self.of = {rank: group for group in self.members for rank in group}
         self.numbers = np.full(job.world_size, -1)
         """By rank, the place of its group in `members`, or -1."""
@@ -49,6 +38,23 @@ class PeerGroups:
         sampled = (_sample(group, job) for group in self.members if job.world_size > tuning.MAX_RANKS_ALL_SEARCHED)
         self.sample: Integers = np.array(sorted(chain.from_iterable(sampled)), np.int64)
         """In a large job, the ranks that stand for their groups."""
+
+
+def _inferred_peers(job: JobState) -> PeersRecord:
+    calls, usual, replaying = job.history.calls, {}, []
+    for rank in np.flatnonzero(calls.step_counts).tolist():
+        if rank in job.ranks:
+            counts, steps = calls.counts(rank), int(calls.step_counts[rank])
+            usual[rank] = [call for call, count in counts.items() if 2 * count > steps]
+            if any(name.endswith(IN_GRAPH) for _, name, _ in counts):
+                replaying.append(rank)
+    declared = {rank: stage for rank in usual if (stage := job.ranks[rank].identity.stage) is not None}
+    stages = declared or _pipeline_stages(usual)
+    members: defaultdict[object, list[int]] = defaultdict(list)
+    for rank, own in usual.items():
+        pattern = frozenset((name, group_size) for _, name, group_size in own)
+        members[pattern, stages.get(rank), job.ranks[rank].identity.gpu_model].append(rank)
+    return PeersRecord(list(members.values()), [stages.get(group[0]) for group in members.values()], replaying)
 
 
 def _sample(group: list[int], job: JobState) -> list[int]:

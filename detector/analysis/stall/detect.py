@@ -68,22 +68,28 @@ def stacks_wanted(job: JobState, now: float, thresholds: Thresholds, finding: Fi
     if finding is None and job.longest_idle() < tuning.MIN_WAIT_SECONDS / 2:
         return []
     views = [view for view in _seen(job, now, thresholds) if not view.ending]
-    is_awaited = any(view.frontier.wait and view.activity.idle_seconds >= tuning.MIN_WAIT_SECONDS / 2 for view in views)
+    waits = [view.state.frontier.wait for view in views]
+    is_awaited = any(
+        wait and view.activity.idle_seconds >= tuning.MIN_WAIT_SECONDS / 2
+        for view, wait in zip(views, waits, strict=True)
+    )
     blamed = finding.ranks if finding else frozenset()
     paged = blamed if finding and finding.action != "none" else frozenset()
     requests = []
-    for view in views:
+    for view, wait in zip(views, waits, strict=True):
         activity = view.activity
-        is_outside = view.frontier.wait is None and activity.idle_seconds >= thresholds.stall_seconds / 2
+        is_outside = wait is None and activity.idle_seconds >= thresholds.stall_seconds / 2
         is_unresponsive = is_awaited and (
             activity.stopped_seconds is not None or activity.pulse_age >= tuning.MIN_WAIT_SECONDS
         )
-        is_due = not view.stacks or now - view.stacks_at >= _STACKS_REFRESH_SECONDS
-        if is_due and (view.rank in blamed or is_unresponsive or (is_outside and (is_awaited or finding is not None))):
+        is_wanted = is_unresponsive or view.rank in blamed or (is_outside and (is_awaited or finding is not None))
+        if is_wanted and (not view.stacks or now - view.stacks_at >= _STACKS_REFRESH_SECONDS):
             requests.append(StackRequest(view.ring, may_signal=view.rank in paged))
     if finding:  # one rank for each call that ranks wait in, for the explorer
-        waits = ((view.frontier.wait.operations[0], view) for view in reversed(views) if view.frontier.wait)
-        examples = {(operation.name, operation.location): view for operation, view in waits if view.rank not in blamed}
+        waiting = ((wait.operations[0], view) for view, wait in zip(views[::-1], waits[::-1], strict=True) if wait)
+        examples = {
+            (operation.name, operation.location): view for operation, view in waiting if view.rank not in blamed
+        }
         asked = {request.ring for request in requests}
         unasked = (view for view in examples.values() if not view.stacks and view.ring not in asked)
         requests += [StackRequest(view.ring) for view in unasked]
@@ -92,4 +98,4 @@ def stacks_wanted(job: JobState, now: float, thresholds: Thresholds, finding: Fi
 
 def _seen(job: JobState, now: float, thresholds: Thresholds) -> list[RankView]:
     unseen = job.unseen_ranks(now, thresholds.silent_seconds)
-    return [view for rank, view in job.ranks.items() if rank not in unseen]
+    return [view for rank, view in job.ranks.items() if rank not in unseen] if unseen else list(job.ranks.values())

@@ -12,8 +12,8 @@ def frozen_gpus(views: list[RankView]) -> set[int]:
     Streams can share a hardware queue, as with CUDA_DEVICE_MAX_CONNECTIONS=1. Then a GPU that merely waits fails the
     probe too, and so do its peers on other nodes.
     """
-    failing = [view for view in views if view.frontier.device_answers is False]
-    answering = sum(view.frontier.device_answers is True for view in views) if failing else 0
+    failing = [view for view in views if view.state.frontier.device_answers is False]
+    answering = sum(view.state.frontier.device_answers is True for view in views) if failing else 0
     is_clear = len({view.node for view in failing}) == 1 and len(failing) <= answering
     return {view.rank for view in failing} if is_clear else set()
 

@@ -32,8 +32,9 @@ class HangDetector:
 
     def detect(self) -> Finding | None:
         """Return the most urgent explanation that holds, and among equally urgent ones, the best proven."""
-        seen = [rank for rank in self._graph.culprits() if rank in self._graph.positions]
-        unseen = [rank for rank in self._graph.culprits() if rank not in self._graph.positions]
+        culprits = self._graph.culprits()
+        seen = [rank for rank in culprits if rank in self._graph.positions]
+        unseen = [rank for rank in culprits if rank not in self._graph.positions]
         candidates = [self.mismatch(), self._deadlock(), self.absent_ranks(seen)]
         is_proven = any(item and (item.cause != "unknown" and item.severity == "page") for item in candidates)
         if not (is_proven or unseen) and (finding := self._failed_communicator()):
@@ -80,7 +81,8 @@ class HangDetector:
         if any(diagnosis.state >= State.QUIET for diagnosis in diagnoses):
             diagnoses = [diagnosis for diagnosis in diagnoses if diagnosis.state >= State.QUIET]
             diagnoses = list(filter(self._is_confirmed_absent, diagnoses)) or diagnoses
-            stall = self._stall_behind([diagnosis.view.rank for diagnosis in diagnoses])
+            stuck = [diagnosis.view.rank for diagnosis in diagnoses]
+            stall = stall if stuck == ranks else self._stall_behind(stuck)
         diagnoses.sort(key=lambda diagnosis: (not limits.pages(diagnosis, stall), -diagnosis.state))
         lead = diagnoses[0]
         pages = limits.pages(lead, stall)
@@ -215,6 +217,7 @@ class HangDetector:
         return self._stall([*inside, *behind], list({id(item): item for item in (*own, *missed)}.values()))
 
     def _stall(self, waiters: list[int], collectives: list[PendingCollective]) -> Stall:
-        seconds = max((self._graph.positions[rank].waited_seconds for rank in waiters), default=0.0)
+        positions = self._graph.positions
+        seconds = max([positions[rank].waited_seconds for rank in waiters], default=0.0)
         timeouts = [item.group.timeout_seconds for item in collectives if item.group.timeout_seconds]
         return Stall(list(dict.fromkeys(waiters)), collectives, seconds, min(timeouts, default=float("inf")))

@@ -6,7 +6,7 @@ from stallwatch.incident import Culprit
 from stallwatch.ring import IN_GRAPH
 from stallwatch.text import format
 
-from ...state.job import JobState, shortened
+from ...state.job import JobState, shortened, shortened_from
 from ...state.rank_view import RankView
 from .. import advice
 from ..finding import Finding
@@ -133,7 +133,7 @@ class HangFindings:
         )
 
     def _finding(self, stall: Stall, cause: str, headline: str, pages: bool, may_restart: bool = True) -> Finding:
-        evidence = shortened(format.sentence(self._graph.describe_wait(item)) for item in stall.collectives)
+        evidence = shortened_from(stall.collectives, lambda item: format.sentence(self._graph.describe_wait(item)))
         if not self._timed_out and stall.is_near_timeout:
             left = format.duration(max(0.0, stall.timeout_seconds - stall.seconds))
             evidence.append(f"The operation times out in {left}, which will end the job.")

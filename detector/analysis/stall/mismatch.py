@@ -69,8 +69,12 @@ def _describe_call(call: Operation) -> str:
 def find_mismatch(graph: WaitGraph) -> Mismatch | None:
     """Return the earliest mismatch, among the operations that a waiting rank has not finished."""
     groups = {collective.group.key: collective.group for collective in graph.collectives}
+    if _all_agree(graph):
+        return None
     by_operation: defaultdict[tuple[int, str, tuple[int, int] | None], _Calls] = defaultdict(dict)
-    known = {r: (*p.view.frontier.recent, *(p.wait.operations if p.wait else ())) for r, p in graph.positions.items()}
+    known = {
+        r: (*p.view.state.frontier.recent, *(p.wait.operations if p.wait else ())) for r, p in graph.positions.items()
+    }
     unfinished = {(c.seq, c.group) for rank in graph.collectives_of for c in known[rank] if c.state != "finished"}
     seqs = {seq for seq, _ in unfinished}
     for rank, own in known.items():
@@ -92,6 +96,28 @@ def find_mismatch(graph: WaitGraph) -> Mismatch | None:
             if len(sides) > 1:
                 return Mismatch(groups[group], sorted(sides.values(), key=len, reverse=True))
     return None
+
+
+def _all_agree(graph: WaitGraph) -> bool:
+    """Return whether summaries show at a glance that no two ranks disagree, since one report stands for many ranks."""
+    if not any(position.view.alike for position in graph.positions.values()):
+        return False
+    distinct = {id(position.view.alike or position): position for position in graph.positions.values()}
+    forms: dict[object, object] = {}
+    for position in distinct.values():
+        rank = position.view.rank
+        for call in (*position.view.state.frontier.recent, *(position.wait.operations if position.wait else ())):
+            ends = (
+                None
+                if call.peer is None
+                else (rank, call.peer)
+                if call.lane.startswith(Lane.SEND)
+                else (call.peer, rank)
+            )
+            is_compared = ends is not None or call.lane == Lane.COLLECTIVES
+            if is_compared and forms.setdefault((call.seq, call.group, ends), _form(call)) != _form(call):
+                return False
+    return True
 
 
 def _waits_in(graph: WaitGraph, rank: int, call: Operation) -> bool:

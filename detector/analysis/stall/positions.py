@@ -18,8 +18,8 @@ from .wait_graph import RankPosition, WaitGraph
 
 def live_positions(job: JobState, views: list[RankView]) -> dict[int, RankPosition]:
     """Return the present positions of `views`, by rank."""
-    if any(view.frontier.wait for view in views):
-        positions = {view.rank: _live(job, view, view.frontier.wait) for view in views}
+    if any(view.state.frontier.wait for view in views):
+        positions = {view.rank: _live(job, view, view.state.frontier.wait) for view in views}
     else:
         # A job can wait where no hook sees it, on a future or by polling. Then what is pending is the best guide.
         positions = {view.rank: _live(job, view, _oldest_pending(view)) for view in views}
@@ -28,11 +28,12 @@ def live_positions(job: JobState, views: list[RankView]) -> dict[int, RankPositi
 
 def _live(job: JobState, view: RankView, wait: Wait | None) -> RankPosition:
     """Return a rank's position. A short wait does not count, nor does that of a stopped or dead rank."""
-    is_frozen = view.ending is not None or view.activity.stopped_seconds is not None
-    waited = min(wait.age, view.activity.idle_seconds, view.seen_at - job.resumed_at) if wait else 0.0
+    activity = view.activity
+    is_frozen = view.ending is not None or activity.stopped_seconds is not None
+    waited = min(wait.age, activity.idle_seconds, view.seen_at - job.resumed_at) if wait else 0.0
     if waited < tuning.MIN_WAIT_SECONDS or is_frozen:
-        return RankPosition(view, view.frontier.reached, is_frozen=is_frozen)
-    return RankPosition(view, view.frontier.reached, wait, waited)
+        return RankPosition(view, None, is_frozen=is_frozen)
+    return RankPosition(view, None, wait, waited)
 
 
 def _oldest_pending(view: RankView) -> Wait | None:
@@ -80,7 +81,7 @@ def _guess_waits(
         for rank, position in positions.items()
         if position.wait is None and position.view.identity.gpu_model and not position.is_frozen
         if rank not in skipped
-        and (operations := [op for op in position.view.frontier.recent if _has_begun(op, position)])
+        and (operations := [op for op in position.view.state.frontier.recent if _has_begun(op, position)])
     }
     groups = {op.channel: positions[rank].view.frontier.groups[op.group] for rank in begun for op in begun[rank]}
     slowest = {
@@ -92,7 +93,7 @@ def _guess_waits(
         first_missed = {op.channel: op for op in reversed(operations) if slowest[op.channel] < op.seq}
         if missed := list(first_missed.values()):
             guessed[rank] = _live(job, positions[rank].view, Wait(missed, max(op.age for op in missed)))
-            guessed[rank] = replace(guessed[rank], reached=positions[rank].reached)
+            guessed[rank] = replace(guessed[rank], counts=positions[rank].counts)
     # A guess must not make a deadlock.
     return positions | guessed if guessed and not WaitGraph(positions | guessed).deadlocks() else positions
 

@@ -257,8 +257,8 @@ def is_gpu_position_stale(view: RankView) -> bool:
     DTensor and some extensions keep the GIL while they launch a kernel, and a full queue blocks them there.
     """
     activity = view.activity
-    is_running = activity.stopped_seconds is None and view.has_process
-    return view.frontier.device_behind and activity.pulse_age >= tuning.HELD_GIL_SECONDS and is_running
+    is_held = activity.pulse_age >= tuning.HELD_GIL_SECONDS and activity.stopped_seconds is None
+    return is_held and view.has_process and view.frontier.device_behind
 
 
 def queued_by(view: RankView) -> dict[str, int]:

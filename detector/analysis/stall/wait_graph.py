@@ -1,5 +1,6 @@
 """The wait-for graph: which rank waits for which, over all groups and send/receive pairs."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,13 +24,18 @@ class RankPosition(Struct, frozen=True, gc=False):
     """How far a rank has come, and what it waits in. Each tick of a stalled job makes one for every rank."""
 
     view: RankView
-    reached: Mapping[str, int]  # the sequence number, by channel
+    counts: Mapping[str, int] | None  # in place of the view's positions, which a summary has not decoded
     wait: Wait | None = None
     waited_seconds: float = 0.0
     is_frozen: bool = False  # stopped or dead: it waits on nobody, and it holds up whatever it is inside
 
+    @property
+    def reached(self) -> Mapping[str, int]:
+        """The sequence number, by channel."""
+        return self.view.frontier.reached if self.counts is None else self.counts
+
     def has_finished(self, channel: str, seq: int) -> bool:
-        unfinished = (op for op in self.view.frontier.recent if op.state != "finished")
+        unfinished = (op for op in self.view.state.frontier.recent if op.state != "finished")
         return self.reached.get(channel, 0) >= seq and not any(
             op.seq == seq and op.channel == channel for op in unfinished
         )
@@ -92,20 +98,29 @@ class WaitGraph:
 
     def __init__(self, positions: Mapping[int, RankPosition]) -> None:
         self.positions = positions
-        self.collectives_of: defaultdict[int, list[PendingCollective]] = defaultdict(list)  # by waiting rank
+        self.collectives_of: dict[int, list[PendingCollective]] = {}  # by waiting rank
         self.missed_by: defaultdict[int, list[PendingCollective]] = defaultdict(list)  # by absent rank
         self._frozen = {rank for rank, position in positions.items() if position.is_frozen}
         collectives: dict[tuple[str, str, int, int], PendingCollective] = {}
+        shared: dict[int, list[PendingCollective]] = {}  # by the id of a wait that stands for many ranks
         for rank, position in positions.items():
-            for operation in position.wait.operations if position.wait and not position.is_frozen else ():
-                key = (operation.group, operation.lane, operation.seq, -1 if operation.lane in _GROUP_LANES else rank)
-                if (collective := collectives.get(key)) is None:
-                    group = position.view.frontier.groups[operation.group]
-                    collective = collectives[key] = self._pending_collective(rank, operation, group)
+            if (wait := position.wait) is None or position.is_frozen:
+                continue
+            if (own := shared.get(id(wait))) is None:
+                groups, own = position.view.state.frontier.groups, []
+                for item in wait.operations:
+                    key = (item.group, item.lane, item.seq, -1 if item.lane in _GROUP_LANES else rank)
+                    own.append(
+                        collectives.get(key) or collectives.setdefault(key, PendingCollective(item, groups[item.group]))
+                    )
+                if position.view.alike and all(item.lane in _GROUP_LANES for item in wait.operations):
+                    shared[id(wait)] = own
+            self.collectives_of[rank] = own
+            for collective in own:
                 collective.waiters.append(rank)
-                self.collectives_of[rank].append(collective)
         self.collectives = list(collectives.values())
         for collective in self.collectives:
+            self._find_absent(collective)
             for rank in collective.absent:
                 self.missed_by[rank].append(collective)
 
@@ -121,12 +136,12 @@ class WaitGraph:
         """Return the ranks of each cycle that no edge leaves."""
         if self.collectives_of.keys().isdisjoint(self.missed_by):  # nobody both waits and is waited for
             return []
-        ranks = sorted(self.collectives_of.keys() | self.missed_by.keys())
+        ranks = sorted(self.missed_by)  # a rank that nobody waits for is in no cycle
         index = {rank: number for number, rank in enumerate(ranks)}
         edges = []
         for node, collective in enumerate(self.collectives, start=len(ranks)):
             if collective.absent:
-                edges += [(index[rank], node) for rank in collective.waiters]
+                edges += [(index[rank], node) for rank in collective.waiters if rank in index]
                 edges += [(node, index[rank]) for rank in collective.absent]
         sources, targets = np.array(edges).T
         size = len(ranks) + len(self.collectives)
@@ -154,7 +169,7 @@ class WaitGraph:
             for collective in self.missed_by.get(rank, ()):
                 if id(collective) not in collectives:
                     collectives[id(collective)] = collective
-                    queue += [waiter for waiter in collective.waiters if waiter not in seen]
+                    queue += itertools.filterfalse(seen.__contains__, collective.waiters)
                     seen.update(collective.waiters)
         return queue[len(ranks) :], list(collectives.values())
 
@@ -184,23 +199,25 @@ class WaitGraph:
         own, peers = self.positions[rank].view, [self.positions[other] for other in others if other != rank]
         return all(peer.has_finished(channel, seq) and _is_newer(own, peer.view) for peer in peers)
 
-    def _pending_collective(self, rank: int, operation: Operation, group: Group) -> PendingCollective:
-        """Return the collective that `rank` waits in, with its absent members and no waiters yet."""
+    def _find_absent(self, collective: PendingCollective) -> None:
+        """Fill in the members that a collective lacks."""
+        rank, operation, peers = collective.waiters[0], collective.operation, self.positions
         if operation.lane == Lane.ANY_SOURCE:
-            return PendingCollective(operation, group, absent=self._possible_senders(rank, operation, group))
-        others, channel = counterparts(rank, operation, group)
-        others = [other for other in others if other != rank]
-        if not self.positions[rank].view.has_process and self._has_a_member_finished(others, operation):
-            return PendingCollective(operation, group, all_arrived=True)
-        peers, seq = self.positions, operation.seq
-        behind = [other for other in others if other not in peers or peers[other].reached.get(channel, 0) < seq]
+            collective.absent = self._possible_senders(rank, operation, collective.group)
+            return
+        members, channel = counterparts(rank, operation, collective.group)
+        others, seq = set(members).difference([rank]), operation.seq
+        if not peers[rank].view.has_process and self._has_a_member_finished(others, operation):
+            collective.all_arrived = True
+            return
+        # A live rank has reached what it waits in. Files may give a wait and a position from different moments.
+        outside = others.difference(collective.waiters) if peers[rank].view.has_process else others
+        behind = [other for other in outside if other not in peers or peers[other].reached.get(channel, 0) < seq]
         absent = [other for other in behind if not self._takes_any_sender(other, operation)]
-        frozen_inside = [
-            other for other in self._frozen.intersection(others) if not peers[other].has_finished(channel, seq)
-        ]
-        return PendingCollective(operation, group, absent=sorted({*absent, *frozen_inside}))
+        frozen_inside = [other for other in self._frozen & others if not peers[other].has_finished(channel, seq)]
+        collective.absent = sorted({*absent, *frozen_inside})
 
-    def _has_a_member_finished(self, others: list[int], operation: Operation) -> bool:
+    def _has_a_member_finished(self, others: set[int], operation: Operation) -> bool:
         peers = (self.positions[other] for other in others if other in self.positions)
         return needs_everyone(operation.name) and any(p.has_finished(operation.channel, operation.seq) for p in peers)
 

@@ -48,7 +48,7 @@ imagePullSecrets:
 
 {{- define "stallwatch.container" -}}
 {{- $values := index (first .).Values (last .) -}}
-image: {{ (first .).Values.image.name | quote }}
+image: {{ $values.image | default (first .).Values.image.name | quote }}
 imagePullPolicy: {{ (first .).Values.image.pullPolicy }}
 resources: {{ toJson $values.resources }}
 terminationMessagePolicy: FallbackToLogsOnError
@@ -86,6 +86,19 @@ livenessProbe: {httpGet: {{ $get }}, timeoutSeconds: 10, periodSeconds: 20, fail
 - {name: STALLWATCH_TOKEN_FILE, value: /etc/stallwatch/token/token}
 {{- if .Values.tls.ca }}
 - {name: STALLWATCH_TLS_CA, value: /etc/stallwatch/ca/ca.crt}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT), which is also the name of its login. */}}
+{{- define "stallwatch.busEnv" -}}
+{{- $root := first . -}}
+{{- $name := include "stallwatch.name" $root -}}
+{{- if $root.Values.bus.urlSecret -}}
+- {name: STALLWATCH_BUS, valueFrom: {secretKeyRef: {name: "{{ $root.Values.bus.urlSecret }}-{{ last . }}", key: url}}}
+{{- else -}}
+- {name: STALLWATCH_BUS_PASSWORD, valueFrom: {secretKeyRef: {name: {{ $name }}-bus-{{ last . }}, key: password}}}
+- name: STALLWATCH_BUS
+  value: "{{ if $root.Values.tls.secret }}tls{{ else }}nats{{ end }}://{{ last . }}:$(STALLWATCH_BUS_PASSWORD)@{{ $name }}-bus.{{ $root.Release.Namespace }}.svc:4222"
 {{- end }}
 {{- end }}
 

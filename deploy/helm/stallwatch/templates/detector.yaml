@@ -50,6 +50,9 @@ spec:
             - {name: STALLWATCH_DATABASE, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}}
             {{- end }}
             {{- include "stallwatch.serverEnv" . | nindent 12 }}
+            {{- if .Values.bus.enabled }}
+            {{- include "stallwatch.busEnv" $self | nindent 12 }}
+            {{- end }}
             {{- range $values.env }}
             - {{ toJson . }}
             {{- end }}
