@@ -31,10 +31,16 @@ def main() -> None:
     )
     parser.add_argument("--ranks", type=int, choices=sorted(FULL.of_each_kind), help="of the kinds, only at this size")
     parser.add_argument("--runs", action="append", type=_runs, default=[], metavar="RANKS=N", help="of each kind")
+    parser.add_argument("--shares", type=int, default=0, help="pass the batches through so many shares of a bus")
+    parser.add_argument(
+        "--summarise-all", action="store_true", help="shares summarise small jobs too, as they do large"
+    )
     parser.add_argument("--workers", type=int, help="processes; one for each core by default")
     options = parser.parse_args()
     if options.seed < 0:
         parser.error("--seed must not be negative")
+    if options.shares < 0 or (options.summarise_all and not options.shares):
+        parser.error("--shares must not be negative, and --summarise-all needs it")
     if options.workers is not None and options.workers < 1:
         parser.error("--workers must be at least 1")
     if options.show:
@@ -65,6 +71,8 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     if options.ranks:
         size = replace(size, of_each_kind={options.ranks: size.of_each_kind.get(options.ranks, 1)})
     wanted = plans(size, options.seed, [kind for kind in KINDS if not options.kind or kind.name in options.kind])
+    shared: dict[str, Any] = {"shares": options.shares} | ({"most_whole_ranks": 0} if options.summarise_all else {})
+    wanted = {table: [replace(plan, **shared) for plan in own] for table, own in wanted.items()}
     if not any(wanted.values()):
         sys.exit("these options leave nothing to run")
     with ProcessPoolExecutor(options.workers, initializer=_collect_seldom) as workers:

@@ -1,6 +1,7 @@
 {{- $name := include "stallwatch.name" . }}
 {{- $self := list . "bus" }}
-{{- if and .Values.bus.enabled (not .Values.bus.urlSecret) }}
+{{- if and (.Values.bus).enabled (not (.Values.bus).urlSecret) }}
+{{- $_ := required "bus.image is missing: from an older chart, upgrade with --reset-then-reuse-values" .Values.bus.image }}
 {{- $settings := .Files.Get "files/nats.conf" | required "files/nats.conf is missing: it is a link into deploy/" }}
 {{- range $user := list "detector" "exporter" }}
 {{- $earlier := lookup "v1" "Secret" $.Release.Namespace (printf "%s-bus-%s" $name $user) }}

@@ -50,7 +50,7 @@ spec:
             - {name: STALLWATCH_DATABASE, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}}
             {{- end }}
             {{- include "stallwatch.serverEnv" . | nindent 12 }}
-            {{- if .Values.bus.enabled }}
+            {{- if (.Values.bus).enabled }}
             {{- include "stallwatch.busEnv" $self | nindent 12 }}
             {{- end }}
             {{- range $values.env }}

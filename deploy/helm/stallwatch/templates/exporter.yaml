@@ -40,7 +40,7 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
             {{- include "stallwatch.clientEnv" . | nindent 12 }}
-            {{- if .Values.bus.enabled }}
+            {{- if (.Values.bus).enabled }}
             {{- include "stallwatch.busEnv" $self | nindent 12 }}
             {{- end }}
             {{- range $values.env }}
