@@ -3,13 +3,12 @@
 The whole path is run at the size of one share: its nodes' batches go over NATS to a detector, and that one's summaries
 to a leader. That gives a share's figures at its full load. Then a leader is given the summaries of all shares at their
 true pace, which gives the figures of the job's owner. With `--whole-ranks` as large as `--ranks`, which takes about 8
-cores, nothing is put together from stages. The default takes about 20 minutes and 8 GB.
+cores, nothing is put together from stages. The default takes about 17 minutes, 10 GB of memory and 1.2 GB of disk.
 """
 
 import argparse
 import asyncio
 import contextlib
-import itertools
 import multiprocessing
 import tempfile
 import time
@@ -121,8 +120,8 @@ async def _feed_batches(place: Site, job: Job, feed: Feed) -> None:
         await asyncio.gather(*(export(bus, node, began_at + index * spread) for index, node in enumerate(nodes)))
 
 
-async def _feed_summaries(place: Site, path: Path, feed: Feed) -> None:
-    """Be all shares. While the history is filled, each summary follows the reply to the one before."""
+async def _feed_summaries(place: Site, path: Path, shares: int, feed: Feed) -> None:
+    """Be all shares. While the history is filled, they go as fast as the leader answers."""
     subjects, root = Subjects(place.settings.partition), place.settings.read_token()
     async with _connection(place, subjects.detector_inboxes) as bus:
 
@@ -131,16 +130,27 @@ async def _feed_summaries(place: Site, path: Path, feed: Feed) -> None:
             if (answer := msgpack.decode(reply, type=SummaryReply)).unknown or answer.refusals:
                 raise RuntimeError(f"the leader has not taken a summary: {answer.unknown[:3]} {answer.refusals}")
 
-        await asyncio.sleep(2)  # for the leader to subscribe
-        for moment, summaries in itertools.groupby(recorded(path), key=lambda summary: summary.time):
-            if moment >= 0 and not feed.zero.done():
-                feed.zero.set_result(time.monotonic() - moment)
-            due = feed.zero.result() + moment if moment >= 0 else 0.0
-            await sleep_until(due)
-            for summary in summaries:
-                await send(summary.message)
-            feed.note(due)
-        await asyncio.Future()
+        async def be_share(queue: "asyncio.Queue[tuple[float, bytes]]") -> None:
+            while True:
+                due, message = await queue.get()
+                await send(message)
+                feed.note(due)
+                queue.task_done()
+
+        async def read() -> None:
+            await asyncio.sleep(2)  # for the leader to subscribe
+            for moment, share, message in recorded(path):
+                if moment >= 0 and not feed.zero.done():
+                    await asyncio.gather(*(queue.join() for queue in queues))
+                    feed.zero.set_result(time.monotonic() - moment)
+                due = feed.zero.result() + moment if moment >= 0 else 0.0
+                await sleep_until(due)
+                while moment < 0 and queues[share].qsize():
+                    await asyncio.sleep(0.01)
+                queues[share].put_nowait((due, message))
+
+        queues: list[asyncio.Queue[tuple[float, bytes]]] = [asyncio.Queue() for _ in range(shares)]
+        await asyncio.gather(read(), *map(be_share, queues))
 
 
 async def _measure(place: Site, job: Job, feed: Feed, readers: list[Reader]) -> Stage:
@@ -167,7 +177,11 @@ async def _run(place: Site, job: Job, timeline: Timeline, recording: Path | None
     feed, token = Feed(timeline), place.settings.read_token() or ""
     readers = [Reader(job, server.port, token) for server in place.detectors]
     beside: list[Coroutine[Any, Any, None]] = [reader.scrape_forever() for reader in readers]
-    beside.append(_feed_summaries(place, recording, feed) if recording else _feed_batches(place, job, feed))
+    beside.append(
+        _feed_summaries(place, recording, _shares(job.world_size), feed)
+        if recording
+        else _feed_batches(place, job, feed)
+    )
     measuring, tasks = asyncio.create_task(_measure(place, job, feed, readers)), list(map(asyncio.create_task, beside))
     try:
         for ended in (await asyncio.wait([measuring, *tasks], return_when=asyncio.FIRST_COMPLETED))[0]:

@@ -36,7 +36,7 @@ class Shares:
         self.intake = SummaryIntake(
             pipeline,
             Admission(Settings.model_construct(), pipeline.registry),
-            lambda batch, delay, now, keeps: pipeline.ingest(batch, delay, now, keeps_readings=keeps),
+            lambda batch, delay, now, brief: pipeline.ingest(batch, delay, now, is_summarised=brief),
             lambda part, exporters: {},
         )
 

@@ -28,10 +28,11 @@ from .remediation.action_log import ActionLog
 from .remediation.cluster_view import ClusterView
 from .remediation.cluster_view_builder import ClusterViewBuilder
 from .runs.accountant import RunAccountant
-from .state.budget import TICK_SECONDS, AnalysisBudget, pause_seconds, tick_cost
+from .state.budget import SLOWEST_TICK_SECONDS, TICK_SECONDS, AnalysisBudget, pause_seconds, tick_cost
 from .state.cluster import ClusterState
 from .state.merge import merge
 from .state.registry import Attempt, JobRegistry
+from .state.sharing import shared_devices
 from .state.summary import JobPart
 
 _ASK_FOR_STACKS_SECONDS = 1.0
@@ -39,6 +40,8 @@ _DETAILED_NODES = 16  # for one incident
 _MOST_DETAILED_SUSPECTS = 256
 _REPORT_SECONDS = 0.15  # after a stall has reached a limit, until some node of a large job has reported that
 _STRETCH_MULTIPLE = 1.6  # of a long pause: a tick that began at its end would still be running
+_SUMMARY_SECONDS = 0.7  # the same as `_REPORT_SECONDS`, in a fleet that only a bus can carry
+_HUGE_STRETCH_MULTIPLE = 2.4  # there the summaries that have waited for a tick must be taken in too
 
 log = logging.getLogger(__name__)
 
@@ -130,20 +133,22 @@ class Pipeline:
         delay_seconds: float,
         now: float,
         evicting: Evicting = NOT_EVICTING,
-        keeps_readings: bool = True,
+        is_summarised: bool = False,
     ) -> Reply:
         """Take in a batch that waited `delay_seconds` in its exporter, and return the reply to it.
 
-        Without `keeps_readings`, a share keeps the history of the node's device readings.
+        If the node `is_summarised`, its next batches come in summaries, and its share keeps its device readings.
         """
         if batch.devices and self._settings.xids:
             batch = replace(batch, devices=policy.regraded(batch.devices, self._settings))
+        if batch.devices and is_summarised:
+            batch = replace(batch, devices=shared_devices(batch.devices))
         is_new = batch.exporter not in self._registry.exporters
         self._registry.ingest(batch, now - delay_seconds, now)
         if is_new:  # when a whole fleet connects, the next tick may be seconds away
             self._budget.set_batch_interval(len(self._registry.exporters), now)
         if batch.devices and (node := self._registry.hardware.of_exporter(batch.exporter)):
-            if keeps_readings:
+            if not is_summarised:
                 self._recorder.add_readings(node)
             if batch.devices.is_stand_in:
                 self._stand_in_nodes.add(node.name)
@@ -156,6 +161,8 @@ class Pipeline:
             # `run` asks for the verdict as soon as this batch is answered.
             if ended := [a for a in self._registry.attempts if a.job.is_closed and batch.exporter in a.exporters]:
                 self._evaluate_jobs(ended, self.cluster_state(now), evicting)
+        if state and is_summarised:  # at once: when a whole fleet connects, its first summaries come much later
+            state.pack()
         return self._reply_to(batch.exporter, now)
 
     def ingest_part(self, part: JobPart, now: float) -> tuple[dict[str, Reply], list[str]]:
@@ -219,13 +226,23 @@ class Pipeline:
         A long pause is cut or stretched to end when a stall reaches a limit, so that the verdict waits for no tick.
         """
         analyzers = [self._evaluator.analyzer_of(attempt) for attempt in self._registry.attempts]
-        pause = pause_seconds(sum(tick_cost(analyzer.job, analyzer.reads_all_ranks) for analyzer in analyzers))
+        silent_seconds, cost = self.thresholds.silent_seconds, 0
+        for analyzer in analyzers:
+            job = analyzer.job
+            unseen = job.world_size - len(job.ranks) + len(job.silent_ranks(now, silent_seconds))
+            cost += max(tick_cost(job, analyzer.reads_all_ranks), unseen)
+        pause = pause_seconds(cost)
         if pause <= TICK_SECONDS:
             return pause
         limits = (self.thresholds.stall_seconds, self.thresholds.quiet_seconds)
         onsets = (onset for analyzer in analyzers if (onset := analyzer.job.paused_at()) is not None)
-        dues = (onset + limit + _REPORT_SECONDS - now for onset in onsets for limit in limits)
-        return min((due for due in dues if 0 < due < _STRETCH_MULTIPLE * pause), default=pause)
+        lag, stretch = (
+            (_SUMMARY_SECONDS, _HUGE_STRETCH_MULTIPLE)
+            if pause > SLOWEST_TICK_SECONDS
+            else (_REPORT_SECONDS, _STRETCH_MULTIPLE)
+        )
+        dues = (onset + limit + lag - now for onset in onsets for limit in limits)
+        return min((due for due in dues if 0 < due < stretch * pause), default=pause)
 
     def close(self, now: float, evicting: Evicting = NOT_EVICTING) -> None:
         """Evaluate for the last time, and resolve the incidents of jobs that nobody will watch again."""
@@ -292,7 +309,7 @@ class Pipeline:
             if may_search and (searched := self._evaluator.analyzer_of(attempt).searched):
                 self._budget.record_search(attempt, searched)
             self._save_orders.update(attempt, stall, cluster)
-            if not (progress.evaluated_at is None or attempt.is_over or job.silent_views(now, silent_seconds)):
+            if not (progress.evaluated_at is None or attempt.is_over or job.silent_ranks(now, silent_seconds)):
                 self._watched_gpu_seconds += job.world_size * max(0.0, now - progress.evaluated_at)
             progress.evaluated_at, progress.error = now, None
             is_due = now - progress.asked_for_stacks_at >= _ASK_FOR_STACKS_SECONDS

@@ -14,6 +14,10 @@ from typing import Final
 
 MIN_WAIT_SECONDS: Final = 1.0
 """A shorter wait is part of training, and the reports of different nodes are too far apart in time to analyse it."""
+MAX_RANKS_WITH_SHORT_WAITS: Final = 32768
+"""The wait-for graph of a larger job takes a second or more to build, so it is built only for a longer pause."""
+HUGE_JOB_WAIT_SECONDS: Final = 4.5
+"""That pause. By then every node has reported it, so the graph is built once and whole."""
 CATCH_UP_SECONDS: Final = 0.5
 """How much newer than its peers' last move a rank's report must be to show that they have left it behind. Without this,
 the scorecard had a false page at the end of an evaluation."""

@@ -24,6 +24,7 @@ from .stall.signature_causes import explain_by_signatures
 
 _TRANSPORT_SECONDS = (1.0, 30.0)  # between checks of a small job and of a huge one; a misconfiguration does not change
 _TRANSPORT_RANKS_PER_SECOND = 64
+_BUSY_PAUSE_MULTIPLE = 4
 _EVEN_JOB_SECONDS = 3.5  # between the tests of a large job in which no rank stands out
 
 Subject = tuple[str, frozenset[int]]
@@ -80,7 +81,10 @@ class JobAnalyzer:
             self._search(cluster)
         least, most = _TRANSPORT_SECONDS
         pause = min(max(len(job.ranks) / _TRANSPORT_RANKS_PER_SECOND, least), most)
-        if may_search and (cluster.now - self._transport_at >= pause or job.is_closed):
+        # It takes a second in a huge job, which the verdict on a pause must not wait for.
+        is_busy = job.world_size > tuning.MAX_RANKS_WITH_SHORT_WAITS and job.paused_at() is not None
+        is_due = cluster.now - self._transport_at >= (_BUSY_PAUSE_MULTIPLE * pause if is_busy else pause)
+        if may_search and (is_due or job.is_closed):
             self._transport_at, self._misconfigurations = cluster.now, self.transport.detect(cluster)
             self._memory_growth = find_memory_growth(job, cluster.thresholds, self._memory_growth is not None)
         slow = [self._explain(index, found, cluster) for index, found in enumerate(self._slowness)]

@@ -33,6 +33,7 @@ from .snapshot_json import packed_ranks
 
 _SAMPLED_PEERS = 64  # more than a straggler's lines of code are compared with
 _PACKED_RANKS = 4096  # the reports of more would stay in memory beside their successors, until they are stored
+_MOST_SILENT_RANKS = 1024  # with a record of their own: a verdict names silent nodes only if they are few
 _FROM_ALL_CALLS = ("slow_network", "misconfiguration")  # these verdicts rest on the calls of every rank
 _VERDICT_SETTINGS: Any = {
     **dict.fromkeys(("thresholds", "causes", "xids"), True),
@@ -113,7 +114,7 @@ def _split(
     if tracked and tracked.incident.kind in _FROM_ALL_CALLS:
         return list(job.ranks.values()), []
     own = {next(iter(job.ranks)), *examined, *(tracked.ranks if tracked else ())}
-    own.update(view.rank for view in job.silent_views(cluster.now, cluster.thresholds.silent_seconds))
+    own.update(job.silent_ranks(cluster.now, cluster.thresholds.silent_seconds)[:_MOST_SILENT_RANKS])
     own.update(view.rank for fault in cluster.faults for view in cluster.ranks_on_node(job, fault))
     whole: list[RankView] = []
     alike: defaultdict[int, list[RankView]] = defaultdict(list)
@@ -132,7 +133,7 @@ def _alike(views: list[RankView]) -> AlikeRecord:
         [view.identity.gpu_uuid for view in views],
         [view.seen_at for view in views],
         [view.packed_reached for view in views],
-        [view.fixed.network for view in views],
+        [view.network for view in views],
     )
 
 

@@ -72,7 +72,7 @@ class Evaluator:
         """
         job, thresholds, now = attempt.job, cluster.thresholds, cluster.now
         stall = self._find_stall(attempt, cluster, evicting)
-        is_silent = bool(job.silent_views(now, thresholds.silent_seconds))
+        is_silent = bool(job.silent_ranks(now, thresholds.silent_seconds))
         # A job that is ending has not recovered: its incidents are resolved when it is over.
         is_ending = is_settling(job, now, thresholds) or is_cancelled(job)
         others = [] if is_silent else self.analyzer_of(attempt).find_others(cluster, may_search or job.is_closed)

@@ -14,7 +14,7 @@ from stallwatch.protocol.charts import IncidentCharts
 from stallwatch.protocol.commands import ActionEffects, AuditEntry, Command, CommandResult
 from stallwatch.protocol.incident_query import IncidentQuery
 from stallwatch.protocol.node_tests import Figure, NodeStanding, NodeTest
-from stallwatch.protocol.overview import JobRow, Overview, Status
+from stallwatch.protocol.overview import JobRow, NodeRow, Overview, Status
 from stallwatch.protocol.replies import QuestionKind
 
 from ..evidence.snapshot_json import json_pieces
@@ -37,10 +37,12 @@ _OVERVIEW_SHARE = 0.005  # of the detector's time, however many people watch
 
 
 @dataclass(frozen=True)
-class _CachedJobs:
+class _CachedRows:
     valid_until: float
     rows: list[JobRow]
     blind_spots: list[str]
+    nodes: list[NodeRow]
+    marked: tuple[set[str], set[str]]  # the nodes that were faulty, and evicted
 
 
 class Queries:
@@ -63,7 +65,7 @@ class Queries:
         self._clock, self._current_incidents, self._own_problems = clock, current_incidents, own_problems
         self._actions = ActionStore(database)
         self.live = LiveQueries(pipeline, database)
-        self._jobs = _CachedJobs(float("-inf"), [], [])
+        self._rows = _CachedRows(float("-inf"), [], [], [], (set(), set()))
 
     def incidents(self, query: IncidentQuery) -> Iterator[Incident]:
         """Return the matching incidents. The result reads the database, so consume it off the event loop."""
@@ -138,22 +140,20 @@ class Queries:
 
     async def overview(self) -> Overview:
         registry, thresholds, now = self._pipeline.registry, self._pipeline.thresholds, time.monotonic()
-        if now >= self._jobs.valid_until:
+        incidents = [item for item in self._current_incidents() if item.status == "open"]
+        marked = (faulty_nodes(incidents), set(self._controller.action_log.nodes_out))
+        if now >= self._rows.valid_until or marked != self._rows.marked:
             run_ids = {attempt: state.id for attempt, state in self._pipeline.accountant.running().items()}
             rows = [
                 job_row(item, run_ids.get(item, ""), now, thresholds) for item in registry.attempts if item.job.ranks
             ]
             spots = monitoring_status(self._pipeline, now).blind_spots
+            is_blind = unmonitored_nodes(registry, now, thresholds.silent_seconds)
+            nodes = node_rows(registry, is_blind, *marked, self._reporting_nodes(now))
             valid_seconds = min((time.monotonic() - now) / _OVERVIEW_SHARE, _OLDEST_OVERVIEW_SECONDS)
-            self._jobs = _CachedJobs(now + valid_seconds, rows, spots)
-        incidents = [item for item in self._current_incidents() if item.status == "open"]
-        status = self._with_own_problems(Status([], self._jobs.blind_spots))
-        is_blind, evicted = (
-            unmonitored_nodes(registry, now, thresholds.silent_seconds),
-            self._controller.action_log.nodes_out,
-        )
-        nodes = node_rows(registry, is_blind, faulty_nodes(incidents), evicted, self._reporting_nodes(now))
-        return Overview(self._jobs.rows, nodes, incidents, status.blind_spots, status.notices)
+            self._rows = _CachedRows(now + valid_seconds, rows, spots, nodes, marked)
+        status = self._with_own_problems(Status([], self._rows.blind_spots))
+        return Overview(self._rows.rows, self._rows.nodes, incidents, status.blind_spots, status.notices)
 
     def _open_incidents(self) -> list[Incident]:
         return [tracked.incident for tracked in self._pipeline.tracker.open()]

@@ -58,6 +58,7 @@ _FINAL_ACTION_STEPS = 10
 _STATUS_SNAPSHOT_SECONDS = 2.0
 _HOUSEKEEPING_SECONDS = 1.0
 _GATHER_SECONDS, _SERVE_SECONDS = 0.02, 0.004
+_NODES_PER_SECOND = 2048  # that are compared with the stored list
 _PRUNE_SECONDS = 600.0
 _RECENT_SECONDS = 3600.0
 
@@ -149,10 +150,10 @@ class Service:
             task.cancel()
         self._spooler.spool_now()
 
-    def ingest(self, batch: Batch, delay_seconds: float, now: float, keeps_readings: bool = True) -> Reply:
+    def ingest(self, batch: Batch, delay_seconds: float, now: float, is_summarised: bool = False) -> Reply:
         """Take in a batch, and return the reply with the orders for its ranks."""
         self._inherited.adopt_for(batch.node, self.pipeline.tracker, self.notifier.outbox)
-        reply = self.pipeline.ingest(batch, delay_seconds, now, self._evicting, keeps_readings)
+        reply = self.pipeline.ingest(batch, delay_seconds, now, self._evicting, is_summarised)
         if batch.last and batch.exporter == self._run_id:
             self._close(now)
         reports = self._reports_of(batch.exporter) if self._orders.by_ring and batch.steady else batch.ranks
@@ -305,7 +306,7 @@ class Service:
             with contextlib.suppress(StallwatchError):  # `save` reports a database that is down
                 revision = self.controller.action_log.revision
                 await nodes.update(revision, time.monotonic(), self.pipeline.thresholds.silent_seconds)
-            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            await asyncio.sleep(max(_HOUSEKEEPING_SECONDS, len(self.pipeline.registry.exporters) / _NODES_PER_SECOND))
 
     async def _publish_revocations_forever(self) -> None:
         published = None

@@ -25,7 +25,7 @@ _decode_batch = msgpack.Decoder(Batch).decode
 log = logging.getLogger(__name__)
 
 Ingest = Callable[[Batch, float, float, bool], Reply]
-"""Takes in a batch, with its delay, the time, and whether to keep its readings."""
+"""Takes in a batch, with its delay, the time, and whether its node is summarised from now on."""
 
 OrdersFor = Callable[[JobPart, Iterable[str]], dict[str, list[RankOrder]]]
 """Returns remediation's orders for those exporters of a part that have any."""
@@ -59,7 +59,6 @@ class SummaryIntake:
             for exporter, orders in self._orders_for(part, known).items():
                 reply = own.get(exporter, self._pipeline.usual_reply)
                 own[exporter] = replace(reply, orders=orders + reply.orders)
-            self._admission.forget_steady(known)
             replies |= own
             unknown += missed
             self.batches["accepted"] += len(known)
@@ -92,4 +91,6 @@ class SummaryIntake:
         batch = self._admission.admit(_decode_batch(whole.body), whole.principal, now)
         if whole.readings:
             self._pipeline.recorder.set_readings(batch.node, Trace.unpacked(whole.readings, now))
-        return self._ingest(batch, whole.delay, now, not whole.keeps_readings)
+        if whole.is_summarised:
+            self._admission.forget_steady(whole.exporter)
+        return self._ingest(batch, whole.delay, now, whole.is_summarised)

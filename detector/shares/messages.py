@@ -16,7 +16,7 @@ class WholeBatch(Struct, frozen=True, array_like=True, gc=False):
     principal: Principal
     body: bytes
     delay: float
-    keeps_readings: bool  # the share keeps the history of the node's device readings, so the leader need not
+    is_summarised: bool  # the node's next batches will be, and the share keeps the history of its device readings
     readings: PackedTrace | None  # that history, once the leader has asked for detail on the node
 
 

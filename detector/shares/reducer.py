@@ -22,7 +22,7 @@ from .alike import AlikeFinder
 from .messages import Summary, SummaryReply, WholeBatch
 from .steps import StepJoiner, UsualCalls
 
-_READINGS_SECONDS = 30.0  # between two briefs with the readings of healthy devices
+_READINGS_SECONDS = 60.0  # between two briefs with the readings of healthy devices
 _WHOLE_SECONDS = 600.0  # between two whole batches, at which the leader checks its limits again
 _FORGET_SECONDS = 60.0
 _MAX_WHOLE_RANKS = 1024  # in one summary, since the leader does nothing else while it takes that in
@@ -181,9 +181,9 @@ class Reducer:
         is_detailed = batch.exporter in self._detailed
         if is_detailed and node.trace and not node.has_sent_trace:
             readings = node.trace.packed(now)
-        node.has_sent_trace, keeps_readings = is_detailed, node.trace is not None and not is_detailed
+        node.has_sent_trace, is_summarised = is_detailed, reports is not None and not is_detailed
         delay = now - received.taken_at
-        return WholeBatch(batch.exporter, received.principal, received.body, delay, keeps_readings, readings)
+        return WholeBatch(batch.exporter, received.principal, received.body, delay, is_summarised, readings)
 
     def _prune(self, now: float) -> None:
         if now - self._pruned_at > _FORGET_SECONDS / 4:

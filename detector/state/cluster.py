@@ -57,9 +57,9 @@ class ClusterState:
         """Return the job's ranks by node. A rank on a node whose devices are unknown is left out."""
         return placement_of(job, self.hardware).by_node
 
-    def gpus_of(self, job: JobState) -> dict[int, GpuStatus]:
-        """Return the GPU of each rank whose GPU is read."""
-        return placement_of(job, self.hardware).gpus(job)
+    def gpus_of(self, job: JobState, ranks: Collection[int]) -> dict[int, GpuStatus]:
+        """Return the GPUs that are read: those of `ranks`, and all others or, in a large job, a sample."""
+        return placement_of(job, self.hardware).gpus(job, ranks)
 
     def ranks_on_node(self, job: JobState, fault: DeviceFault) -> list[RankView]:
         return self.nodes_of(job).get(self.hardware.nodes[fault.node], [])

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from operator import attrgetter
+from sys import intern
 
 from stallwatch.devices.status import Devices, GpuStatus, Grade, PortStatus, Symptom
 from stallwatch.incident import bare_uuid
@@ -13,6 +14,8 @@ from .sharing import shared
 
 Rates = frozenset[tuple[str, str, str, float | None]]
 """The name, model, link layer and rate of each active port."""
+
+_NOTABLE_REST_SECONDS = 1.0
 
 _rate_of = attrgetter("name", "model", "link_layer", "rate")
 
@@ -59,7 +62,7 @@ class _ExporterDevices:
 
 
 def _by_uuid(gpus: list[GpuStatus]) -> dict[str, GpuStatus]:
-    return {bare_uuid(uuid): gpu for gpu in gpus for uuid in (gpu.uuid, *gpu.slices) if uuid}
+    return {intern(bare_uuid(uuid)): gpu for gpu in gpus for uuid in (gpu.uuid, *gpu.slices) if uuid}
 
 
 class NodeView:
@@ -187,7 +190,7 @@ class Hardware:
         self.with_devices: set[str] = set()  # those with a GPU, a port or a fault
         self.rate_counts: Counter[Rates] = Counter()  # of nodes
         self._rates: dict[str, Rates] = {}  # as counted, by node
-        self._resting: dict[str, float] = {}  # by node: the longest `resting_seconds` of its GPUs
+        self._resting: dict[str, float] = {}  # by node: the longest `resting_seconds` of its GPUs, if notable
         self._unused: set[NodeView] = set()  # they may have neither an exporter nor a fault
         self._node_of_exporter: dict[str, NodeView] = {}
         self._node_of_gpu: dict[str, NodeView] = {}
@@ -246,7 +249,10 @@ class Hardware:
             self._rates[name] = node.rates
             self.rate_counts[node.rates] += 1
             self.rate_counts -= Counter([] if counted is None else [counted])
-        self._resting[name] = max([gpu.resting_seconds or 0.0 for gpu in gpus], default=0.0)
+        if (rest := max([gpu.resting_seconds or 0.0 for gpu in gpus], default=0.0)) >= _NOTABLE_REST_SECONDS:
+            self._resting[name] = rest
+        else:
+            self._resting.pop(name, None)
 
     def remove_exporter(self, exporter: str) -> None:
         node = self._node_of_exporter.pop(exporter, None)
@@ -260,7 +266,8 @@ class Hardware:
         """Drop the nodes that have neither an exporter nor a fault."""
         unused, self._unused = self._unused, set()
         for node in (node for node in unused if not (node.reports or node.faults)):
-            del self.nodes[node.name], self._resting[node.name]
+            del self.nodes[node.name]
+            self._resting.pop(node.name, None)
             self.rate_counts -= Counter([self._rates.pop(node.name)])
             self.troubled.pop(node.name, None)
             self.with_devices.discard(node.name)

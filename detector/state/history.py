@@ -20,8 +20,8 @@ from .step_window import StepValues, StepWindow
 from .summary import StepColumns
 from .transfers import NO_TRANSFERS, Integers, TransferTable, TransferTimes
 
-_MAX_ARRIVALS = 2048  # tables of steps that may wait to be written
-_STEPS_PER_TABLE = 24  # of a node in a large fleet
+_MAX_WAITING_STEPS = 16384  # before they are written, which takes a kilobyte for each
+_LEAST_COUNTED_STEPS = 8  # of one arrival
 _FEW_STEPS = 16  # that are aligned more quickly one by one
 _GAPS = 1024  # steps whose longest pause is kept
 _TIMED_STEPS = 15
@@ -77,7 +77,7 @@ class StepHistory:
         self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._arrived: list[StepArrays] = []
         self._arrived_tables: list[Arrival] = []  # later than those
-        self._waiting = 0  # about how many nodes' steps both have
+        self._waiting = 0  # about how many steps both have
         self._start_over(0)
 
     def _start_over(self, source: int) -> None:
@@ -114,27 +114,27 @@ class StepHistory:
         if table.source > self._source:
             self._start_over(table.source)
         self._arrived_tables.append((table, patterns))
-        self._note_arrival(_last_number(table.numbers[-NUMBER_BYTES:])[0], 1, table.device_timed, seen_at)
+        self._note_arrival(
+            _last_number(table.numbers[-NUMBER_BYTES:])[0], sum(table.counts), table.device_timed, seen_at
+        )
 
     def add_columns(self, columns: StepColumns, ranks: Integers, seen_at: float) -> None:
         """Add the steps of a summary. `ranks` has the rank of each member, or -1 if it is not of this job."""
+        self._convert_tables()  # while their patterns are whole
         steps = from_columns(columns, ranks, self._patterns)
         if columns.source < self._source or not len(steps.ranks):
             return
         if columns.source > self._source:
             self._start_over(columns.source)
-        self._convert_tables()
         self._arrived.append(steps)
-        self._note_arrival(
-            int(steps.numbers.max()), 1 + len(steps.ranks) // _STEPS_PER_TABLE, columns.device_timed, seen_at
-        )
+        self._note_arrival(int(steps.numbers.max()), len(steps.ranks), columns.device_timed, seen_at)
 
-    def _note_arrival(self, number: int, tables: int, device_timed: bool, seen_at: float) -> None:
+    def _note_arrival(self, number: int, steps: int, device_timed: bool, seen_at: float) -> None:
         """Write the buffered steps if they are many, or if the step `number` makes a check of the workload due."""
-        self._waiting += tables
+        self._waiting += max(steps, _LEAST_COUNTED_STEPS)
         if number > WARM_UP_STEPS:
             self.updated_at, self.device_timed = seen_at, device_timed
-        if number >= self._write_at or self._waiting >= _MAX_ARRIVALS:
+        if number >= self._write_at or self._waiting >= _MAX_WAITING_STEPS:
             self._write_at = max(self._write_at, number - number % _WORKLOAD_EVERY + _WORKLOAD_EVERY)
             self._write()
 

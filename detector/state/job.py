@@ -159,10 +159,9 @@ class JobState:
         """Take in a summary's report that stands for all of `views`, with each one's own time and positions."""
         activity, kept, has_resumed = report.activity, replace(report, progress=None), False
         for view, seen_at, positions in zip(views, times, reached, strict=True):
-            before = view.activity
+            before = view.update_alike(kept, positions, seen_at)
             if before.quiet_seconds > tuning.NOTABLE_PAUSE_SECONDS and report.ending is None:
                 self._record_recovery(before, activity, AGE_STEP_SECONDS)
-            view.update_alike(kept, positions, seen_at)
             if before.stopped_seconds is not None and activity.stopped_seconds is None:
                 has_resumed = has_resumed or self._was_suspended(view)
         self.resumed_at = times[0] if has_resumed else self.resumed_at
@@ -266,11 +265,14 @@ class JobState:
         """Return whether a rank's reports have ceased although its process is not known to be gone."""
         return now - view.seen_at > silent_seconds and view.gone_at is None
 
-    def silent_views(self, now: float, silent_seconds: float) -> list[RankView]:
+    def silent_ranks(self, now: float, silent_seconds: float) -> list[int]:
         if now - self._awaited_since.min() <= silent_seconds:
             return []
-        silent = np.flatnonzero(now - self._awaited_since > silent_seconds)
-        return _in_order(self.ranks[rank] for rank in silent.tolist())
+        silent: list[int] = np.flatnonzero(now - self._awaited_since > silent_seconds).tolist()
+        return silent
+
+    def silent_views(self, now: float, silent_seconds: float) -> list[RankView]:
+        return _in_order(map(self._ranks.__getitem__, self.silent_ranks(now, silent_seconds)))
 
     def ended_views(self) -> list[RankView]:
         return _in_order(self._ended.values())
@@ -290,20 +292,22 @@ class JobState:
 
     def unseen_ranks(self, now: float, silent_seconds: float) -> set[int]:
         """Return the ranks whose present state is not known: those that are missing, silent or not recording."""
-        return self.missing_ranks() | self._unhooked | {view.rank for view in self.silent_views(now, silent_seconds)}
+        return self.missing_ranks().union(self._unhooked, self.silent_ranks(now, silent_seconds))
 
     def blind_spots(self, now: float, silent_seconds: float) -> list[str]:
         """Return a line for each part of the job that is not monitored."""
         if self.origin:
             return self.origin.blind_spots
         silent: defaultdict[str, list[RankView]] = defaultdict(list)
-        for view in self.silent_views(now, silent_seconds):
+        for view in map(self._ranks.__getitem__, self.silent_ranks(now, silent_seconds)):
             silent[view.node].append(view)
-        spots = shortened(
-            f"no report from the exporter of {node} for {format.duration(now - max(v.seen_at for v in views))}: "
-            f"{format.ranks_do([view.rank for view in views], 'is', 'are')} not monitored"
-            for node, views in sorted(silent.items())
-        )
+
+        def line_of(node: str) -> str:
+            seconds, ranks = now - max(view.seen_at for view in silent[node]), [view.rank for view in silent[node]]
+            unseen = format.ranks_do(ranks, "is", "are")
+            return f"no report from the exporter of {node} for {format.duration(seconds)}: {unseen} not monitored"
+
+        spots = shortened_from(sorted(silent), line_of)
         if missing := self.missing_ranks():
             spots.append(f"no exporter has reported {format.ranks(missing)}")
         if self._noted_spots is None:

@@ -1,47 +1,51 @@
 """Merges the parts of summaries into the registry."""
 
+from collections import defaultdict
+from itertools import compress
+
 import numpy as np
-from msgspec.structs import replace
 
 from .rank_view import RankView
 from .registry import Attempt, ExporterState, JobRegistry
+from .sharing import shared_devices
 from .summary import JobPart, NodeBrief
 
 
 def merge(registry: JobRegistry, part: JobPart, now: float) -> list[str]:
     """Take in a part, and return the exporters whose batches are needed whole, since it builds on one not known."""
     unknown: list[str] = []
-    members: list[tuple[Attempt, RankView] | None] = []
-    taken: list[tuple[NodeBrief, Attempt]] = []
+    members: list[RankView | None] = []
+    taken: defaultdict[Attempt, list[tuple[NodeBrief, int]]] = defaultdict(list)  # each with its first member
     for brief in part.nodes:
-        state, ranks = registry.exporters.get(brief.exporter), []
-        if state is None or (state.life, state.whole_number) != (brief.life, brief.based_on):
+        state, own = registry.exporters.get(brief.exporter), None
+        if state is None or state.whole_number != brief.based_on or state.life != brief.life:
             unknown.append(brief.exporter)
         elif brief.number > state.number:  # else it was sent again
-            ranks = _in_order(state)
-            if ranks and (len(ranks) != brief.ranks or len({attempt for attempt, _ in ranks}) > 1):
+            attempt, views = state.packed or state.pack()
+            if views and (attempt is None or len(views) != brief.ranks):
                 unknown.append(brief.exporter)
-                ranks = []
-            else:  # without `ranks`, the node is idle, or its job has been retired or refused
+            else:
                 _take_node(registry, state, brief, now)
-                taken += [(brief, ranks[0][0])] if ranks else []
-        members += ranks or [None] * brief.ranks
-    for attempt in dict.fromkeys(attempt for _, attempt in taken):
-        _take_ranks(attempt, part, [item[1] if item and item[0] is attempt else None for item in members], now)
-    for brief, attempt in taken:
-        for rank, network in brief.networks.items():
-            view = attempt.job.ranks[rank]
-            view.fixed = replace(view.fixed, network=network)
-        for rank, fingerprints in brief.fingerprints.items():
-            attempt.job.add_fingerprints(attempt.job.ranks[rank], fingerprints)
+                if attempt:  # else the node is idle, or its job has been retired or refused
+                    taken[attempt].append((brief, len(members)))
+                    own = views
+        members += own or [None] * brief.ranks
+    for attempt, briefs in taken.items():
+        _take_ranks(attempt, part, members if len(taken) == 1 else _only_of(briefs, members), now)
+        for brief, _ in briefs:
+            for rank, network in brief.networks.items():
+                attempt.job.ranks[rank].network = network
+            for rank, fingerprints in brief.fingerprints.items():
+                attempt.job.add_fingerprints(attempt.job.ranks[rank], fingerprints)
     return unknown
 
 
-def _in_order(state: ExporterState) -> list[tuple[Attempt, RankView]]:
-    """Return the exporter's ranks in the order of a summary's members."""
-    if state.number == state.whole_number:
-        state.loose, state.steady = sorted(state.ranks(), key=lambda pair: pair[1].rank), []
-    return state.loose
+def _only_of(briefs: list[tuple[NodeBrief, int]], members: list[RankView | None]) -> list[RankView | None]:
+    """Return the members with None in place of those of other nodes."""
+    own: list[RankView | None] = [None] * len(members)
+    for brief, first in briefs:
+        own[first : first + brief.ranks] = members[first : first + brief.ranks]
+    return own
 
 
 def _take_node(registry: JobRegistry, state: ExporterState, brief: NodeBrief, now: float) -> None:
@@ -49,15 +53,24 @@ def _take_node(registry: JobRegistry, state: ExporterState, brief: NodeBrief, no
     if brief.devices is None:
         registry.hardware.hear_from(brief.exporter, now - brief.delay)
     else:
-        registry.hardware.update(brief.exporter, brief.life, state.node, brief.devices, now - brief.delay)
+        registry.hardware.update(
+            brief.exporter, brief.life, state.node, shared_devices(brief.devices), now - brief.delay
+        )
 
 
 def _take_ranks(attempt: Attempt, part: JobPart, views: list[RankView | None], now: float) -> None:
     """Take in the reports and steps of the members that have a view."""
+    is_whole = all(views)
     for alike in part.alike:
-        given = zip(alike.members, alike.delays, alike.reached, strict=True)
-        if own := [(view, now - delay, reached) for member, delay, reached in given if (view := views[member])]:
-            attempt.job.update_alike(alike.report, *zip(*own, strict=True))
+        own, times, reached = (
+            list(map(views.__getitem__, alike.members)),
+            [now - delay for delay in alike.delays],
+            alike.reached,
+        )
+        if not is_whole:
+            times, reached = list(compress(times, own)), list(compress(reached, own))
+        if present := list(filter(None, own)):
+            attempt.job.update_alike(alike.report, present, times, reached)
     if part.steps:
         ranks = np.array([view.rank if view else -1 for view in views])
         for columns in part.steps:

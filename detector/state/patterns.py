@@ -50,11 +50,11 @@ class ChannelNumbers(dict[str, int]):
 class Pattern:
     """The calls of one step, and what follows from them for every step that makes the same calls."""
 
-    __slots__ = ("channels", "encoded", "timed", "totals", "transfers", "widest")
+    __slots__ = ("channels", "digest", "encoded", "timed", "totals", "transfers", "widest")
 
     def __init__(self, transfers: list[Transfer], encoded: bytes, rank: int | None, numbers: ChannelNumbers) -> None:
         """If the `rank` that makes these calls is given, its sends and receives are timed too."""
-        self.transfers, self.encoded = transfers, encoded
+        self.transfers, self.encoded, self.digest = transfers, encoded, hash(encoded)
         channels = dict.fromkeys(item.channel for item in transfers if is_of_collectives(item.channel))
         self.channels = struct.pack(f"{len(channels)}q", *(numbers[channel] for channel in channels))
         """The numbers of its channels of collectives, in the order of a step's positions."""
@@ -84,10 +84,19 @@ class RankPatterns:
     def of_rank(self, rank: int, calls: bytes, device_timed: bool) -> Pattern | None:
         """Return the pattern of the rank's next block, or None if its calls cannot be read."""
         pattern = self._last.get(rank)
-        if pattern is None or calls != pattern.encoded:
+        if pattern is None or calls != pattern.encoded or not calls:
             # Gloo's sends end when they are buffered, so their times say nothing about the network.
             times_pairs = device_timed and self._world_size <= tuning.MAX_RANKS_WITH_TIMED_PAIRS
             pattern = self._last[rank] = pattern_of(calls, rank if times_pairs else None, self.channels)
+        return pattern
+
+    def of_summary(self, rank: int, calls: bytes, device_timed: bool) -> Pattern | None:
+        """Do what `of_rank` does, and keep only the pattern's calls, since a share makes the rest of this rank's steps."""
+        pattern = self._last.get(rank)
+        if pattern is None or hash(calls) != pattern.digest:
+            pattern = self.of_rank(rank, calls, device_timed)
+        if pattern:
+            pattern.encoded = pattern.timed = pattern.channels = pattern.totals = b""
         return pattern
 
     def of_table(self, table: StepTable) -> list[Pattern] | None:

@@ -1,6 +1,7 @@
 """Which calls each rank of a job makes in its steps, and how often it has made them."""
 
 from collections import Counter, defaultdict
+from itertools import compress
 
 import numpy as np
 
@@ -37,8 +38,8 @@ class RankCalls:
         self._last_numbers[steps.ranks], self._last_seconds[steps.ranks] = steps.numbers, steps.seconds
         np.add.at(self.step_counts, steps.ranks, is_new)
         every, new = (np.bincount(blocks, minlength=len(ranks)) for blocks in (steps.blocks, steps.blocks[is_new]))
-        given = zip(ranks, steps.patterns, strict=True)
-        changing = {rank for rank, pattern in given if pattern and pattern is not known[rank]}
+        given = zip(compress(ranks, steps.patterns), filter(None, steps.patterns), strict=True)
+        changing = {rank for rank, pattern in given if pattern is not known[rank]}
         for block in [block for block, rank in enumerate(ranks) if rank in changing] if changing else ():
             rank, pattern = ranks[block], steps.patterns[block]
             if pattern and pattern is not known[rank]:

@@ -13,12 +13,20 @@ from stallwatch.incident import Culprit
 from stallwatch.protocol import steady
 from stallwatch.protocol.batch import Activity, CheckpointStatus, Frontier, Network, RankReport, Stack, SteadyRanks
 from stallwatch.protocol.fields import Count, Text
+from stallwatch.protocol.numerics import Numerics
 
 from .file_origin import FileOrigin
 from .sharing import shared_frontier, shared_texts
 
 _MANY_RANKS = 4096
-_NO_FRONTIER, _NO_ACTIVITY = Frontier(), Activity()
+# One of each for all ranks that come in summaries. Nothing changes them.
+_NO_FRONTIER = Frontier()
+_EMPTY: Final[list[Any]] = []
+_NUMERICS = {is_off: Numerics(is_off=is_off) for is_off in (False, True)}
+_IN_SUMMARIES: Final[dict[str, Any]] = {
+    "frontier": _NO_FRONTIER, "activity": Activity(), "saver": None, "network": None, "stacks": [],
+    "memory_growth": [],
+}  # fmt: skip
 
 
 class _SampleLimits(NamedTuple):
@@ -58,6 +66,7 @@ class RankView:
         "_frontier",
         "_has_own_frontier",
         "_has_own_report",
+        "_network",
         "_packed_reached",
         "_sample_limits",
         "_samples",
@@ -97,9 +106,9 @@ class RankView:
         self.group: SteadyGroup | None = None
         self.alike: RankReport | None = None
         """The report that has stood for it, if it last came in a summary."""
-        self._has_own_report = True
+        self._has_own_report, self._network = True, report.network
         self._has_own_frontier, self._packed_reached, self._unpacked_reached = True, b"", b""
-        self._started_at: float | None = None  # set while it comes in summaries, which do not have its own age
+        self._started_at = 0.0  # of its process: summaries do not have its own age
         self.place = 0  # among its job's ranks, in the order in which they came
         self.in_phase_at = float("-inf")  # when it was last seen within the limit of a declared phase
         self._advanced_at: dict[str, float] = {}
@@ -137,13 +146,27 @@ class RankView:
         return (self.alike or self.report).saver
 
     @property
+    def reached(self) -> dict[str, int]:
+        """Its `frontier.reached`. Those of a summary are not kept once decoded, since all ranks' may be read."""
+        if self.alike and self._packed_reached != self._unpacked_reached:
+            return _decode_reached(self._packed_reached)
+        return (self._frontier if self.alike else self.frontier).reached
+
+    @property
     def packed_reached(self) -> bytes:
         """Its positions as its last summary had them."""
         return self._packed_reached
 
     @property
     def network(self) -> Network | None:
-        return (self.report if self.group and self.fixed.network else self.fixed).network
+        if self.alike:
+            return self._network
+        return (self.report if self.fixed.network else self.fixed).network
+
+    @network.setter
+    def network(self, network: Network) -> None:
+        """Set what a summary has of its node's network."""
+        self._network, self._has_own_report = network, False
 
     @property
     def activity(self) -> Activity:
@@ -191,7 +214,7 @@ class RankView:
         """Take in a whole report that has the view's `identity`. The rank leaves its steady group, which ends that."""
         if self.group:
             self.group.end()
-        self.alike, self._unpacked_reached, self._started_at = None, b"", None
+        self.alike = None
         is_of_many = self.identity.world_size > _MANY_RANKS and bool(report.frontier.groups)
         frontier = shared_frontier(report.frontier, self._frontier) if is_of_many else report.frontier
         settings = report.nccl_settings and shared_texts(report.nccl_settings)
@@ -208,10 +231,9 @@ class RankView:
             self.add_samples(samples, seen_at)
         self.group_titles = titles or self.group_titles
 
-    def update_alike(self, report: RankReport, reached: bytes, seen_at: float) -> None:
-        """Take in the report that stands for this rank in a summary, and the rank's own positions."""
-        if self._started_at is None:
-            self._enter_summaries()
+    def update_alike(self, report: RankReport, reached: bytes, seen_at: float) -> Activity:
+        """Take in a summary's report and the rank's own positions, after `pack`. Return its activity until now."""
+        before = self._activity
         self.alike, self._packed_reached, self._has_own_frontier, self.seen_at = report, reached, False, seen_at
         self.ending, self._has_own_report = report.ending, False
         if report.ending is None:
@@ -220,14 +242,20 @@ class RankView:
             self._follow(report, seen_at)
         if report.asked_to_stop or report.gpu_error or report.comm_error:  # these last, and are read from `fixed`
             self._make_own_report(report)
+        return before
 
-    def _enter_summaries(self) -> None:
-        """Drop what summaries do not keep up to date."""
+    def pack(self) -> None:
+        """Keep the latest report as a summary would have it, and drop what summaries do not keep up to date."""
         if self.group:
             self.group.end()
-        self._started_at, self._samples, self._advanced_at = self.seen_at - self.fixed.age, [], {}
-        self.fixed = replace(self.fixed, frontier=_NO_FRONTIER, activity=_NO_ACTIVITY, saver=None)
-        self._frontier = _NO_FRONTIER
+        report = self.report
+        self._started_at, self._samples, self._advanced_at = self.seen_at - report.age, [], {}
+        numerics = report.numerics and _NUMERICS[report.numerics.is_off]
+        self.fixed = replace(report, numerics=numerics, blind_spots=report.blind_spots or _EMPTY, **_IN_SUMMARIES)
+        self._frontier, self._network, self.stacks = _NO_FRONTIER, report.network, self.stacks or _EMPTY
+        self._unpacked_reached, frontier = b"", report.frontier
+        without = replace(frontier, reached={})
+        self.update_alike(replace(report, frontier=without), _pack(frontier.reached), self.seen_at)
 
     def _make_own_frontier(self, alike: RankReport) -> None:
         reached = self._frontier.reached
@@ -243,13 +271,13 @@ class RankView:
             alike,
             ring=own.ring,
             identity=own.identity,
-            age=max(0.0, self.seen_at - (self._started_at or 0.0)),
+            age=max(0.0, self.seen_at - self._started_at),
             pid=own.pid,
             frontier=self.frontier,
             blind_spots=own.blind_spots,
             nccl_settings=own.nccl_settings,
             nccl_log=own.nccl_log,
-            network=own.network,
+            network=self._network,
         )
         self._has_own_report = True
 

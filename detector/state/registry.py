@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stallwatch.protocol.batch import Batch, RankReport, SteadyRanks, run_of
 from stallwatch.protocol.steady import fixed_reports, whole_reports
@@ -52,6 +52,13 @@ class Attempt:
             self.job.is_closed |= now - last_end > 2 * settle_seconds
 
 
+class PackedRanks(NamedTuple):
+    """The ranks of an exporter whose batches come in summaries."""
+
+    attempt: Attempt | None  # unless they are of none, or of several
+    views: list[RankView]
+
+
 @dataclass(slots=True)
 class ExporterState:
     """What the latest batch of an exporter said about the exporter itself."""
@@ -64,10 +71,20 @@ class ExporterState:
     whole_number: int | None  # of its last whole batch, unless a summary cannot build on that any more
     loose: list[tuple[Attempt, RankView]] = field(default_factory=list)  # the ranks of that batch, but for the steady
     steady: list[tuple[Attempt, SteadyGroup]] = field(default_factory=list)
+    packed: PackedRanks | None = None
 
     def ranks(self) -> list[tuple[Attempt, RankView]]:
         """Return the ranks that it reports."""
         return [*self.loose, *((attempt, view) for attempt, group in self.steady for view in group.views)]
+
+    def pack(self) -> PackedRanks:
+        """Prepare for summaries: put the ranks in the order of their members, and keep each in little memory."""
+        self.loose, self.steady = sorted(self.ranks(), key=lambda pair: pair[1].rank), []
+        attempts, views = {attempt for attempt, _ in self.loose}, [view for _, view in self.loose]
+        for view in views:
+            view.pack()
+        self.packed = PackedRanks(attempts.pop() if len(attempts) == 1 else None, views)
+        return self.packed
 
 
 class JobRegistry:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from stallwatch.devices.status import Devices
 from stallwatch.protocol.batch import Frontier, Identity, Operation, Wait
 
 _Value = TypeVar("_Value")
@@ -29,9 +30,40 @@ def _texts(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
 
 
 def shared_identity(identity: Identity) -> Identity:
-    texts = ("job", "node", "launch", "gpu_model", "torch_version", "name", "rendezvous")
+    texts = ("job", "node", "launch", "gpu_uuid", "gpu_model", "torch_version", "name", "rendezvous")
     same = {name: intern(text) for name in texts if (text := getattr(identity, name))}
     return replace(identity, labels=shared_texts(identity.labels), seat=shared(identity.seat), **same)
+
+
+def shared_devices(devices: Devices) -> Devices:
+    """Return the devices with one copy of the names that all nodes have."""
+    gpus = [
+        replace(
+            gpu,
+            uuid=gpu.uuid and intern(gpu.uuid),
+            pci_bus_id=shared(gpu.pci_bus_id),
+            nvlink_domain=shared(gpu.nvlink_domain),
+            nics=_names(*gpu.nics),
+            slices=_names(*gpu.slices),
+        )
+        for gpu in devices.gpus
+    ]
+    ports = [
+        replace(
+            port,
+            name=shared(port.name),
+            pci_bus_id=shared(port.pci_bus_id),
+            model=shared(port.model),
+            link_layer=shared(port.link_layer),
+        )
+        for port in devices.ports
+    ]
+    return replace(devices, gpus=gpus, ports=ports)
+
+
+@lru_cache(maxsize=_KEPT)
+def _names(*names: str) -> list[str]:
+    return list(names)
 
 
 def shared_frontier(frontier: Frontier, earlier: Frontier) -> Frontier:

@@ -65,7 +65,7 @@ def from_columns(columns: StepColumns, ranks: Integers, patterns: RankPatterns) 
         TimedCalls(places[timed[:, 0]], timed[:, 2:], timed[:, 1], shortest),
     )
     changed = {
-        (place := int(places[step])): patterns.of_rank(steps.block_ranks[place], calls, columns.device_timed)
+        (place := int(places[step])): patterns.of_summary(steps.block_ranks[place], calls, columns.device_timed)
         for step, calls in columns.calls.items()
         if is_kept[step]
     }

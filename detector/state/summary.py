@@ -26,7 +26,7 @@ class NodeBrief(Struct, frozen=True, array_like=True, gc=False):
     based_on: int  # the number of the last whole batch
     delay: float
     ranks: int
-    devices: Devices | None  # left out while only their readings change, for up to half a minute
+    devices: Devices | None  # left out while only their readings change, for up to a minute
     networks: dict[int, Network]  # by rank
     fingerprints: dict[int, list[Fingerprint]]  # by rank
     answers: list[RankAnswer]

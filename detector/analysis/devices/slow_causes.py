@@ -70,7 +70,7 @@ def _straggler(
 
 def _beside_peers(ranks: frozenset[int], job: JobState, cluster: ClusterState) -> list[str]:
     """Return a line that compares the readings of these ranks' GPUs with the others', if there are any."""
-    gpus = cluster.gpus_of(job)
+    gpus = cluster.gpus_of(job, ranks)
     own, peers = (
         describe.vitals([gpu for rank, gpu in gpus.items() if (rank in ranks) == side]) for side in (True, False)
     )
@@ -79,7 +79,7 @@ def _beside_peers(ranks: frozenset[int], job: JobState, cluster: ClusterState) -
 
 def _low_clock(finding: Finding, job: JobState, cluster: ClusterState) -> Finding | None:
     """Return the finding with the cause `low_clock`, if the slow ranks' GPUs clock low without a throttle."""
-    gpus = cluster.gpus_of(job)
+    gpus = cluster.gpus_of(job, finding.ranks)
     clocks = {rank: gpu.sm_hertz for rank, gpu in gpus.items() if gpu.sm_hertz and not gpu.is_idle}
     peers = [clocks[rank] for rank in clocks.keys() - finding.ranks]
     limit = statistics.median(peers) * (1 - cluster.thresholds.low_clock_ratio) if peers else 0.0

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from stallwatch.devices import nccl_settings
 from stallwatch.devices.nccl_settings import Conflict
@@ -22,6 +23,8 @@ _TENSOR_PARALLEL = re.compile(r"(?<![a-z])(tp|tensor[_ -]?(model[_ -]?)?parallel
 _OTHER_AXES = re.compile(
     r"(?<![a-z])(dp|cp|pp|ep|data|context|pipeline|expert|shard|replicate)(?![a-z])", re.IGNORECASE
 )
+_SLOW_RANKS = 32768
+_KEPT_SECONDS = 1800.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,13 @@ class TrafficTotals:
     rdma: float
 
 
+class _GroupLayout(NamedTuple):
+    basis: object  # while this is the same, the rest is likely to be
+    found_at: float
+    crossing: set[str]  # the channels that span nodes
+    nvlink_unused: Finding | None
+
+
 class TransportDetector:
     """Checks one job's NCCL settings, NCCL log and byte counts against its hardware.
 
@@ -44,29 +54,40 @@ class TransportDetector:
     def __init__(self, job: JobState) -> None:
         self._job = job
         self.first: dict[int, TrafficTotals] = {}  # by rank
+        self._groups: _GroupLayout | None = None
 
     def detect(self, cluster: ClusterState) -> list[Finding]:
         """Return the job's misconfigurations."""
-        job = self._job
-        members: defaultdict[str, list[RankView]] = defaultdict(list)
-        calls = job.history.calls
-        for view in job.ranks.values():
-            for channel in {item.channel for item in calls.last_calls(view.rank)}:
-                members[channel].append(view)
-        found = [self._socket_fallback(cluster, members), self._nvlink_unused(cluster, members), self._interfaces()]
+        groups = self._groups_in(cluster)
+        found = [self._socket_fallback(cluster, groups.crossing), groups.nvlink_unused, self._interfaces()]
         return [finding for finding in (*found, None if found[0] else self._no_gpudirect()) if finding]
+
+    def _groups_in(self, cluster: ClusterState) -> _GroupLayout:
+        """Return how the job's groups lie on its nodes. In a huge job that takes seconds, so it is kept."""
+        job, known = self._job, self._groups
+        basis = (job.layout, cluster.hardware.layout, int(job.history.calls.step_counts.min()) > 0)
+        is_kept = known and job.world_size > _SLOW_RANKS and cluster.now - known.found_at < _KEPT_SECONDS
+        if not (known and is_kept and known.basis == basis):
+            members: defaultdict[str, list[RankView]] = defaultdict(list)
+            calls = job.history.calls
+            for view in job.ranks.values():
+                for channel in {item.channel for item in calls.last_calls(view.rank)}:
+                    members[channel].append(view)
+            crossing = {
+                channel for channel, views in members.items() if any(view.node != views[0].node for view in views[1:])
+            }
+            known = self._groups = _GroupLayout(basis, cluster.now, crossing, self._nvlink_unused(cluster, members))
+        return known
 
     def _spans_nodes(self) -> bool:
         logs = [view.fixed.nccl_log for view in self._job.ranks.values() if view.fixed.nccl_log]
         has_logged_it = any(log.nodes > 1 or log.socket_channels or log.rdma_channels for log in logs)
         return has_logged_it or len({view.identity.node for view in self._job.ranks.values()} - {None}) > 1
 
-    def _socket_fallback(self, cluster: ClusterState, members: dict[str, list[RankView]]) -> Finding | None:
+    def _socket_fallback(self, cluster: ClusterState, crossing: set[str]) -> Finding | None:
         """Return a finding if the job's traffic between nodes goes over TCP."""
         if not self._spans_nodes():
             return None
-        nodes = {view: view.node for view in self._job.ranks.values()}
-        crossing = {channel for channel, views in members.items() if len(set(map(nodes.get, views))) > 1}
         conflicts: dict[str, Conflict] = {}
         has_ports, stand_in, are_ports_unknown = False, False, not self._job.has_devices
         previous = None
@@ -152,7 +173,7 @@ class TransportDetector:
         """Return a finding if NCCL's settings match no network interface."""
         for view in self._job.ranks.values():
             interfaces = view.network.interfaces if view.network else ()
-            if conflict := nccl_settings.interface_conflict(view.fixed.nccl_settings, interfaces):
+            if interfaces and (conflict := nccl_settings.interface_conflict(view.fixed.nccl_settings, interfaces)):
                 severity: Severity = "ticket" if view.identity.gpu_model else "info"  # gloo ignores it
                 evidence = [f"On {view.node}, {conflict.text}."]
                 return self._finding(conflict.cause, severity, "NCCL has no interface to use", evidence, [conflict.fix])

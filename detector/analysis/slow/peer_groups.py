@@ -16,6 +16,8 @@ from ...state.transfers import Integers
 from .cusum import row_medians
 
 _RANKS_PER_STEP_KEPT = 256  # a job's groups are reused for one more step for each so many of its ranks
+_RANKS_THAT_JOIN_SLOWLY = 16384  # the groups of more take seconds to infer, so not at each node that joins
+_STEPS_WHILE_JOINING = 16
 
 
 class PeerGroups:
@@ -115,7 +117,10 @@ def peer_groups_of(job: JobState) -> PeerGroups:
     counts = history.calls.step_counts[history.calls.step_counts > 0]
     known, rank_counts = _inferred.get(history), (ranks, len(counts), history.source)
     is_old = known is not None and history.calls.have_changed and history.version > known[2]
-    if known is None or is_old or known[1] != rank_counts:
+    is_other = known is not None and known[1] != rank_counts
+    if known and is_other and _RANKS_THAT_JOIN_SLOWLY < len(counts) < job.world_size:
+        is_other = history.version > known[2] + _STEPS_WHILE_JOINING * job.world_size
+    if known is None or is_old or is_other:
         steps = min(ranks // _RANKS_PER_STEP_KEPT, int(counts.min()) // 4 if len(counts) else 0)
         known = _inferred[history] = (PeerGroups(job), rank_counts, history.version + steps * ranks)
     return known[0]

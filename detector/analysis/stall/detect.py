@@ -31,7 +31,7 @@ def find_stall(job: JobState, now: float, thresholds: Thresholds) -> Finding | N
         return _find_final_hang(job, thresholds)
     if job.is_closed or is_cancelled(job):
         return None
-    if job.longest_idle() < tuning.MIN_WAIT_SECONDS:
+    if job.longest_idle() < least_pause(job):
         return None
     views = _seen(job, now, thresholds)
     if all(view.activity.idle_seconds < tuning.MIN_WAIT_SECONDS for view in views):
@@ -42,6 +42,12 @@ def find_stall(job: JobState, now: float, thresholds: Thresholds) -> Finding | N
     )
     # Signal handlers can make a second hang of their own: Lightning's issues a collective.
     return finding and replace(finding, while_ending=any(view.fixed.asked_to_stop for view in views))
+
+
+def least_pause(job: JobState) -> float:
+    """Return how long some rank of a live job must have paused before anybody's wait is looked at."""
+    is_huge = job.world_size > tuning.MAX_RANKS_WITH_SHORT_WAITS
+    return tuning.HUGE_JOB_WAIT_SECONDS if is_huge else tuning.MIN_WAIT_SECONDS
 
 
 def _find_final_hang(job: JobState, thresholds: Thresholds) -> Finding | None:
@@ -65,7 +71,7 @@ def stacks_wanted(job: JobState, now: float, thresholds: Thresholds, finding: Fi
 
     They are asked for ahead of a verdict, so that its first notification already has the line of code.
     """
-    if finding is None and job.longest_idle() < tuning.MIN_WAIT_SECONDS / 2:
+    if finding is None and job.longest_idle() < least_pause(job) - tuning.MIN_WAIT_SECONDS / 2:
         return []
     views = [view for view in _seen(job, now, thresholds) if not view.ending]
     waits = [view.state.frontier.wait for view in views]

@@ -32,7 +32,7 @@ class RankPosition(Struct, frozen=True, gc=False):
     @property
     def reached(self) -> Mapping[str, int]:
         """The sequence number, by channel."""
-        return self.view.frontier.reached if self.counts is None else self.counts
+        return self.view.reached if self.counts is None else self.counts
 
     def has_finished(self, channel: str, seq: int) -> bool:
         unfinished = (op for op in self.view.state.frontier.recent if op.state != "finished")

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -142,10 +141,9 @@ class Admission:
                 steady.append(replace(ranks, fixed=admitted.fixed))
         return replace(batch, ranks=reports, steady=steady, blind_spots=tally.spots)
 
-    def forget_steady(self, exporters: Iterable[str]) -> None:
-        """Drop what is kept of these exporters' last batches, since they now come in summaries."""
-        for exporter in exporters:
-            self._steady.pop(exporter, None)
+    def forget_steady(self, exporter: str) -> None:
+        """Drop what is kept of an exporter's last batch, since its next ones come in summaries."""
+        self._steady.pop(exporter, None)
 
     def _admit_reports(self, reports: list[RankReport], tally: _BatchTally) -> list[RankReport]:
         (principal, is_site), arriving, admitted = tally.sender, tally.arriving, []

@@ -36,6 +36,7 @@ from .presence import LAPSE_SECONDS, Presence, slots_of
 from .share import Share
 
 _POLL_SECONDS = 0.5
+_DRAIN_SECONDS = 1.0
 _HELLO_SECONDS = 3.0
 _API_SECONDS = 60.0
 _SCRAPE_SECONDS = 7.0  # Prometheus waits for 10 s
@@ -70,7 +71,7 @@ class BusMember:
         self._slots: set[int] = set()
         self._api_requests: set[asyncio.Task[None]] = set()
         self._outage = OutageLog()
-        self._ran_at = time.monotonic()
+        self._ran_at = self._drops_until = time.monotonic()
 
     @property
     def title(self) -> str:
@@ -103,6 +104,7 @@ class BusMember:
             for topic, answer in answers.items()
         }
         loops = (partial(self._keep_up, election, served), self._share.run, self._notice_freezes)
+        self._ran_at = time.monotonic()
         async with election.running():
             tasks = [asyncio.create_task(_forever(loop)) for loop in loops]
             yield
@@ -182,18 +184,20 @@ class BusMember:
             self._subscriptions[subject] = await self._bus.serve(subject, inboxes, wanted[subject])
 
     async def _notice_freezes(self) -> None:
-        """Drop the connection after this process was frozen: the batches that wait in it are old, and seem new."""
         while True:
-            if self._was_frozen() and self._slots:
-                await self._bus.close()
-            self._ran_at = time.monotonic()
+            self._note_turn()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _was_frozen(self) -> bool:
-        return time.monotonic() - self._ran_at > LAPSE_SECONDS + _POLL_SECONDS
+    def _note_turn(self) -> None:
+        """After this process has stood still, drop the batches that have waited for it: they are old, and seem new."""
+        now = time.monotonic()
+        if now - self._ran_at > LAPSE_SECONDS + _POLL_SECONDS:
+            self._drops_until = now + _DRAIN_SECONDS
+        self._ran_at = now
 
     async def _receive(self, request: BusRequest) -> None:
-        if not self._was_frozen():
+        self._note_turn()
+        if self._ran_at >= self._drops_until:
             await self._share.receive(request)
 
     async def _serve(self, election: LeaderElection, topic: str, answer: Answer, request: BusRequest) -> None:
