@@ -9,6 +9,8 @@ cores, nothing is put together from stages. The default takes about 17 minutes, 
 import argparse
 import asyncio
 import contextlib
+import itertools
+import math
 import multiprocessing
 import tempfile
 import time
@@ -39,6 +41,7 @@ _LEAST_RANKS = 2048
 _MOST_CORES, _MOST_GIGABYTES, _MOST_HANG_SECONDS, _MOST_CPU_RATIO = 0.7, 2, 15, 10
 _SETTLE_SECONDS, _SLOW_SECONDS, _HUNG_SECONDS = 6.0, 22.4, 23.6
 _ANSWER_SECONDS = 60.0
+_FILLED_AT_ONCE = 512
 _LATE_STEPS = 2 * SLOWEST_BATCH_SECONDS
 
 
@@ -89,35 +92,46 @@ async def _feed_batches(place: Site, job: Job, feed: Feed) -> None:
     """Be the exporters of all nodes, on one connection. Each keeps the pace that it is asked for."""
     subjects, root, timeline = Subjects(place.settings.partition), place.settings.read_token() or "", feed.timeline
     nodes = [QuickNode(job, number) for number in range(job.world_size // GPUS)]
-    began_at = time.monotonic()
-    zero = began_at - timeline.start
     job.slow_from, job.hung_at = timeline.job_age(timeline.slow_from), timeline.job_age(timeline.hung_at)
-    feed.zero.set_result(zero)
+    offsets = [index * SLOWEST_BATCH_SECONDS / len(nodes) for index in range(len(nodes))]
 
-    async def export(bus: BusConnection, node: QuickNode, due: float) -> None:
-        subject, token, reply = subjects.batches(slot_of(node.name)), tokens.mint(root, "node", node.name), Reply()
+    async def send(bus: BusConnection, node: QuickNode, moment: float, wanted: list[str]) -> Reply:
+        taken_at, token = time.monotonic(), tokens.mint(root, "node", node.name)
+        batch, subject = (
+            msgpack.encode(node.batch(timeline.job_age(moment), True, wanted)),
+            subjects.batches(slot_of(node.name)),
+        )
+        while True:
+            try:
+                answer = await bus.request(subject, packed_batch(batch, time.monotonic() - taken_at), token, 5.0)
+                return msgpack.decode(answer, type=Reply)
+            except BusError as error:  # as when its slot is between two detectors
+                if error.status not in (None, 503):
+                    raise
+                await asyncio.sleep(BATCH_SECONDS)
+
+    async def export(bus: BusConnection, node: QuickNode, zero: float, due: float) -> None:
+        reply = Reply()
         while True:
             await sleep_until(due)
-            taken_at, wanted, answer = time.monotonic(), [request.ring for request in reply.stack_requests], b""
-            batch = msgpack.encode(node.batch(timeline.job_age(taken_at - zero), True, wanted))
-            while not answer:
-                try:
-                    answer = await bus.request(subject, packed_batch(batch, time.monotonic() - taken_at), token, 5.0)
-                except BusError as error:  # as when its slot is between two detectors
-                    if error.status not in (None, 503):
-                        raise
-                    await asyncio.sleep(BATCH_SECONDS)
-            reply = msgpack.decode(answer, type=Reply)
+            taken_at = time.monotonic()
+            reply = await send(bus, node, taken_at - zero, [request.ring for request in reply.stack_requests])
             feed.note(taken_at)
-            due += (
-                SLOWEST_BATCH_SECONDS if due < zero else BATCH_SECONDS if reply.stack_requests else reply.batch_seconds
-            )
-            while due < time.monotonic():
+            due += BATCH_SECONDS if reply.stack_requests else reply.batch_seconds
+            while due < time.monotonic():  # a round in which the last batch was still unanswered is passed over
                 due += BATCH_SECONDS
 
     async with _connection(place, subjects.exporter_inboxes) as bus:
-        spread = SLOWEST_BATCH_SECONDS / len(nodes)
-        await asyncio.gather(*(export(bus, node, began_at + index * spread) for index, node in enumerate(nodes)))
+        # While the history is filled, the nodes go as fast as they are answered.
+        for turn in range(math.ceil(timeline.start / SLOWEST_BATCH_SECONDS) - 1, 0):
+            moments = [max(timeline.start, turn * SLOWEST_BATCH_SECONDS + offset) for offset in offsets]
+            for first in range(0, len(nodes), _FILLED_AT_ONCE):
+                some = itertools.islice(zip(nodes, moments, strict=True), first, first + _FILLED_AT_ONCE)
+                await asyncio.gather(*(send(bus, node, moment, []) for node, moment in some))
+        feed.zero.set_result(zero := time.monotonic())
+        await asyncio.gather(
+            *(export(bus, node, zero, zero + offset) for node, offset in zip(nodes, offsets, strict=True))
+        )
 
 
 async def _feed_summaries(place: Site, path: Path, shares: int, feed: Feed) -> None:

@@ -1,7 +1,6 @@
 """The detector without its I/O: batches and times go in, and incidents, their evidence and runs come out."""
 
 import contextlib
-import heapq
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -36,7 +35,7 @@ from .state.sharing import shared_devices
 from .state.summary import JobPart
 
 _ASK_FOR_STACKS_SECONDS = 1.0
-_DETAILED_NODES = 16  # for one incident
+_DETAILED_CULPRITS = 16  # of one incident
 _MOST_DETAILED_SUSPECTS = 256
 _REPORT_SECONDS = 0.15  # after a stall has reached a limit, until some node of a large job has reported that
 _STRETCH_MULTIPLE = 1.6  # of a long pause: a tick that began at its end would still be running
@@ -196,8 +195,9 @@ class Pipeline:
         suspects: list[str] = []
         for tracked in self._tracker.open():
             views = tracked.attempt.job.ranks if tracked.attempt else {}
-            blamed = (views[rank].exporter for rank in heapq.nsmallest(_DETAILED_NODES, tracked.ranks) if rank in views)
-            suspects += (*blamed, *tracked.incident.nodes[:_DETAILED_NODES])
+            for culprit in tracked.incident.culprits[:_DETAILED_CULPRITS]:
+                view = None if culprit.rank is None else views.get(culprit.rank)
+                suspects += filter(None, [view.exporter if view else culprit.node])
         return frozenset((*self._budget.hurried, *suspects[:_MOST_DETAILED_SUSPECTS]))
 
     def note_lost_share(self, now: float) -> None:

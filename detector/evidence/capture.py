@@ -33,7 +33,7 @@ from .snapshot_json import packed_ranks
 
 _SAMPLED_PEERS = 64  # more than a straggler's lines of code are compared with
 _PACKED_RANKS = 4096  # the reports of more would stay in memory beside their successors, until they are stored
-_MOST_SILENT_RANKS = 1024  # with a record of their own: a verdict names silent nodes only if they are few
+_MOST_OWN_RECORDS = 2048  # for culprits, and for silent ranks. With more, no verdict rests on the details of each
 _FROM_ALL_CALLS = ("slow_network", "misconfiguration")  # these verdicts rest on the calls of every rank
 _VERDICT_SETTINGS: Any = {
     **dict.fromkeys(("thresholds", "causes", "xids"), True),
@@ -113,8 +113,8 @@ def _split(
     """Return the ranks that get a record of their own, and those that share one, as they did in a summary."""
     if tracked and tracked.incident.kind in _FROM_ALL_CALLS:
         return list(job.ranks.values()), []
-    own = {next(iter(job.ranks)), *examined, *(tracked.ranks if tracked else ())}
-    own.update(job.silent_ranks(cluster.now, cluster.thresholds.silent_seconds)[:_MOST_SILENT_RANKS])
+    own = {next(iter(job.ranks)), *examined, *sorted(tracked.ranks if tracked else ())[:_MOST_OWN_RECORDS]}
+    own.update(job.silent_ranks(cluster.now, cluster.thresholds.silent_seconds)[:_MOST_OWN_RECORDS])
     own.update(view.rank for fault in cluster.faults for view in cluster.ranks_on_node(job, fault))
     whole: list[RankView] = []
     alike: defaultdict[int, list[RankView]] = defaultdict(list)

@@ -179,7 +179,7 @@ class EvidenceRecorder:
         charts = replace(charts, world_size=job.world_size, heatmap=heatmap, timing=timing)
         if tracked.incident.kind == "straggler":
             return replace(charts, waits=None if must_wait else draw_slow_waits(job, culprits))
-        is_ending = any(view.ending and view.rank not in tracked.ranks for view in job.ranks.values())
+        is_ending = not tracked.ranks.issuperset(view.rank for view in job.ended_views())
         if tracked.topic != "stall" or tracked.attempt is None or (is_ending and schedule.has_live_graph):
             return charts
         unseen = job.unseen_ranks(cluster.now, cluster.thresholds.silent_seconds)

@@ -54,7 +54,11 @@ class SummaryIntake:
                 log.exception("a batch of %r could not be taken in", whole.exporter)
                 refusals[whole.exporter] = RefusedBatch(500, "the leader has failed on this batch; see its log")
         for part in summary.parts:
-            own, missed = self._pipeline.ingest_part(part, now)
+            try:
+                own, missed = self._pipeline.ingest_part(part, now)
+            except Exception:  # as whole batches, they fail one by one
+                log.exception("a part of a summary of %s could not be taken in", summary.share)
+                own, missed = {}, [brief.exporter for brief in part.nodes]
             known = {brief.exporter for brief in part.nodes}.difference(missed)
             for exporter, orders in self._orders_for(part, known).items():
                 reply = own.get(exporter, self._pipeline.usual_reply)

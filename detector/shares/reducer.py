@@ -117,8 +117,8 @@ class Reducer:
 
     def take_reply(self, reply: SummaryReply) -> None:
         self._detailed, self._is_fleet_large = reply.detailed, reply.usual.batch_seconds > BATCH_SECONDS
-        for exporter in (*reply.unknown, *reply.refusals):
-            self._nodes[exporter].based_on = None
+        for node in filter(None, map(self._nodes.get, (*reply.unknown, *reply.refusals))):
+            node.based_on = None
 
     def note_loss(self, summary: Summary) -> None:
         """Note that the leader may not have got a summary. Its exporters will send their batches again."""

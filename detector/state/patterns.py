@@ -91,7 +91,7 @@ class RankPatterns:
         return pattern
 
     def of_summary(self, rank: int, calls: bytes, device_timed: bool) -> Pattern | None:
-        """Do what `of_rank` does, and keep only the pattern's calls, since a share makes the rest of this rank's steps."""
+        """Do what `of_rank` does, but keep only the pattern's calls: a share has made the arrays of these steps."""
         pattern = self._last.get(rank)
         if pattern is None or hash(calls) != pattern.digest:
             pattern = self.of_rank(rank, calls, device_timed)

@@ -4,6 +4,7 @@ Ranks that failed because a peer did are victims. They log the most errors, so t
 """
 
 import signal
+from collections import defaultdict
 from dataclasses import replace
 
 from stallwatch.config.thresholds import Thresholds
@@ -76,6 +77,9 @@ def _first_causes(suspects: list[RankView], victims: list[RankView]) -> list[Ran
         [cleanup_from + tuning.SIMULTANEOUS_EXIT_SECONDS, *(onset(v) for v in victims if exit_status.timed_out(v))]
     )
     failed, stopped = [], []
+    by_node: defaultdict[str, list[RankView]] = defaultdict(list)
+    for view in suspects:
+        by_node[view.node].append(view)
     for view in suspects:
         assert view.ending
         was_unwinding = view.ending.raised is not None and not view.ending.raised.uncaught
@@ -83,7 +87,7 @@ def _first_causes(suspects: list[RankView], victims: list[RankView]) -> list[Ran
             asked = exit_status.stop_signal(view.ending)
             if asked is None:
                 failed.append(view)
-            elif asked != signal.SIGINT and (victims or _was_outlived(view, suspects)):
+            elif asked != signal.SIGINT and (victims or _was_outlived(view, by_node[view.node])):
                 stopped.append(view)
     candidates = sorted(failed or stopped, key=onset)
     if not candidates:
@@ -112,11 +116,12 @@ def _ended_after_early_exit(job: JobState, ended: list[RankView], victims: list[
 
 def _early_exits(job: JobState, graph: WaitGraph, others: list[RankView]) -> list[int]:
     """Return the ranks, apart from `others`, that have left or exited cleanly although peers wait for them."""
+    excluded = set(others)
     return [
         rank
         for rank in graph.missed_by
         if (view := job.ranks.get(rank))
-        and view not in others
+        and view not in excluded
         and (
             has_left(view, [c.operation for c in graph.missed_by[rank]])
             or (view.ending and exit_status.is_clean(view.ending))
@@ -125,13 +130,12 @@ def _early_exits(job: JobState, graph: WaitGraph, others: list[RankView]) -> lis
 
 
 def _was_outlived(view: RankView, others: list[RankView]) -> bool:
-    """Return whether another rank on its node went on working after this one had gone.
+    """Return whether one of the `others` on its node went on working after this one had gone.
 
     Then the job was not cancelled, because that signals all of a node's ranks before the first has gone.
     """
     return view.gone_at is not None and any(
-        other.node == view.node
-        and other.seen_at - min(other.report.activity.idle_seconds, other.report.activity.pulse_age) > view.gone_at
+        other.seen_at - min(other.report.activity.idle_seconds, other.report.activity.pulse_age) > view.gone_at
         for other in others
     )
 

@@ -27,10 +27,10 @@ def draw_waits(job: JobState, graph: WaitGraph, culprits: list[int]) -> WaitChar
     if not graph.collectives:
         return None
     roots = culprits or graph.culprits()
-    depths = _depths(graph, roots)
+    depths, is_culprit = _depths(graph, roots), set(culprits).__contains__
     members: defaultdict[_Box, list[int]] = defaultdict(list)
     for rank in range(job.world_size):
-        role: RankRole = "culprit" if rank in culprits else "waiting" if rank in graph.collectives_of else "other"
+        role: RankRole = "culprit" if is_culprit(rank) else "waiting" if rank in graph.collectives_of else "other"
         role = "unseen" if rank not in graph.positions and role != "culprit" else role
         alone = rank if role == "culprit" and len(culprits) <= _NAMED_CULPRITS else None
         members[min(depths.get(rank, _DEPTH + 1), _DEPTH + 1), role, position_of(graph, rank), alone].append(rank)
@@ -39,7 +39,7 @@ def draw_waits(job: JobState, graph: WaitGraph, culprits: list[int]) -> WaitChar
     edges, blamed = set(), {place[rank] for rank in culprits}
     for collective in graph.collectives:
         # In a mismatch everyone has arrived, and those who are right wait on those who are wrong.
-        awaited = collective.absent or [rank for rank in collective.waiters if rank in culprits]
+        awaited = collective.absent or [rank for rank in collective.waiters if is_culprit(rank)]
         sources, targets = ({place[rank] for rank in ranks if rank in place} for ranks in (collective.waiters, awaited))
         edges |= {(a, b) for a in sources for b in targets if a != b or (collective.absent and a in blamed)}
     ordered = list(boxes)

@@ -6,6 +6,7 @@ So no failure of a detector or of NATS loses a batch, and a share holds at most 
 
 import asyncio
 import contextlib
+import logging
 import time
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ from starlette.exceptions import HTTPException
 
 from stallwatch.bus import batches, sealing
 from stallwatch.bus.connection import BusConnection, BusError, BusRequest, NoResponderError
+from stallwatch.errors import StallwatchError
 from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, BATCH_SECONDS
+from stallwatch.protocol.fields import MAX_RANKS
 
 from ...shares.messages import Summary, SummaryReply
 from ...shares.reducer import ReceivedBatch, Reducer
@@ -31,6 +34,8 @@ _WAITING_BYTES = 256 << 20
 
 _decode_reply = msgpack.Decoder(SummaryReply).decode
 
+log = logging.getLogger(__name__)
+
 
 class _UnansweredBatch(NamedTuple):
     received: ReceivedBatch
@@ -46,7 +51,7 @@ class Share:
     ) -> None:
         """`subject` is the leader's for summaries, and `key` the token that all detectors have."""
         self._bus, self._subject, self._key, self._authenticator = bus, subject, key, authenticator
-        self._reducer = Reducer(name)
+        self._name, self._reducer = name, Reducer(name)
         self._waiting: dict[str, _UnansweredBatch] = {}  # by exporter, the oldest first
         self._waiting_bytes = self._refused = 0
         self._has_arrivals = asyncio.Event()
@@ -67,6 +72,9 @@ class Share:
         except HTTPException as error:
             self._refused += 1
             await self._bus.refuse_stranger(request.inbox, error.status_code, error.detail)
+            return
+        except StallwatchError as error:  # Kubernetes cannot be asked about a pod's token
+            await self._bus.refuse_stranger(request.inbox, 503, str(error))
             return
         try:
             if body is None:
@@ -105,7 +113,7 @@ class Share:
     async def _send_summary(self) -> bool:
         """Send one summary and answer its exporters. Return whether more batches are to be sent at once."""
         taken, self._waiting, self._waiting_bytes = self._waiting, {}, 0
-        summary, left = self._reducer.summarise([item.received for item in taken.values()], time.monotonic())
+        summary, left = self._summarise([item.received for item in taken.values()])
         for received in left:
             self._keep(taken.pop(received.batch.exporter))
         summary, self._refused = Summary(summary.share, summary.whole, summary.parts, self._refused), 0
@@ -125,6 +133,14 @@ class Share:
                 self._keep(self._waiting.get(exporter, taken.pop(exporter)))
         await self._answer(taken, reply)
         return bool(left or reply.unknown)
+
+    def _summarise(self, batches: list[ReceivedBatch]) -> tuple[Summary, list[ReceivedBatch]]:
+        try:
+            return self._reducer.summarise(batches, time.monotonic())
+        except Exception:  # one node's odd batch must not keep the others' from the leader
+            log.exception("batches could not be summarised, and are passed on whole")
+            self._reducer = Reducer(self._name)
+            return Reducer(self._name, most_whole_ranks=MAX_RANKS).summarise(batches, time.monotonic())
 
     async def _answer(self, taken: dict[str, _UnansweredBatch], reply: SummaryReply) -> None:
         usual = msgpack.encode(reply.usual)

@@ -9,8 +9,12 @@ from types import SimpleNamespace
 import httpx2
 import lightkube
 import pytest
+from starlette.exceptions import HTTPException
 
+from stallwatch.bus.sealing import sender_of
+from stallwatch.config.settings import Settings
 from stallwatch.detector.server.auth import pods
+from stallwatch.detector.server.auth.authenticator import Authenticator
 from stallwatch.detector.server.problems import Problems
 from stallwatch.errors import StallwatchError
 from stallwatch.protocol.tokens import Principal
@@ -51,6 +55,15 @@ def api(monkeypatch):
     monkeypatch.setattr(pods, "time", SimpleNamespace(monotonic=lambda: api.now))
     api.tokens = pods.PodTokens("ours/exporter")
     return api
+
+
+def test_pods_token_names_its_node_on_the_bus_too(api):
+    authenticator = Authenticator(Settings(exporter_account="ours/exporter"), lambda: ("root", ""), is_local=False)
+    token = "eyJhbGciOiJ9.e30.c2ln"
+    assert asyncio.run(authenticator.bus_sender(sender_of(token))) == (NODE, token)
+    api.status = {"user": {}, "error": "invalid bearer token"}
+    with pytest.raises(HTTPException, match="this pod's token is refused: Kubernetes says"):
+        asyncio.run(authenticator.bus_sender(sender_of(token + "x")))
 
 
 def test_token_of_a_deleted_pod_ends_within_five_minutes(api):

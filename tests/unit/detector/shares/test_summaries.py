@@ -18,10 +18,14 @@ from stallwatch.detector.evidence.snapshot import Export, Snapshot
 from stallwatch.detector.evidence.snapshot_json import json_pieces
 from stallwatch.detector.offline.replay import replay_export, verdict_key
 from stallwatch.detector.pipeline import Pipeline
+from stallwatch.detector.remediation.orders import Orders
+from stallwatch.detector.server.service import Service
 from stallwatch.detector.state.step_window import FIELDS
+from stallwatch.detector.store import Database
 from stallwatch.devices.status import Devices
 from stallwatch.protocol.batch import BATCH_VERSION, Batch, CheckpointStatus, ExceptionInfo, ExitInfo, RankAnswer
 from stallwatch.protocol.charts import IncidentCharts
+from stallwatch.protocol.replies import RankOrder
 from stallwatch.ring import Stage, Verb
 from tests.support.model import report, waiting
 
@@ -164,6 +168,26 @@ def test_orders_and_questions_reach_summarised_ranks():
     (question,) = fleet.play(0.5, one_asks)["node-2"].questions
     fleet.play(0.5, one_asks, answers=[RankAnswer(question.number, "0-ring-4")])
     assert list(inquiry.answers) == [4] and fleet.shares.briefs == before + 16
+
+
+def test_evictions_orders_reach_summarised_ranks(tmp_path):
+    def rank_3_holds(rank, seconds):
+        return replace(
+            report(rank, 16),
+            saver=CheckpointStatus(step=9, request=7, stage=Stage.HOLDING) if rank == 3 else CheckpointStatus(step=9),
+        )
+
+    fleet, service = Fleet(), Service(Settings(bus="nats://127.0.0.1:1", state_dir=tmp_path), Database(tmp_path))
+    fleet.pipeline, fleet.shares.intake = service.pipeline, service.summaries
+    fleet.play(1, rank_3_holds)
+    ring, before = service.pipeline.registry.attempts[0].job.ranks[8].ring, fleet.shares.briefs
+    service._orders = Orders({ring: RankOrder(ring, 7, Verb.SAVE, 60.0)}, verbs={7: Verb.LEAVE})
+    orders = {node: reply.orders for node, reply in fleet.play(0.5, rank_3_holds).items() if reply.orders}
+    assert orders == {
+        "node-1": [RankOrder("0-ring-3", 7, Verb.LEAVE, 0.0)],
+        "node-4": [RankOrder("0-ring-8", 7, Verb.SAVE, 60.0)],
+    }
+    assert fleet.shares.briefs == before + 8
 
 
 def test_steps_in_summaries_are_those_of_whole_batches():
