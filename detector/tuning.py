@@ -87,7 +87,11 @@ LEAVE_ONE_OUT_MAX_RANKS: Final = 16
 """In a peer group up to this size, each rank is left out of the median that it is compared with. In a larger one, a
 single rank hardly moves the median."""
 MAX_RANKS_WITH_FULL_HISTORY: Final = 65536
-"""A larger job keeps half of `WINDOW_STEPS` and `BASELINE_STEPS`. All of them would take 1.2 GB at 131,072 ranks."""
+"""A larger job keeps fewer steps. All of them would take 1.2 GB at 131,072 ranks."""
+SHORT_WINDOW_STEPS: Final = 96
+"""`WINDOW_STEPS` in such a job. It must be more than `OUTLIER_STEPS`, and than four times `WORKLOAD_STEPS`."""
+SHORT_BASELINE_STEPS: Final = 32
+"""`BASELINE_STEPS` in such a job."""
 MAX_RANKS_ALL_SEARCHED: Final = 1024
 """A larger job is searched for slowness only in a sample of its ranks, and in its outliers."""
 SAMPLED_RANKS: Final = 512

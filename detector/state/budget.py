@@ -32,6 +32,7 @@ _MAX_HURRIED_EXPORTERS = 160
 _HURRIED_OUTLIERS = 16
 _GC_OBJECTS = 10_000
 _GC_OBJECTS_PER_RANK = 48
+_GC_OBJECTS_PER_NODE = 400
 _NEVER = float("-inf")
 
 
@@ -68,6 +69,11 @@ def tick_cost(job: JobState, reads_all: bool) -> int:
 def gc_threshold(jobs: Iterable[JobState]) -> int:
     """Return the garbage collector's threshold: more objects than one tick makes. Earlier passes would free nothing."""
     return _GC_OBJECTS + _GC_OBJECTS_PER_RANK * sum(len(job.ranks) for job in jobs)
+
+
+def share_gc_threshold(nodes: int) -> int:
+    """Return the same for a detector that only has a share. Python's own would collect at almost every batch."""
+    return _GC_OBJECTS + _GC_OBJECTS_PER_NODE * nodes
 
 
 class AnalysisBudget:

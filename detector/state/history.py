@@ -67,8 +67,9 @@ class StepHistory:
 
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
-        part = 2 if world_size > tuning.MAX_RANKS_WITH_FULL_HISTORY else 1
-        self._window_steps, self._baseline_steps = tuning.WINDOW_STEPS // part, tuning.BASELINE_STEPS // part
+        is_full = world_size <= tuning.MAX_RANKS_WITH_FULL_HISTORY
+        self._window_steps = tuning.WINDOW_STEPS if is_full else tuning.SHORT_WINDOW_STEPS
+        self._baseline_steps = tuning.BASELINE_STEPS if is_full else tuning.SHORT_BASELINE_STEPS
         self._version = 0
         self.updated_at = 0.0  # when steps last arrived
         self._patterns = RankPatterns(world_size)

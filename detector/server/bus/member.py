@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import re
 import secrets
@@ -25,6 +26,7 @@ from stallwatch.text.outage_log import OutageLog
 from stallwatch.text.terminal import say
 
 from ...shares.messages import Summary
+from ...state import budget
 from ...store import Database
 from ..api.endpoint import Endpoint
 from ..auth.authenticator import Authenticator
@@ -146,6 +148,8 @@ class BusMember:
         """Stay connected, listed, and subscribed to this detector's slots and, as the leader, to its subjects."""
         while True:
             service = election.service
+            if service is None:  # the leader's own loop sets it
+                gc.set_threshold(budget.share_gc_threshold(self._share.nodes))
             try:
                 if not self._bus.is_connected:
                     self._subscriptions = {}
