@@ -46,7 +46,7 @@ def share_killed(site, dice):
 
 
 def slow_consumer(site, dice):
-    """A detector stops reading until NATS has given up on it, or has buffered 100 MB for it."""
+    """A detector stops reading, and its share of 200 MB is more than NATS buffers for it."""
     process = dice.choice(site.detectors).popen
     process.send_signal(signal.SIGSTOP)
     with contextlib.suppress(OSError, nats.errors.Error), ThreadPoolExecutor(1) as apart:  # NATS may be down
