@@ -121,8 +121,8 @@ def started_on_loopback(bench, commands, variables):
     """Starts NATS, a detector and an exporter with these commands and variables. The exporter must be heard."""
 
     def here(text):
-        text = re.sub(r"@[\w.-]+:4222", "@127.0.0.1:4222", text).replace("/etc/nats/", f"{ROOT}/deploy/")
-        return text.replace("=/tmp", f"={bench.folder}")
+        text = re.sub(r"@[\w.-]+:4222", "@127.0.0.1:4222", text).replace("=/tmp", f"={bench.folder}")
+        return text.replace("/etc/nats/", f"{ROOT}/deploy/")
 
     own = {name: {key: here(value) for key, value in found.items()} for name, found in variables.items()}
     with own_network():

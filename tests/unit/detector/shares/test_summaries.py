@@ -29,7 +29,7 @@ from stallwatch.protocol.replies import RankOrder
 from stallwatch.ring import Stage, Verb
 from tests.support.model import report, waiting
 
-QUICK_KINDS = ("wrong size", "pipeline deadlock", "exception", "overheating", "bad path", "dead node", "checkpoints")
+QUICK_KINDS = ("wrong size", "pipeline deadlock", "exception", "bad path", "dead node")
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
