@@ -44,6 +44,7 @@ class Story:
         self.detector = self.bench.detector(self.address, env=self.variables, flags=flags)
 
 
+@pytest.mark.alone
 def test_detector_that_is_killed_at_every_step_finishes_the_action_once(bench, program, make_node):
     story = Story(bench, program, make_node(ports=0))
     blocks = [bench.folder / "block-cordon", story.job.folder / "block-save", bench.folder / "block-restart"]

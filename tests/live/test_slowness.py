@@ -63,6 +63,7 @@ def test_imbalance_is_an_info_that_blames_nobody(bench, script, scenario, ranks,
 
 @pytest.mark.parametrize(("scenario", "cause"), [("slow_storage", "data_loader"), ("all_compute_slowly", "unknown")])
 @pytest.mark.thorough(but=("slow_storage",))
+@pytest.mark.alone
 def test_slowdown_of_every_rank_blames_nobody(bench, scenario, cause):
     run, incident = verdict(bench, "slow.py", scenario, ("slowdown", cause, "ticket"), fault_step=30)
     assert incident["culprits"] == []

@@ -67,11 +67,15 @@ def test_heterogeneous_step_has_one_detector_which_speaks_only_tls(user):
     assert {path.stat().st_mode & 0o777 for path in meeting.parent.iterdir()} == {0o600}
 
 
+@pytest.mark.alone  # beside others, its rendezvous can outlast the shortened limit, which is rightly noted
 def test_hang_has_one_verdict_and_every_task_stops(user):
     job = user.srun(user.ranks("hangs.py", "stopped", "--culprit=3"), "--on-hang=stop")
     assert job.wait() == 124, job.err
-    (incident,) = user.incidents()
-    assert (*gist(incident), incident["status"]) == ("hang", "process_stopped", "page", [3], "resolved")
+    incidents = user.incidents()
+    assert [(*gist(item), item["status"]) for item in incidents] == [
+        ("hang", "process_stopped", "page", [3], "resolved")
+    ], job.err
+    (incident,) = incidents
     assert (incident["culprits"][0]["node"], incident["labels"]["user"]) == ("n2", "nobody")
     told = [line for line in job.err.splitlines() if "stallwatch:" in line or "HANG" in line]
     assert {line[:2] for line in told} == {"0:"}, told
