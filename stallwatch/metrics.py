@@ -316,6 +316,7 @@ SHARE_NODES = Metric(
     "gauge",
     "On a bus, the nodes that have reported to this detector in the last minute.",
 )
+OWNED_JOBS = Metric("stallwatch_detector_owned_jobs", "gauge", "On a bus, the jobs that this detector analyses.")
 SHARES = Metric(
     "stallwatch_detector_shares", "gauge", "On a bus, the detectors that the leader hears from, with itself."
 )
@@ -414,6 +415,7 @@ DETECTOR_METRICS: Final = (
     DETECTOR_ACTIVE,
     SHARES,
     SHARE_NODES,
+    OWNED_JOBS,
     OPEN_INCIDENTS,
     EXPORTER_UP,
     BLIND_RANKS,

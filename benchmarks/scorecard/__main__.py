@@ -35,12 +35,13 @@ def main() -> None:
     parser.add_argument(
         "--summarise-all", action="store_true", help="shares summarise small jobs too, as they do large"
     )
+    parser.add_argument("--owner", action="store_true", help="a detector other than the leader owns each small job")
     parser.add_argument("--workers", type=int, help="processes; one for each core by default")
     options = parser.parse_args()
     if options.seed < 0:
         parser.error("--seed must not be negative")
-    if options.shares < 0 or (options.summarise_all and not options.shares):
-        parser.error("--shares must not be negative, and --summarise-all needs it")
+    if options.shares < 0 or ((options.summarise_all or options.owner) and not options.shares):
+        parser.error("--shares must not be negative, and --summarise-all and --owner need it")
     if options.workers is not None and options.workers < 1:
         parser.error("--workers must be at least 1")
     if options.show:
@@ -71,7 +72,8 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     if options.ranks:
         size = replace(size, of_each_kind={options.ranks: size.of_each_kind.get(options.ranks, 1)})
     wanted = plans(size, options.seed, [kind for kind in KINDS if not options.kind or kind.name in options.kind])
-    shared: dict[str, Any] = {"shares": options.shares} | ({"most_whole_ranks": 0} if options.summarise_all else {})
+    shared: dict[str, Any] = {"shares": options.shares, "has_owner": options.owner}
+    shared |= {"most_whole_ranks": 0} if options.summarise_all else {}
     wanted = {table: [replace(plan, **shared) for plan in own] for table, own in wanted.items()}
     if not any(wanted.values()):
         sys.exit("these options leave nothing to run")

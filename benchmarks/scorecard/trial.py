@@ -32,6 +32,7 @@ class Plan:
     seconds: float | None = None  # to watch, in place of what the kind asks
     is_compact: bool = False  # its batches are so even if the detector, which has no other job, would not ask for that
     shares: int = 0  # its batches pass through so many shares
+    has_owner: bool = False  # a detector other than the leader owns it
     most_whole_ranks: int = tuning.MAX_RANKS_ALL_SEARCHED  # they summarise a larger job
 
 
@@ -90,7 +91,7 @@ def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
     settings = Settings.model_construct()  # the defaults, in any shell
     pipeline, baselines = Pipeline(settings, recorder=_NoCharts(settings)), Baselines()
     compactors: defaultdict[str, Compactor] = defaultdict(Compactor)
-    shares = Shares(pipeline, plan.shares, plan.most_whole_ranks) if plan.shares else None
+    shares = Shares(pipeline, plan.shares, plan.most_whole_ranks, owners=plan.has_owner) if plan.shares else None
     told = outcome.alarms[STALLWATCH] = {}
     while not _is_over(plan, job, outcome):
         batches, is_compact = [], plan.is_compact or pipeline.budget.wants_compact_batches
@@ -99,10 +100,11 @@ def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
             baselines.take(batch)
         if shares:
             shares.deliver(batches, job.now)
+            shares.tick(job.now)
         else:
             for delay, batch in batches:
                 pipeline.ingest(batch, delay, job.now)
-        pipeline.tick(job.now)
+            pipeline.tick(job.now)
         baselines.tick(job.now)
         outcome.onset_step = job.steps_done if job.now <= onset else outcome.onset_step
         for incident in pipeline.incidents():

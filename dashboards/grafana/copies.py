@@ -4,7 +4,7 @@ import re
 
 from stallwatch import metrics
 
-_OWN = (metrics.DETECTOR_ACTIVE, metrics.SHARE_NODES)
+_OWN = (metrics.DETECTOR_ACTIVE, metrics.SHARE_NODES, metrics.OWNED_JOBS)
 _NAMES = "|".join(metric.name for metric in metrics.DETECTOR_METRICS if metric not in _OWN)
 _SELECTOR = re.compile(rf"(?<![\w:])({_NAMES})(?![\w:])(?:\{{([^}}]*)\}})?")
 

@@ -39,6 +39,11 @@ class Finding:
         return SEVERITIES.index(self.severity)
 
     @property
+    def verdict(self) -> tuple[object, ...]:
+        """The parts that a replay must reach again."""
+        return self.kind, self.cause, self.owner, self.severity, self.action, self.culprits
+
+    @property
     def ranks(self) -> frozenset[int]:
         """The ranks among the culprits."""
         return frozenset(culprit.rank for culprit in self.culprits if culprit.rank is not None)

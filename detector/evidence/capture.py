@@ -14,7 +14,7 @@ from ..analysis.slow.examined import examine
 from ..analysis.slow.peer_groups import PeerColumns
 from ..incidents.tracked import TrackedIncident
 from ..state.cluster import ClusterState
-from ..state.hardware import NodeView
+from ..state.hardware import DeviceFault, NodeView
 from ..state.job import JobState
 from ..state.rank_view import RankView
 from ..state.step_window import FIELDS, StepWindow
@@ -51,18 +51,23 @@ def capture(tracked: TrackedIncident, cluster: ClusterState, memory: AnalyzerMem
     nodes = dict.fromkeys(itertools.chain(blamed, *(cluster.nodes_of(job) for job in filter(None, [subject, *others]))))
     # Whether a fault is one node's depends on how many others show it, and on how many could.
     nodes |= {node: None for node in cluster.hardware.nodes.values() if node.faults}
-    with_devices = (node for node in cluster.hardware.nodes.values() if node.gpus or node.ports)
-    nodes |= dict.fromkeys(itertools.islice(with_devices, 2 * cluster.thresholds.many_nodes))
+    nodes |= dict.fromkeys(enough_nodes(cluster))
     return Snapshot(
         cluster.now,
         _job(subject, tracked, cluster) if subject else None,
         [_job(job, None, cluster) for job in others],
-        [_node(node) for node in nodes],
+        [node_record(node, node.faults) for node in nodes],
         memory,
         settings.model_copy(update={"thresholds": cluster.thresholds}).model_dump(
             mode="json", include=_VERDICT_SETTINGS
         ),
     )
+
+
+def enough_nodes(cluster: ClusterState) -> list[NodeView]:
+    """Return so many nodes with devices that an outbreak needs as many of them as it does in the whole fleet."""
+    with_devices = (node for node in cluster.hardware.nodes.values() if node.gpus or node.ports)
+    return list(itertools.islice(with_devices, 2 * cluster.thresholds.many_nodes))
 
 
 def memory_of(analyzer: JobAnalyzer, failures: int) -> AnalyzerMemory:
@@ -172,14 +177,13 @@ def _steps(steps: StepWindow, job: JobState, with_transfers: bool) -> StepsRecor
     return StepsRecord(steps.rows.tolist(), values, transfers, ranks)
 
 
-def _node(node: NodeView) -> NodeRecord:
+def node_record(node: NodeView, faults: list[DeviceFault]) -> NodeRecord:
     gpus = node.devices.gpus or list({id(gpu): gpu for gpu in node.gpus.values()}.values())
-    faults = [
-        FaultRecord(e.symptom, e.began_at, e.last_at, e.known_at, e.times, e.is_event, e.from_start)
-        for e in node.faults
+    records = [
+        FaultRecord(e.symptom, e.began_at, e.last_at, e.known_at, e.times, e.is_event, e.from_start) for e in faults
     ]
     devices = replace(node.devices, gpus=gpus, faults=[], is_site=node.has_site_exporter)
-    return NodeRecord(node.name, devices, faults, node.seen_at if node.reports else None)
+    return NodeRecord(node.name, devices, records, node.seen_at if node.reports else None)
 
 
 def _finite(value: float) -> float | None:

@@ -110,6 +110,17 @@ class EvidenceRecorder:
         self._waiting.add(name)
         return True
 
+    def leave_to_owner(self, tracked: TrackedIncident) -> None:
+        """Note that another detector records this verdict. What is recorded here would lack the job's state."""
+        tracked.recorded_verdict = tracked.proven_verdict
+        self._schedules[tracked.incident.id] = _DrawSchedule(tracked.incident.verdict, tracked.found_at, [])
+
+    def add_snapshot(self, incident_id: str, snapshot: Snapshot) -> None:
+        self._snapshots[incident_id] = snapshot
+
+    def add_charts(self, incident_id: str, charts: IncidentCharts) -> None:
+        self._charts[incident_id] = charts.merged_over(self._charts.get(incident_id, IncidentCharts()))
+
     def take_snapshots(self) -> dict[str, Snapshot]:
         """Return the snapshots taken since the last call, by incident."""
         snapshots, self._snapshots = self._snapshots, {}
@@ -158,7 +169,7 @@ class EvidenceRecorder:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore", RuntimeWarning)  # missing data is NaN, which is meant to propagate
             charts = self._draw(tracked, schedule, cluster, now - (wall_clock - incident.opened_at).total_seconds())
-        self._charts[incident.id] = charts.merged_over(self._charts.get(incident.id, IncidentCharts()))
+        self.add_charts(incident.id, charts)
 
     def _draw(
         self, tracked: TrackedIncident, schedule: _DrawSchedule, cluster: ClusterState, opened_at: float

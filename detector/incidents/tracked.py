@@ -87,14 +87,7 @@ class TrackedIncident:
     ) -> Incident:
         """Return the incident with `finding` as its verdict."""
         if finding.urgency >= SEVERITIES.index(self.incident.severity):  # else the evidence no longer shows all of it
-            self.proven_verdict = (
-                finding.kind,
-                finding.cause,
-                finding.owner,
-                finding.severity,
-                finding.action,
-                finding.culprits,
-            )
+            self.proven_verdict = finding.verdict
         nodes = list(dict.fromkeys(culprit.node for culprit in finding.culprits if culprit.node))
         is_futile = finding.is_looping and finding.action == "restart"
         recommendation = None if is_futile else plan.recommendation(finding.action, finding.kind, nodes)

@@ -82,7 +82,7 @@ class IncidentTracker:
 
         Unless `can_see`, a missing finding proves nothing and resolves nothing.
         """
-        current = {tracked.topic: tracked for tracked in self._open_incidents_of(attempt)}
+        current = {tracked.topic: tracked for tracked in self.open_incidents_of(attempt)}
         for finding in findings:
             tracked = current.pop(topic_of(finding.kind, finding.cause), None)
             if tracked and _is_another_fault(tracked, finding):
@@ -95,7 +95,7 @@ class IncidentTracker:
                 self.revise(
                     tracked, replace(tracked.incident, blind_spots=blind_spots or tracked.incident.blind_spots), now
                 )
-            elif tracked.incident.cause == "replica_divergence" and not attempt.job.replicas.has_compared_all:
+            elif tracked.incident.cause == "replica_divergence" and not attempt.has_compared_replicas:
                 continue  # a detector that has just started has yet to come to the slice that differs
             elif now - tracked.found_at > _CLEAR_SECONDS.get(topic, tuning.CONFIGURATION_CLEAR_SECONDS):
                 tracked.attempt = None
@@ -106,7 +106,7 @@ class IncidentTracker:
 
     def update_lost_work(self, attempt: Attempt, text: str, saved_step: int | None, now: float) -> None:
         """Say what is saved and lost in the attempt's hang or crash. A rescue can end after the verdict is final."""
-        for tracked in self._open_incidents_of(attempt):
+        for tracked in self.open_incidents_of(attempt):
             old = tracked.incident
             if tracked.topic == "stall" and (old.lost_work or saved_step is not None):
                 evidence = [text if line == old.lost_work else line for line in old.evidence] + [text] * (
@@ -117,13 +117,19 @@ class IncidentTracker:
 
     def close(self, attempt: Attempt, now: float) -> None:
         """Resolve the incidents of an attempt that is over. A crash stays open, because nothing has fixed it."""
-        for tracked in self._open_incidents_of(attempt):
+        for tracked in self.open_incidents_of(attempt):
             tracked.attempt, tracked.job_has_ended = None, True
             if tracked.incident.kind == "crash" or tracked.fault_scopes:
                 _stop_growth(tracked)
                 self.revise(tracked, tracked.incident, now, at_once=True)
             else:
                 self.resolve(tracked, now)
+
+    def release(self, attempt: Attempt, now: float) -> None:
+        """Keep the attempt's incidents open for the detector that continues it, as after a restart."""
+        for tracked in self.open_incidents_of(attempt):
+            tracked.attempt, tracked.seeks_attempt = None, True
+            tracked.found_at = tracked.remembered_until = now + tuning.ADOPTION_SECONDS
 
     def charge(self, incident_id: str, gpu_seconds: float, ranks: int, has_gpus: bool, now: float) -> bool:
         """Add to an incident's cost, and return whether it is tracked. An estimate that was too high is taken back."""
@@ -147,7 +153,7 @@ class IncidentTracker:
         began_at = {
             a.job.name: a.began_at
             for a in attempts
-            if now - a.began_at > tuning.HEALTHY_RESTART_SECONDS and a.job.history.version
+            if now - a.began_at > tuning.HEALTHY_RESTART_SECONDS and a.has_steps
         }
         for tracked in list(self._incidents.values()):
             if tracked.cost and tracked.found_at != now:  # its last charges may have come between two revisions
@@ -166,7 +172,7 @@ class IncidentTracker:
             elif not tracked.is_open and now - max(tracked.found_at, tracked.revised_at) > tuning.RECURRENCE_SECONDS:
                 del self._incidents[tracked.incident.id]
 
-    def _open_incidents_of(self, attempt: Attempt) -> list[TrackedIncident]:
+    def open_incidents_of(self, attempt: Attempt) -> list[TrackedIncident]:
         """Return the attempt's open incidents, after attaching to it any adopted ones that are its own."""
         found = []
         for tracked in self._incidents.values():

@@ -1,6 +1,7 @@
 """Copies what remediation needs out of the detector's state."""
 
 from collections import Counter, deque
+from dataclasses import replace
 
 from stallwatch.config.thresholds import Thresholds
 from stallwatch.incident import Incident, bare_uuid
@@ -10,8 +11,10 @@ from ..analysis.checkpoints import lost_work
 from ..analysis.corruption.detect import is_spoiled
 from ..incidents.tracked import TrackedIncident, topic_of
 from ..incidents.tracker import IncidentTracker
+from ..state.hardware import Hardware
 from ..state.placement import placement_of
 from ..state.registry import Attempt, JobRegistry
+from ..state.remote import RemoteAttempt
 from .action_log import ActionLog
 from .cluster_view import ClusterView, Condition, JobSummary, OpenIncident, RankSummary
 
@@ -31,6 +34,8 @@ class ClusterViewBuilder:
         self._registry, self._tracker = registry, tracker
         self._began_at: float | None = None
         self._past: deque[tuple[float, float, JobSummary]] = deque(maxlen=_PAST_JOBS)  # retired at, began at
+        self.reported: dict[Attempt, JobSummary] = {}
+        """The last summary of each remote attempt."""
 
     def remember(self, attempt: Attempt, now: float, thresholds: Thresholds) -> None:
         """Keep the last state of an attempt for a while. Call it before the attempt is retired."""
@@ -66,7 +71,7 @@ class ClusterViewBuilder:
             or not set(gpu_nodes.values()) <= action_log.nodes_out
         )
         jobs = [(began_at, summary) for at, began_at, summary in self._past if now - at < _PAST_SECONDS]
-        for attempt in self._registry.attempts:
+        for attempt in self._registry.all_attempts:
             if attempt.job.ranks and (with_all_jobs or attempt.job.name in names or attempt.exporters & runs):
                 jobs.append((attempt.began_at, self._summarize(attempt, still_open, now, thresholds)))
         nodes = {*hardware.nodes, *(node for _, job in jobs for node in job.nodes)}
@@ -114,44 +119,60 @@ class ClusterViewBuilder:
     def _summarize(
         self, attempt: Attempt, still_open: list[TrackedIncident], now: float, thresholds: Thresholds
     ) -> JobSummary:
-        job = attempt.job
         own = {tracked.topic: tracked for tracked in still_open if tracked.attempt is attempt}
-        nodes = placement_of(job, self._registry.hardware).node_of
-        ranks = [
-            RankSummary(
-                view.ring,
-                nodes[view.rank].name if view.rank in nodes else view.node,
-                view.exporter,
-                view.identity.seat,
-                view.saver,
-                view.ending,
-            )
-            for view in job.ranks.values()
-        ]
+        if isinstance(attempt, RemoteAttempt):
+            summary = self.reported[attempt]
+            summary = summary if attempt.is_monitored else replace(summary, condition="blind")
+        else:
+            summary = job_summary(attempt, self._registry.hardware, now, thresholds, "corruption" in own)
         slow = own.get("slow")
-        return JobSummary(
-            job.name,
-            job.world_size,
-            ranks,
-            self._condition(attempt, now, thresholds),
-            lost_work(job),
-            job.history.usual_step_seconds,
-            int(job.history.calls.step_counts.max()),
+        return replace(
+            summary,
             is_slow=slow is not None and slow.incident.severity != "info",
             looping_incident=own["stall"].incident.id if attempt.is_looping and "stall" in own else None,
             age_seconds=now - attempt.began_at,
-            rescue_seconds=_pending_rescue_seconds(attempt, now, thresholds),
-            is_spoiled="corruption" in own and is_spoiled(job),
+            is_spoiled=summary.is_spoiled and "corruption" in own,
         )
 
-    def _condition(self, attempt: Attempt, now: float, thresholds: Thresholds) -> Condition:
-        job = attempt.job
-        if attempt.failure:
-            return attempt.failure
-        if job.is_closed:
-            return "ended"
-        is_ending = bool(job.ended_views())
-        return "blind" if is_ending or job.unseen_ranks(now, thresholds.silent_seconds) else "moving"
+
+def job_summary(
+    attempt: Attempt, hardware: Hardware, now: float, thresholds: Thresholds, may_be_spoiled: bool = True
+) -> JobSummary:
+    """Return the attempt's summary, without what follows from its incidents."""
+    job = attempt.job
+    nodes = placement_of(job, hardware).node_of
+    ranks = [
+        RankSummary(
+            view.ring,
+            nodes[view.rank].name if view.rank in nodes else view.node,
+            view.exporter,
+            view.identity.seat,
+            view.saver,
+            view.ending,
+        )
+        for view in job.ranks.values()
+    ]
+    return JobSummary(
+        job.name,
+        job.world_size,
+        ranks,
+        _condition(attempt, now, thresholds),
+        lost_work(job),
+        job.history.usual_step_seconds,
+        int(job.history.calls.step_counts.max()),
+        rescue_seconds=_pending_rescue_seconds(attempt, now, thresholds),
+        is_spoiled=may_be_spoiled and is_spoiled(job),
+    )
+
+
+def _condition(attempt: Attempt, now: float, thresholds: Thresholds) -> Condition:
+    job = attempt.job
+    if attempt.failure:
+        return attempt.failure
+    if job.is_closed:
+        return "ended"
+    is_ending = bool(job.ended_views())
+    return "blind" if is_ending or job.unseen_ranks(now, thresholds.silent_seconds) else "moving"
 
 
 def _pending_rescue_seconds(attempt: Attempt, now: float, thresholds: Thresholds) -> float | None:

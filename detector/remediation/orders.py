@@ -4,14 +4,16 @@ They are derived from the action log on every tick, so each is repeated until it
 """
 
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from stallwatch.config.settings import Settings
-from stallwatch.protocol.batch import RankReport
 from stallwatch.protocol.replies import Directive, RankOrder
 from stallwatch.ring import Stage, Verb
 
+from ..incidents.evaluator import Evicting
+from ..state.rank_view import RankView
 from .action_log import ActionLog
 from .cluster_view import ClusterView, JobSummary
 from .records import Action
@@ -24,22 +26,32 @@ class Orders:
     """What the ranks and `run`s of all live actions must do."""
 
     by_ring: dict[str, RankOrder] = field(default_factory=dict)
-    by_run: defaultdict[str, list[Directive]] = field(default_factory=lambda: defaultdict(list))
+    by_run: dict[str, list[Directive]] = field(default_factory=dict)
     # By checkpoint request, what ranks that wait at their checkpoint do next. With the value None they go on waiting,
     # and with no entry they resume training. It is None itself until the action log has been read.
     verbs: dict[int, int | None] | None = None
     stopping: set[str] = field(default_factory=set)  # the rings of ranks that an action is ending
     signalled: set[str] = field(default_factory=set)  # the rings of ranks that are saving in their own signal handler
+    jobs: set[str] = field(default_factory=set)  # the names of the jobs that live actions concern
 
-    def for_rank(self, report: RankReport) -> RankOrder | None:
-        """Return the order to send in reply to this report, if there is one."""
-        saver = report.saver
-        if report.ending or saver is None:
+    @property
+    def evicting(self) -> Evicting:
+        return Evicting(frozenset(self.stopping), frozenset(self.signalled))
+
+    def of_rings(self, rings: Set[str]) -> "Orders":
+        """Return the part that another detector needs for these ranks of its jobs."""
+        by_ring = {ring: self.by_ring[ring] for ring in rings if ring in self.by_ring}
+        return Orders(by_ring, {}, self.verbs, self.stopping & rings, self.signalled & rings, self.jobs)
+
+    def for_rank(self, view: RankView) -> RankOrder | None:
+        """Return the order to send in reply to this rank's latest report, if there is one."""
+        saver = view.saver
+        if view.ending or saver is None:
             return None
         if saver.stage == Stage.HOLDING:
             verb = None if self.verbs is None else self.verbs.get(saver.request, Verb.GO_ON)
-            return RankOrder(report.ring, saver.request, verb, 0.0) if verb else None
-        order = self.by_ring.get(report.ring)
+            return RankOrder(view.ring, saver.request, verb, 0.0) if verb else None
+        order = self.by_ring.get(view.ring)
         return order if order and order.request != saver.request else None
 
     def for_run(self, exporter: str) -> list[Directive]:
@@ -48,7 +60,7 @@ class Orders:
     def add_halt(self, action: Action) -> None:
         """Add the directives that stop a job for good."""
         for name in action.exporters:
-            self.by_run[name].append(Directive(action.id, "halt"))
+            self.by_run.setdefault(name, []).append(Directive(action.id, "halt"))
 
     def add_move(self, action: Action, job: JobSummary, settings: Settings) -> None:
         """Add the orders and directives for the step that an action on this job is in."""
@@ -70,14 +82,15 @@ class Orders:
             elif action.state == "save" and action.request and job.saves_on_signal:
                 verb = "signal"
             if verb:
-                self.by_run[name].append(
+                self.by_run.setdefault(name, []).append(
                     Directive(f"{action.id}-{action.request:x}-{verb}", verb, own, action.is_saved)
                 )
 
 
 def orders_of(action_log: ActionLog, cluster_view: ClusterView, settings: Settings, now: float) -> Orders:
     orders = Orders(
-        verbs={action.request: Verb.LEAVE if action.state == "relaunch" else None for action in action_log.live}
+        verbs={action.request: Verb.LEAVE if action.state == "relaunch" else None for action in action_log.live},
+        jobs={action.job for action in action_log.live if action.job},
     )
     for action in action_log.actions:
         if action.origin == "loop" and action.state == "done" and now - action.changed_at < _HALT_SECONDS:

@@ -10,7 +10,7 @@ from stallwatch.protocol.runs import PARTS, Run
 from ..incidents.tracker import IncidentTracker
 from ..state.registry import Attempt
 from .account import RunAccount
-from .linking import AttemptFacts, KnownRun, restarted_run, run_of_same_attempt
+from .linking import AttemptFacts, KnownRun, is_related, restarted_run, run_of_same_attempt
 from .state import RunState
 
 RESUMABLE_SECONDS: Final = 7 * 86400.0  # a job that the scheduler has requeued may wait for days
@@ -34,12 +34,20 @@ class SavedRun(NamedTuple):
     is_resumable: bool
 
 
-class StrayCharge(NamedTuple):
-    """A cost of an incident that only the store still holds, such as the restart after a requeue."""
+class Charge(NamedTuple):
+    """A cost of an incident."""
 
     gpu_seconds: float
     ranks: int
     has_gpus: bool
+
+
+class JobTotals(NamedTuple):
+    """The figures of one job in the metrics."""
+
+    job: str
+    gpu_seconds: dict[str, float]  # by part
+    goodput: float
 
 
 @dataclass
@@ -61,7 +69,7 @@ class RunAccountant:
         self._idle: dict[str, tuple[KnownRun, SavedRun]] = {}  # by id, the oldest first
         self._waiting_since: dict[Attempt, float] = {}
         self._replaced: set[Attempt] = set()  # their accounts were closed before they were retired
-        self._stray_charges: dict[str, StrayCharge] = {}
+        self._stray_charges: dict[str, Charge] = {}
         self._changed: dict[str, SavedRun | None] = {}  # None: to be deleted
         self._gpu_seconds: dict[str, tuple[dict[str, float], float]] = {}  # by job, with when they last grew
         self._goodput: dict[str, float] = {}
@@ -92,10 +100,46 @@ class RunAccountant:
         changed, self._changed = self._changed, {}
         return changed
 
-    def take_stray_charges(self) -> dict[str, StrayCharge]:
-        """Return, by incident, what is to be added to its stored cost."""
+    def take_stray_charges(self) -> dict[str, Charge]:
+        """Return, by incident, what is to be added to a cost that only the store holds, as after a requeue."""
         charges, self._stray_charges = self._stray_charges, {}
         return charges
+
+    def take_totals(self) -> list[JobTotals]:
+        """Return `gpu_seconds` and `goodput`, and count from zero again. It is for a detector that shows no metrics."""
+        totals = [JobTotals(job, parts, self._goodput[job]) for job, (parts, _) in self._gpu_seconds.items()]
+        self._gpu_seconds, self._goodput = {}, {}
+        return totals
+
+    def add_totals(self, totals: JobTotals, now: float) -> None:
+        """Add what another detector has counted."""
+        parts, _ = self._gpu_seconds.get(totals.job) or (dict.fromkeys(PARTS, 0.0), now)
+        self._gpu_seconds[totals.job] = ({part: parts[part] + totals.gpu_seconds[part] for part in parts}, now)
+        self._goodput[totals.job] = totals.goodput
+
+    def add_change(self, run_id: str, saved: SavedRun | None) -> None:
+        """Have a run stored that another detector keeps. No attempt here continues it until it is adopted."""
+        self._changed[run_id] = saved
+        self._idle.pop(run_id, None)
+
+    def runs_for(self, attempt: Attempt) -> list[SavedRun]:
+        """Return the runs that decide which one the attempt continues, for the detector that analyses it."""
+        facts = AttemptFacts.of(attempt)
+        return [saved for known, saved in self._idle.values() if is_related(facts, known)]
+
+    def charge(self, incident_id: str, charge: Charge, now: float) -> None:
+        """Add to the cost of an incident, also if only the store still holds it."""
+        if not self._tracker.charge(incident_id, *charge, now):
+            known = self._stray_charges.get(incident_id)
+            total = charge.gpu_seconds + (known.gpu_seconds if known else 0.0)
+            self._stray_charges[incident_id] = charge._replace(gpu_seconds=total)
+
+    def release(self, attempt: Attempt, now: float, thresholds: Thresholds) -> None:
+        """Save the run of an attempt that another detector continues, and keep it for that one."""
+        self._waiting_since.pop(attempt, None)
+        self._replaced.discard(attempt)
+        if run := self._open.pop(attempt, None):
+            self.adopt([self._save(run, run.account.estimate(now, thresholds), now)], now)
 
     def update(self, attempt: Attempt, now: float, thresholds: Thresholds) -> None:
         run = None if attempt in self._replaced else self._open.get(attempt) or self._begin(attempt, now, thresholds)
@@ -186,10 +230,8 @@ class RunAccountant:
     def _charge(self, attempt: Attempt, run: _OpenRun, now: float, thresholds: Thresholds) -> None:
         costs, ranks, has_gpus = run.account.costs(now, thresholds), attempt.job.world_size, run.account.state.has_gpus
         for name, gpu_seconds in costs.items():
-            change = gpu_seconds - run.charged.get(name, 0.0)
-            if change and not self._tracker.charge(name, change, ranks, has_gpus, now):
-                known = self._stray_charges.get(name)
-                self._stray_charges[name] = StrayCharge(change + (known.gpu_seconds if known else 0.0), ranks, has_gpus)
+            if change := gpu_seconds - run.charged.get(name, 0.0):
+                self.charge(name, Charge(change, ranks, has_gpus), now)
         run.charged = costs
 
     def _save_seconds(self, run: _OpenRun, now: float) -> float:

@@ -83,13 +83,17 @@ def run_of_same_attempt(new: AttemptFacts, runs: Mapping[str, KnownRun]) -> str 
     return nearest if nearest and distances[nearest] < _SAME_START_SECONDS else None
 
 
+def is_related(new: AttemptFacts, run: KnownRun) -> bool:
+    """Return whether the run is of the attempt's job or owner. No other can be its run."""
+    return run.user == new.user and (run.job == new.job or _has_same_owner(new, run))
+
+
 def restarted_run(new: AttemptFacts, runs: Mapping[str, KnownRun]) -> str | None:
     """Return the run that this attempt restarts. Only the latest of its job or its owner can be that."""
     related = {
         name: run.began_at
         for name, run in runs.items()
-        if run.user == new.user and run.began_at < new.began_at and (run.job == new.job or _has_same_owner(new, run))
-        if run.name == new.name or run.is_over
+        if is_related(new, run) and run.began_at < new.began_at and (run.name == new.name or run.is_over)
     }
     latest = max(related, key=related.__getitem__, default=None)
     return latest if latest and _is_restart(new, runs[latest]) else None

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,6 +18,7 @@ from ..evidence.trace.collect import ranks_to_trace, trace_of
 from ..pipeline import Pipeline
 from ..state.rank_view import RankView
 from ..state.registry import Attempt
+from ..state.remote import RemoteAttempt
 from ..store import Database
 from ..store.questions import QuestionStore, StoredQuestion
 from ..store.run_queries import RunQueries, ambiguous
@@ -25,6 +28,14 @@ _STORE_POLL_SECONDS = 0.4
 _ANSWER_SECONDS = {"stacks": 1.8, "trace": 5.0}  # that an exporter gets, once it has the question
 
 
+class _RunNames(NamedTuple):
+    """All that a user may call a running job."""
+
+    id: str
+    job: str
+    name: str
+
+
 class LiveQueries:
     """Call its methods on the event loop."""
 
@@ -32,13 +43,14 @@ class LiveQueries:
         self._pipeline, self._database = pipeline, database
         self._under_way: dict[tuple[Attempt, QuestionKind], asyncio.Task[bytes]] = {}
         self._from_store: dict[str, asyncio.Task[None]] = {}
+        self.ask_owner: Callable[[RemoteAttempt, QuestionKind], Awaitable[bytes]] | None = None
+        """On a bus, it gets the answer from the detector that has a job."""
 
     async def answer(self, kind: QuestionKind, wanted: str) -> bytes:
         """Return a job's `JobStacks` or its trace as JSON. Raises NotFoundError if no such job is running."""
         attempt = await self._attempt_called(wanted)
         if (task := self._under_way.get((attempt, kind))) is None:  # many viewers cost the job no more than one
-            work = self._stacks(attempt) if kind == "stacks" else self._trace(attempt)
-            task = self._under_way[attempt, kind] = asyncio.create_task(work)
+            task = self._under_way[attempt, kind] = asyncio.create_task(self._answer(attempt, kind))
             task.add_done_callback(lambda _: self._under_way.pop((attempt, kind)))
         return await asyncio.shield(task)
 
@@ -47,7 +59,7 @@ class LiveQueries:
         while True:
             await asyncio.sleep(_STORE_POLL_SECONDS)
             self._from_store = {name: task for name, task in self._from_store.items() if not task.done()}
-            if own := {state.id for state in self._pipeline.accountant.running().values()}:
+            if own := {names.id for names in self._running().values()}:
                 with contextlib.suppress(StallwatchError):  # the writer reports a database that is down
                     for question in await asyncio.to_thread(store.unanswered):
                         if question.run in own and question.id not in self._from_store:
@@ -62,12 +74,30 @@ class LiveQueries:
         with contextlib.suppress(StallwatchError):
             await asyncio.to_thread(store.answer, question.id, answer)
 
+    def _running(self) -> dict[Attempt, _RunNames]:
+        own = self._pipeline.accountant.running().items()
+        running = {attempt: _RunNames(state.id, state.job, state.name) for attempt, state in own}
+        for attempt in self._pipeline.registry.all_attempts:
+            if isinstance(attempt, RemoteAttempt) and attempt.released_at is None and (row := attempt.reported.row).run:
+                running[attempt] = _RunNames(row.run, row.job, row.name)
+        return running
+
+    def _is_heard(self, attempt: Attempt) -> bool:
+        if isinstance(attempt, RemoteAttempt):
+            return attempt.outline.status.state != "blind"
+        return time.monotonic() - attempt.job.progress.seen_at <= self._pipeline.thresholds.silent_seconds
+
+    async def _answer(self, attempt: Attempt, kind: QuestionKind) -> bytes:
+        if isinstance(attempt, RemoteAttempt):
+            assert self.ask_owner
+            return await self.ask_owner(attempt, kind)
+        return await (self._stacks(attempt) if kind == "stacks" else self._trace(attempt))
+
     async def _attempt_called(self, wanted: str) -> Attempt:
-        running = self._pipeline.accountant.running()
-        called = [attempt for attempt, state in running.items() if wanted in (state.id, state.job, state.name)]
+        running = self._running()
+        called = [attempt for attempt, names in running.items() if wanted in names]
         alive = [attempt for attempt in called if not attempt.is_over]
-        heard_since = time.monotonic() - self._pipeline.thresholds.silent_seconds
-        alive = [attempt for attempt in alive if attempt.job.progress.seen_at >= heard_since] or alive[-1:]
+        alive = [*filter(self._is_heard, alive)] or alive[-1:]
         if len(alive) > 1:
             raise ambiguous(wanted, [running[attempt].id for attempt in alive])
         if alive:

@@ -19,6 +19,7 @@ from stallwatch.incident import SEVERITIES, Incident, Owner
 from stallwatch.metrics import Reading
 from stallwatch.text import verdict
 
+from ..jobs.outline import replica_counts, unseen_count
 from ..remediation.records import LIVE
 from .overview import faulty_nodes, unmonitored_nodes
 from .service import Service
@@ -36,20 +37,24 @@ class Scrapes:
     def __init__(self, partition: str) -> None:
         self._partition = partition
         self.batches: Counter[str] = Counter()  # over HTTP, by the label `result`
-        self._share_nodes: Callable[[], int] | None = None
+        self._own_load: Callable[[], tuple[int, int]] | None = None
         self._ask_leader: Callable[[], Awaitable[bytes]] | None = None
         self._relayed: asyncio.Future[bytes] | None = None
         self._relayed_until = float("-inf")
 
-    def use_bus(self, share_nodes: Callable[[], int], ask_leader: Callable[[], Awaitable[bytes]]) -> None:
-        """`ask_leader` returns the leader's `relayed_text`, or raises StallwatchError."""
-        self._share_nodes, self._ask_leader = share_nodes, ask_leader
+    def use_bus(self, own_load: Callable[[], tuple[int, int]], ask_leader: Callable[[], Awaitable[bytes]]) -> None:
+        """`own_load` returns the nodes of this detector's share, and the jobs that it owns.
+
+        `ask_leader` returns the leader's `relayed_text`, or raises StallwatchError.
+        """
+        self._own_load, self._ask_leader = own_load, ask_leader
 
     async def text(self, service: Service | None) -> bytes:
         """Return the page. Without the fleet's series, it has none in their place: zeros would look like health."""
         readings = [metrics.DETECTOR_ACTIVE.read([((self._partition,), service is not None)])]
-        if self._share_nodes:
-            readings.append(metrics.SHARE_NODES.read([((), self._share_nodes())]))
+        if self._own_load:
+            nodes, jobs = self._own_load()
+            readings += [metrics.SHARE_NODES.read([((), nodes)]), metrics.OWNED_JOBS.read([((), jobs)])]
         readings += self._of_fleet(service) if service else ()
         text = await asyncio.to_thread(generate_latest, _Readings(readings))
         if self._ask_leader and service is None:
@@ -111,16 +116,13 @@ class _ServiceMetrics:
             )
         yield metrics.EXPORTER_UP.read(((node,), up) for node, up in is_up.items())
         unmonitored: Counter[str] = Counter()
-        for attempt in pipeline.registry.attempts:
+        for attempt in pipeline.registry.all_attempts:
             if not attempt.is_over:
-                unmonitored[attempt.job.name] += len(attempt.job.unseen_ranks(now, pipeline.thresholds.silent_seconds))
+                unmonitored[attempt.job.name] += unseen_count(attempt, now, pipeline.thresholds.silent_seconds)
         yield metrics.BLIND_RANKS.read(((job,), count) for job, count in unmonitored.items())
-        replicas = {a.job.name: a.job.replicas for a in pipeline.registry.attempts if a.job.replicas.compared}
-        yield metrics.REPLICA_COMPARISONS.read(((job,), item.compared) for job, item in replicas.items())
-        yield metrics.ODD_REPLICAS.read(
-            ((job,), len({rank for found in item.differences.values() for rank in found.odd_ranks}))
-            for job, item in replicas.items()
-        )
+        replicas = {a.job.name: counts for a in pipeline.registry.all_attempts if (counts := replica_counts(a))[0]}
+        yield metrics.REPLICA_COMPARISONS.read(((job,), compared) for job, (compared, _) in replicas.items())
+        yield metrics.ODD_REPLICAS.read(((job,), odd) for job, (_, odd) in replicas.items())
         errors = pipeline.errors + service.problems.counts()
         yield metrics.DETECTOR_ERRORS.read(
             ((part,), errors[part]) for part in ("analysis", "store", "actions", "exhibits", "runs")
@@ -144,7 +146,7 @@ class _ServiceMetrics:
         faulty = faulty_nodes(incidents)
         yield metrics.NODE_BLIND.read(((node,), value) for node, value in is_blind.items())
         yield metrics.NODE_UNHEALTHY.read(((node,), node in faulty) for node in sorted({*is_blind, *faulty}))
-        yield metrics.WATCHED_TIME.read([((), pipeline.watched_gpu_seconds)])
+        yield metrics.WATCHED_TIME.read([((), pipeline.monitor.watched_gpu_seconds)])
         yield metrics.LOST_TIME.read(((owner,), pipeline.tracker.lost_gpu_seconds(owner)) for owner in get_args(Owner))
         by_job = pipeline.accountant.gpu_seconds.items()
         yield metrics.JOB_TIME.read(((job, part), value) for job, parts in by_job for part, value in parts.items())

@@ -1,58 +1,12 @@
-"""The rows of `top` and the explorer's overview: each job's step time and slowest ranks, and each node's state."""
+"""The state of each node, for `top`, the explorer's overview and the metrics."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-import numpy as np
-
-from stallwatch.config.thresholds import Thresholds
 from stallwatch.incident import Incident
-from stallwatch.protocol.overview import JobPhase, JobRow, LateRank, NodeRow, NodeState
+from stallwatch.protocol.overview import NodeRow, NodeState
 
-from ..analysis.slow.peer_groups import peer_groups_of
-from ..state.job import JobState
-from ..state.registry import Attempt, JobRegistry
-
-_SLOWEST_RANKS = 3
-_RECENT_STEPS = 16
-_NOTABLE_RATIO = 0.02  # of a step
-
-
-def job_row(attempt: Attempt, run_id: str, now: float, thresholds: Thresholds) -> JobRow:
-    job, views = attempt.job, attempt.job.leading_views()
-    watched = job.world_size - len(job.unseen_ranks(now, thresholds.silent_seconds))
-    idle = min(view.activity.idle_seconds for view in views)
-    step_seconds = job.history.usual_step_seconds
-    states: dict[JobPhase, bool] = {
-        "ended": attempt.is_over,
-        "stalled": attempt.failure is not None,
-        "blind": watched < job.world_size,
-        "starting": all(view.activity.starting_up for view in views),
-    }
-    is_still = idle > max(thresholds.stuck_seconds, thresholds.gap_multiple * job.normal_gap())
-    state = next((name for name, holds in states.items() if holds), "stalled" if is_still else "running")
-    slowest = _slowest_ranks(job, step_seconds) if step_seconds and state == "running" else []
-    step = max(view.report.activity.step for view in views)
-    sizes, user = (job.world_size, watched), job.labels.get("user", "")
-    return JobRow(job.name, user, state, *sizes, step, step_seconds, idle, slowest, job.display_name, run_id)
-
-
-def _slowest_ranks(job: JobState, step_seconds: float) -> list[LateRank]:
-    """Return the few ranks whose recent compute time is furthest above the median of their peers."""
-    if (recent := job.history.recent()) is None:
-        return []
-    compute = recent.select(slice(-_RECENT_STEPS, None)).own
-    with np.errstate(invalid="ignore"):
-        means = np.nansum(compute, axis=0) / np.isfinite(compute).sum(axis=0)
-    late: list[tuple[float, int]] = []
-    for peers in peer_groups_of(job).members:
-        ranks = np.array(peers)[np.isfinite(means[peers])]
-        if len(ranks):
-            excess = means[ranks] - np.quantile(means[ranks], 0.5, method="lower")
-            is_notable = excess > _NOTABLE_RATIO * step_seconds
-            late += zip(excess[is_notable].tolist(), ranks[is_notable].tolist(), strict=True)
-    return [LateRank(rank, job.ranks[rank].node, seconds) for seconds, rank in heapq.nlargest(_SLOWEST_RANKS, late)]
+from ..state.registry import JobRegistry
 
 
 def faulty_nodes(incidents: Iterable[Incident]) -> set[str]:

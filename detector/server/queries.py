@@ -18,6 +18,7 @@ from stallwatch.protocol.overview import JobRow, NodeRow, Overview, Status
 from stallwatch.protocol.replies import QuestionKind
 
 from ..evidence.snapshot_json import json_pieces
+from ..jobs.outline import job_row
 from ..pipeline import Pipeline
 from ..remediation.commands import execute_command
 from ..remediation.controller import RemediationController
@@ -29,7 +30,7 @@ from ..store.run_queries import RunQueries
 from ..store.traces import TraceStore, no_trace
 from ..store.writer import StoreWriter
 from .live_queries import LiveQueries
-from .overview import faulty_nodes, job_row, node_rows, reporting_nodes, unmonitored_nodes
+from .overview import faulty_nodes, node_rows, reporting_nodes, unmonitored_nodes
 from .status import monitoring_status
 
 _OLDEST_OVERVIEW_SECONDS = 8.0
@@ -145,7 +146,9 @@ class Queries:
         if now >= self._rows.valid_until or marked != self._rows.marked:
             run_ids = {attempt: state.id for attempt, state in self._pipeline.accountant.running().items()}
             rows = [
-                job_row(item, run_ids.get(item, ""), now, thresholds) for item in registry.attempts if item.job.ranks
+                job_row(item, run_ids.get(item, ""), now, thresholds)
+                for item in registry.all_attempts
+                if item.job.ranks
             ]
             spots = monitoring_status(self._pipeline, now).blind_spots
             is_blind = unmonitored_nodes(registry, now, thresholds.silent_seconds)

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import scipy.sparse.csgraph
 import scipy.special  # noqa: F401  # the analysis loads these on first use, which would hold up a tick
@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from stallwatch.config.settings import Settings
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import Incident
-from stallwatch.protocol.batch import BATCH_SECONDS, Batch, RankReport, run_of
+from stallwatch.protocol.batch import BATCH_SECONDS, Batch, run_of
 from stallwatch.protocol.commands import AuditEntry
-from stallwatch.protocol.replies import RankOrder, Reply, RunStatus
-from stallwatch.ring import SAVES, Stage
+from stallwatch.protocol.replies import Reply, RunStatus
+from stallwatch.protocol.tokens import Principal
 
-from ..incidents.evaluator import NOT_EVICTING, Evicting
+from ..incidents.evaluator import NOT_EVICTING
 from ..notify.notifier import Notifier
 from ..pipeline import Pipeline
 from ..remediation.action_log import ActionLog
@@ -27,9 +27,8 @@ from ..remediation.clock import SteadyClock
 from ..remediation.cluster_view import ClusterView
 from ..remediation.controller import RemediationController
 from ..remediation.incident_view import ALARM_SECONDS, present_incidents
-from ..remediation.orders import Orders, orders_of
+from ..remediation.orders import orders_of
 from ..state import budget
-from ..state.summary import JobPart
 from ..store import (
     FROM_FILES,
     ActionStore,
@@ -92,7 +91,7 @@ class Service:
         self.controller = RemediationController(
             settings, ActionStore(database), owner, None, self._clock.now, is_leader
         )
-        self._orders, self._evicting = Orders(), NOT_EVICTING
+        self._evicting = NOT_EVICTING
         self._final_view: ClusterView | None = None
         self._acting = asyncio.Lock()
         spool = Spool(database, settings.state_directory_if_any, owner)
@@ -118,7 +117,7 @@ class Service:
             lambda: [*self.problems.messages(), *self.notifier.problems()],
         )
         is_shared = settings.bus is not None and run_id is None
-        self.summaries = SummaryIntake(pipeline, self.admission, self.ingest, self._orders_for) if is_shared else None
+        self.summaries = SummaryIntake(pipeline, self.admission, self.ingest) if is_shared else None
         self._saving: asyncio.Task[None] | None = None
         self._monitoring_tasks: list[asyncio.Task[None]] = []
         self._output_tasks: list[asyncio.Task[None]] = []
@@ -150,36 +149,18 @@ class Service:
             task.cancel()
         self._spooler.spool_now()
 
+    def admit(self, batch: Batch, principal: Principal, now: float) -> Batch:
+        """Return a batch that has come over HTTP as the pipeline may trust it. Raises Refusal."""
+        batch = self.admission.admit(batch, principal, now)
+        return self.summaries.owners.route(batch, False, now)[0] if self.summaries else batch
+
     def ingest(self, batch: Batch, delay_seconds: float, now: float, is_summarised: bool = False) -> Reply:
         """Take in a batch, and return the reply with the orders for its ranks."""
         self._inherited.adopt_for(batch.node, self.pipeline.tracker, self.notifier.outbox)
         reply = self.pipeline.ingest(batch, delay_seconds, now, self._evicting, is_summarised)
         if batch.last and batch.exporter == self._run_id:
             self._close(now)
-        reports = self._reports_of(batch.exporter) if self._orders.by_ring and batch.steady else batch.ranks
-        orders = self._orders_to(reports) + reply.orders  # a ring holds one order, so the later take precedence
-        self._hurry(orders, now)
-        return replace(reply, orders=orders) if orders else reply
-
-    def _orders_for(self, part: JobPart, exporters: Iterable[str]) -> dict[str, list[RankOrder]]:
-        """Return remediation's orders for those exporters of a summary that have any."""
-        savers = (item.report.saver for item in part.alike)
-        if not (self._orders.by_ring or any(saver and saver.stage == Stage.HOLDING for saver in savers)):
-            return {}
-        found = {name: orders for name in exporters if (orders := self._orders_to(self._reports_of(name)))}
-        self._hurry(next(iter(found.values()), []), time.monotonic())
-        return found
-
-    def _reports_of(self, exporter: str) -> list[RankReport]:
-        return [view.report for _, view in self.pipeline.registry.ranks_of(exporter)]
-
-    def _orders_to(self, reports: list[RankReport]) -> list[RankOrder]:
-        return [order for report in reports if report.saver and (order := self._orders.for_rank(report))]
-
-    def _hurry(self, orders: list[RankOrder], now: float) -> None:
-        """The first ranks to get an order to save wait only seconds for the rest, whose orders a search would delay."""
-        if self.pipeline.budget.batch_seconds > BATCH_SECONDS and any(order.verb in SAVES for order in orders):
-            self.pipeline.budget.postpone_searches(now)
+        return reply
 
     def current(self, run: str | None = None) -> list[Incident]:
         """Return the incidents that are open or were resolved within the hour, with what was done about them."""
@@ -189,7 +170,7 @@ class Service:
 
     def run_status(self, exporter: str) -> RunStatus:
         """Return what the `run` of this exporter polls for: its incidents and its directives."""
-        directives = self._orders.for_run(exporter)
+        directives = self.pipeline.monitor.orders.for_run(exporter)
         stalls = stalls_of(self.pipeline.tracker, exporter)
         return replace(stalls, incidents=self.current(run_of(exporter)), directives=directives)
 
@@ -200,12 +181,12 @@ class Service:
                 await self._follow_clock_steps()
                 view = self._cluster_view()
                 changes = await asyncio.to_thread(self.controller.tick, view)
-                self._orders = orders_of(self.controller.action_log, view, self.settings, self._clock.now())
+                orders = orders_of(self.controller.action_log, view, self.settings, self._clock.now())
             except Exception as error:
                 self.problems.report("actions", f"no action can be taken: {type(error).__name__}: {error}")
                 return False
         self.problems.clear("actions")
-        self._evicting = Evicting(frozenset(self._orders.stopping), frozenset(self._orders.signalled))
+        self.pipeline.monitor.orders, self._evicting = orders, orders.evicting
         for change in changes:
             self._on_step(change.entry)
         return bool(changes)
@@ -232,7 +213,7 @@ class Service:
 
     async def _tick_forever(self) -> None:
         while True:
-            gc.set_threshold(budget.gc_threshold(attempt.job for attempt in self.pipeline.registry.attempts))
+            gc.set_threshold(budget.gc_threshold(attempt.job for attempt in self.pipeline.registry.all_attempts))
             try:
                 self._tick()
                 pause = self.pipeline.tick_seconds(time.monotonic())
@@ -270,7 +251,7 @@ class Service:
     async def _act_forever(self) -> None:
         while True:
             has_changed = await asyncio.shield(self.act())  # a step that has begun is finished and recorded
-            pause = budget.pause_seconds(sum(budget.tick_cost(a.job, True) for a in self.pipeline.registry.attempts))
+            pause = budget.pause_seconds([budget.tick_cost(a.job, True) for a in self.pipeline.registry.all_attempts])
             await asyncio.sleep(0.01 if has_changed else pause * (10 if "actions" in self.problems else 1))
 
     async def _follow_clock_steps(self) -> None:

@@ -1,17 +1,13 @@
 """Which jobs the detector monitors, and what it cannot see."""
 
 from stallwatch.protocol.batch import run_of
-from stallwatch.protocol.overview import JobStatus, Status
+from stallwatch.protocol.overview import Status
 from stallwatch.protocol.replies import RunStatus
-from stallwatch.text import format
 
 from ..analysis.devices.faults import unwatched_gpus
 from ..incidents.tracker import IncidentTracker
+from ..jobs.outline import job_blind_spots, job_status
 from ..pipeline import Pipeline
-from ..state.placement import placement_of
-from ..state.registry import Attempt
-
-_START_UP_SECONDS = 10.0  # for all the ranks of a new job to be reported
 
 
 def monitoring_status(pipeline: Pipeline, now: float, run: str | None = None) -> Status:
@@ -20,10 +16,11 @@ def monitoring_status(pipeline: Pipeline, now: float, run: str | None = None) ->
     jobs, spots = [], registry.blind_spots(now, silent_seconds, run)
     if not (registry.exporters or registry.missing_nodes) and run is None:
         spots.append("no exporter reports to this detector")
-    for attempt in registry.attempts:
+    for attempt in registry.all_attempts:
         if attempt.job.ranks and (run is None or run in map(run_of, attempt.exporters)):
-            jobs.append(_job_status(attempt, now, silent_seconds))
-            spots += [f"{attempt.job.name}: {spot}" for spot in _blind_spots_of(attempt, pipeline, now)]
+            jobs.append(job_status(attempt, now, silent_seconds))
+            own = [*job_blind_spots(attempt, registry.hardware, now, silent_seconds), pipeline.error_of(attempt)]
+            spots += [f"{attempt.job.name}: {spot}" for spot in own if spot]
     if run is None:
         for node, gpus in unwatched_gpus(pipeline.cluster_state(now)).items():
             indices = ", ".join(str(gpu.index) for gpu in gpus)
@@ -44,30 +41,3 @@ def stalls_of(tracker: IncidentTracker, exporter: str) -> RunStatus:
         is_looping=any(attempt.is_looping for _, attempt in stalls),
         stopped_rings=[view.ring for view in views if view.exporter == exporter],
     )
-
-
-def _job_status(attempt: Attempt, now: float, silent_seconds: float) -> JobStatus:
-    job, views = attempt.job, attempt.job.ranks.values()
-    watched = job.world_size - len(job.unseen_ranks(now, silent_seconds))
-    step = max(view.report.activity.step for view in job.leading_views())
-    living = (view for view in views if view.gone_at is None and view.fixed.recording)
-    is_seen = any(not job.is_silent(view, now, silent_seconds) for view in living)
-    unchecked = sum(bool(view.fixed.numerics and view.fixed.numerics.is_off) for view in views)
-    return JobStatus(
-        job.name,
-        job.world_size,
-        watched,
-        step,
-        "ended" if attempt.is_over else "running" if is_seen else "blind",
-        unchecked,
-    )
-
-
-def _blind_spots_of(attempt: Attempt, pipeline: Pipeline, now: float) -> list[str]:
-    job, spots = attempt.job, []
-    is_starting = len(job.ranks) < job.world_size and now - attempt.began_at < _START_UP_SECONDS
-    if not (is_starting or attempt.is_over):
-        spots += job.blind_spots(now, pipeline.thresholds.silent_seconds)
-        if unread := placement_of(job, pipeline.registry.hardware).unread:
-            spots.append(f"no GPU is read for {format.ranks(unread)}")
-    return [*spots, *filter(None, [pipeline.error_of(attempt)])]

@@ -1,4 +1,4 @@
-"""The message from a share to the leader, and its reply."""
+"""The messages from a share to the leader and to the owners of jobs, and their replies."""
 
 from msgspec import Struct
 
@@ -36,6 +36,38 @@ class RefusedBatch(Struct, frozen=True, array_like=True):
     message: str
 
 
+class Grant(Struct, frozen=True, array_like=True, gc=False):
+    """A job that the leader has admitted, and given to another detector."""
+
+    tenant: tuple[str, str]  # its user and namespace
+    given: str  # its name in its reports
+    name: str  # one that no other tenant's job has
+
+
+class OwnerRoute(Struct, frozen=True, array_like=True, gc=False):
+    """A detector that gets a node's batches, and the jobs in them that it analyses."""
+
+    owner: str
+    term: str  # changes whenever the leader takes all of its jobs from it
+    grants: list[Grant]
+
+
+class NodeRoute(Struct, frozen=True, array_like=True, gc=False):
+    """The other detectors that get a node's batches after the leader, for as long as its ranks stay the same."""
+
+    owners: list[OwnerRoute]
+    has_all_ranks: bool  # so the leader needs only the node's devices
+
+
+class OwnedBatch(Struct, frozen=True, array_like=True, gc=False):
+    """A batch that is passed on to the owner of a job in it."""
+
+    principal: Principal
+    body: bytes
+    delay: float
+    route: OwnerRoute
+
+
 class SummaryReply(Struct, frozen=True):
     """The leader's reply to a summary. Its dictionaries and lists are of exporters."""
 
@@ -44,3 +76,19 @@ class SummaryReply(Struct, frozen=True):
     refusals: dict[str, RefusedBatch] = {}
     unknown: list[str] = []  # the leader lacks what their briefs build on, so it needs those batches whole
     detailed: frozenset[str] = frozenset()  # their batches are wanted whole until further notice
+    routes: dict[str, NodeRoute] = {}  # of whole batches. The others of those are for the leader alone
+
+
+def joined_answer(first: Reply | RefusedBatch, second: Reply | RefusedBatch) -> Reply | RefusedBatch:
+    """Return what an exporter is told when two detectors have each answered for their own jobs in its batch."""
+    if isinstance(first, RefusedBatch):
+        return first
+    if isinstance(second, RefusedBatch):
+        return second
+    return Reply(
+        first.stack_requests + second.stack_requests,
+        first.orders + second.orders,
+        min(first.batch_seconds, second.batch_seconds),
+        first.questions + second.questions,
+        first.is_compact or second.is_compact,
+    )

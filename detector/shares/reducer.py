@@ -1,12 +1,15 @@
 """Decides which batches the leader needs whole, and reduces the others to parts of a summary."""
 
 import contextlib
+import itertools
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from stallwatch.devices.status import Devices
 from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, BATCH_SECONDS, Batch, RankReport, StepTable
@@ -19,7 +22,7 @@ from ..evidence.charts.traces import Trace
 from ..state.patterns import RankPatterns
 from ..state.summary import JobPart, NodeBrief
 from .alike import AlikeFinder
-from .messages import Summary, SummaryReply, WholeBatch
+from .messages import NodeRoute, OwnedBatch, Summary, SummaryReply, WholeBatch
 from .steps import StepJoiner, UsualCalls
 
 _READINGS_SECONDS = 60.0  # between two briefs with the readings of healthy devices
@@ -41,6 +44,11 @@ class ReceivedBatch(NamedTuple):
     taken_at: float
 
 
+class _Fixed(NamedTuple):
+    reports: list[RankReport]
+    size: int  # in bytes
+
+
 @dataclass(slots=True)
 class _Node:
     """What the leader knows of one exporter."""
@@ -53,10 +61,12 @@ class _Node:
     devices: object = None  # all of them but their readings
     readings_at: float = 0.0  # when those are next due
     calls: defaultdict[int, UsualCalls] = field(default_factory=lambda: defaultdict(UsualCalls))
-    fixed: dict[bytes, list[RankReport]] = field(default_factory=dict)  # its last steady ranks, decoded
+    fixed: dict[bytes, _Fixed] = field(default_factory=dict)  # its last steady ranks, decoded
     trace: Trace | None = None
     has_sent_trace: bool = False
     job: Hashable = None
+    rings: object = None  # the ranks of its last whole batch, and their jobs
+    route: NodeRoute | None = None  # that the leader has given for those
 
 
 @dataclass
@@ -72,6 +82,7 @@ class Reducer:
 
     The leader gets a whole batch of each node first, and again whenever the node's ranks change. After that it gets
     briefs of the nodes that run one job of more than `most_whole_ranks`, and in a large fleet of those that are idle.
+    Of a node whose jobs all have other owners, it gets briefs without ranks.
     """
 
     def __init__(self, name: str, most_whole_ranks: int = tuning.MAX_RANKS_ALL_SEARCHED) -> None:
@@ -99,25 +110,53 @@ class Reducer:
             if room <= 0 and node.based_on is None:
                 left.append(received)
                 continue
-            node.heard_at, reports = now, self._reports(batch, node)
+            node.heard_at, fixed = now, _decode_fixed(batch, node)
+            if node.route and (fixed is None or _rings(received, fixed) != node.rings):
+                node.route = node.based_on = None
+            if node.route and node.route.has_all_ranks:
+                batch = replace(batch, ranks=[], steady=[], answers=[])
+            reports = None if fixed is None else self._reports(batch, node)
+            node.job = _job_of(reports[0]) if reports else None
             if reports is not None:
                 _add_readings(node, received)
             if reports is not None and self._can_be_brief(received, reports, node):
                 if node.job not in parts:
                     size = reports[0].identity.world_size if reports else 1
                     parts[node.job] = _Part(StepJoiner(self._patterns.setdefault(node.job, RankPatterns(size))))
-                _add_brief(parts[node.job], received, reports, node, now)
+                _add_brief(parts[node.job], received._replace(batch=batch), reports, node, now)
             elif room <= 0 and batch.exporter not in self._detailed:
                 left.append(received)
             else:
                 whole.append(self._whole(received, reports, node, now))
-                room -= 1 + len(reports or batch.ranks)
+                node.rings = None if fixed is None else _rings(received, fixed)
+                room -= 1 + len(batch.ranks) + sum(map(len, fixed or ()))
         joined = [JobPart(part.nodes, part.alike.found(), part.steps.columns()) for part in parts.values()]
         return Summary(self._name, whole, joined), left
 
-    def take_reply(self, reply: SummaryReply) -> None:
+    def pass_on_whole(self, batches: Iterable[ReceivedBatch], now: float) -> Summary:
+        """Return a summary for which nothing in the batches is looked at."""
+        whole = []
+        for received in batches:
+            node = self._nodes[received.batch.exporter] = _Node(now)
+            whole.append(self._whole(received, None, node, now))
+        return Summary(self._name, whole, [])
+
+    def take_reply(self, summary: Summary, reply: SummaryReply) -> None:
         self._detailed, self._is_fleet_large = reply.detailed, reply.usual.batch_seconds > BATCH_SECONDS
+        for whole in summary.whole:
+            self._nodes[whole.exporter].route = reply.routes.get(whole.exporter)
         for node in filter(None, map(self._nodes.get, (*reply.unknown, *reply.refusals))):
+            node.based_on = node.route = None
+
+    def for_owners(self, received: ReceivedBatch, now: float) -> list[OwnedBatch]:
+        """Return a batch that the leader has taken in, for each other detector that needs it."""
+        node = self._nodes.get(received.batch.exporter)
+        routes = node.route.owners if node and node.route else ()
+        return [OwnedBatch(received.principal, received.body, now - received.taken_at, route) for route in routes]
+
+    def note_lost_owner(self, exporter: str) -> None:
+        """Note that an owner has not taken a batch, so that the leader is asked again who is to get it."""
+        if node := self._nodes.get(exporter):
             node.based_on = None
 
     def note_loss(self, summary: Summary) -> None:
@@ -126,29 +165,24 @@ class Reducer:
             node = self._nodes[brief.exporter]
             node.devices = None
             node.calls.clear()
+        for whole in summary.whole:  # its route may be for other ranks
+            self._nodes[whole.exporter].route = None
 
     def _reports(self, batch: Batch, node: _Node) -> list[RankReport] | None:
-        """Return the batch's reports by rank, or None unless a brief could stand for them. It sets `node.job`."""
-        reports, known, node.fixed = list(batch.ranks), node.fixed, {}
+        """Return the batch's reports by rank, or None unless a brief could stand for them."""
         if len(batch.steady) > 1 or batch.devices is None or not batch.devices.is_site:
             return None
+        reports = list(batch.ranks)
         for ranks in batch.steady:
-            try:
-                node.fixed[ranks.fixed] = known.get(ranks.fixed) or fixed_reports(ranks.fixed, BATCH_LIMIT_BYTES)[0]
-            except ValueError:  # the leader refuses it
-                return None
-            if not self._is_large(node.fixed[ranks.fixed][0]):
-                return None
-            if (steady := whole_reports(node.fixed[ranks.fixed], ranks.moving)) is None:
+            fixed = node.fixed[ranks.fixed].reports
+            if not self._is_large(fixed[0]) or (steady := whole_reports(fixed, ranks.moving)) is None:
                 return None
             reports += steady
         if not reports:
-            node.job = None
-            return reports if self._is_fleet_large else None
+            return reports if self._is_fleet_large or node.route else None
         jobs, by_rank = set(map(_job_of, reports)), {report.identity.rank: report for report in reports}
         if len(jobs) > 1 or len(by_rank) < len(reports) or not self._is_large(reports[0]):
             return None
-        node.job = jobs.pop()
         return [by_rank[rank] for rank in sorted(by_rank)]
 
     def _is_large(self, report: RankReport) -> bool:
@@ -191,6 +225,25 @@ class Reducer:
             self._nodes = {name: node for name, node in self._nodes.items() if now - node.heard_at < _FORGET_SECONDS}
             jobs = {node.job for node in self._nodes.values()}
             self._patterns = {job: patterns for job, patterns in self._patterns.items() if job in jobs}
+
+
+def _decode_fixed(batch: Batch, node: _Node) -> list[list[RankReport]] | None:
+    """Return the fixed parts of the steady ranks, or None if they are invalid. Keep them for the next batch."""
+    known, node.fixed, room = node.fixed, {}, BATCH_LIMIT_BYTES
+    for ranks in batch.steady:
+        try:
+            fixed = node.fixed[ranks.fixed] = known.get(ranks.fixed) or _Fixed(*fixed_reports(ranks.fixed, room))
+        except ValueError:
+            return None
+        if (room := room - fixed.size) <= 0:
+            return None
+    return [node.fixed[ranks.fixed].reports for ranks in batch.steady]
+
+
+def _rings(received: ReceivedBatch, fixed: list[list[RankReport]]) -> object:
+    """Return what the leader's route rests on."""
+    reports = itertools.chain(received.batch.ranks, *fixed)
+    return received.principal, Counter((report.ring, _job_of(report)) for report in reports)
 
 
 def _job_of(report: RankReport) -> Hashable:

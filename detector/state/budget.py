@@ -3,7 +3,7 @@
 The intervals follow from sizes and never from measured time, so the same batches always give the same verdicts.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import Final, NamedTuple
 
 from stallwatch.config.thresholds import Thresholds
@@ -17,16 +17,26 @@ from .transfers import Integers
 TICK_SECONDS: Final = 0.2
 SLOWEST_TICK_SECONDS: Final = 1.0
 
+HEARTBEAT_SECONDS: Final = 0.5
+"""A share sends a summary, and an owner a report, at least this often."""
+MISSING_SECONDS: Final = 5 * HEARTBEAT_SECONDS
+BUSY_EXPORTERS: Final = 1024
+"""With more, the leader leaves its share and the small jobs to the other detectors."""
+
 # What one core can do in a second.
 _BATCHES_PER_SECOND = 512
 _RANKS_EVALUATED_PER_SECOND = 12_000
-_SUMMARISED_PER_SECOND = 48_000  # only a fleet on a bus has so many ranks
+_SUMMARISED_PER_SECOND = 48_000  # only a job on a bus has so many ranks
 _RANKS_SEARCHED_PER_SECOND = 1280
 
 _JOB_OVERHEAD_RANKS = 64  # what a job costs whatever its size
 _RANKS_SKIMMED_FOR_ONE = 32  # so many are looked at for outliers in the time that one is searched
 _PLAIN_EXPORTERS = 32  # more are asked for compact batches
 _LONGEST_PAUSE_SECONDS = 2.5
+_REPORT_SECONDS = 0.15  # after a stall has reached a limit, until some node of a large job has reported that
+_STRETCH_MULTIPLE = 1.6  # of a long pause: a tick that began at its end would still be running
+_SUMMARY_SECONDS = 0.7  # the same as `_REPORT_SECONDS`, in a fleet that only a bus can carry
+_HUGE_STRETCH_MULTIPLE = 2.4  # there the summaries that have waited for a tick must be taken in too
 _HURRIED_BATCH_SECONDS = 1.0
 _MAX_HURRIED_EXPORTERS = 160
 _HURRIED_OUTLIERS = 16
@@ -55,10 +65,11 @@ def batch_seconds(exporters: int) -> float:
     return min(max(rounds, 1) * BATCH_SECONDS, SLOWEST_BATCH_SECONDS)
 
 
-def pause_seconds(ranks: int) -> float:
-    """Return the pause between two passes of a loop that reads so many ranks, or that does as much work."""
-    longest = min(max(ranks / _SUMMARISED_PER_SECOND, SLOWEST_TICK_SECONDS), _LONGEST_PAUSE_SECONDS)
-    return min(max(ranks / _RANKS_EVALUATED_PER_SECOND, TICK_SECONDS), longest)
+def pause_seconds(costs: Sequence[int]) -> float:
+    """Return the pause between two passes of a loop that reads so many ranks of each job, or does as much work."""
+    largest = max(costs, default=0)
+    longest = min(max(largest / _SUMMARISED_PER_SECOND, SLOWEST_TICK_SECONDS), _LONGEST_PAUSE_SECONDS)
+    return min(max(sum(costs) / _RANKS_EVALUATED_PER_SECOND, TICK_SECONDS), longest)
 
 
 def tick_cost(job: JobState, reads_all: bool) -> int:
@@ -66,14 +77,34 @@ def tick_cost(job: JobState, reads_all: bool) -> int:
     return _JOB_OVERHEAD_RANKS + len(job.ranks if reads_all else job.unsteady_views())
 
 
+def tick_pause(jobs: Sequence[tuple[JobState, bool]], now: float, thresholds: Thresholds) -> float:
+    """Return the pause before the next tick, for jobs that each say whether a tick reads all their ranks.
+
+    A long pause is cut or stretched to end when a stall reaches a limit, so that the verdict waits for no tick.
+    """
+    costs = []
+    for job, reads_all in jobs:
+        unseen = job.world_size - len(job.ranks) + len(job.silent_ranks(now, thresholds.silent_seconds))
+        costs.append(max(tick_cost(job, reads_all), unseen))
+    pause = pause_seconds(costs)
+    if pause <= TICK_SECONDS:
+        return pause
+    limits = (thresholds.stall_seconds, thresholds.quiet_seconds)
+    onsets = (onset for job, _ in jobs if (onset := job.paused_at()) is not None)
+    is_huge = pause > SLOWEST_TICK_SECONDS
+    lag, stretch = (_SUMMARY_SECONDS, _HUGE_STRETCH_MULTIPLE) if is_huge else (_REPORT_SECONDS, _STRETCH_MULTIPLE)
+    dues = (onset + limit + lag - now for onset in onsets for limit in limits)
+    return min((due for due in dues if 0 < due < stretch * pause), default=pause)
+
+
 def gc_threshold(jobs: Iterable[JobState]) -> int:
     """Return the garbage collector's threshold: more objects than one tick makes. Earlier passes would free nothing."""
     return _GC_OBJECTS + _GC_OBJECTS_PER_RANK * sum(len(job.ranks) for job in jobs)
 
 
-def share_gc_threshold(nodes: int) -> int:
-    """Return the same for a detector that only has a share. Python's own would collect at almost every batch."""
-    return _GC_OBJECTS + _GC_OBJECTS_PER_NODE * nodes
+def share_gc_threshold(nodes: int, jobs: Iterable[JobState]) -> int:
+    """Return the same for a detector that is not the leader. Python's own would collect at almost every batch."""
+    return gc_threshold(jobs) + _GC_OBJECTS_PER_NODE * nodes
 
 
 class AnalysisBudget:
@@ -92,6 +123,8 @@ class AnalysisBudget:
         self._searches: dict[Attempt, _LastSearch] = {}  # only of jobs that are searched in a sample
         self._hurried: set[str] = set()
         self.wants_compact_batches = False
+        self.fleet_exporters = 0
+        """How many exporters the leader has, on a detector that hears from only some of them."""
 
     @property
     def batch_seconds(self) -> float:
@@ -112,6 +145,7 @@ class AnalysisBudget:
         return self._thresholds
 
     def set_batch_interval(self, exporters: int, now: float) -> None:
+        exporters = max(exporters, self.fleet_exporters)
         self._batch_seconds, (longest, until) = batch_seconds(exporters), self._longest_interval
         self.wants_compact_batches = exporters > _PLAIN_EXPORTERS
         if self._batch_seconds >= longest or now > until:
@@ -146,8 +180,12 @@ class AnalysisBudget:
                 self._choose_hurried()
 
     def postpone_searches(self, now: float) -> None:
-        """Start no search until every exporter has sent another batch."""
-        self._busy_until = max(self._busy_until, now + SLOWEST_BATCH_SECONDS + BATCH_SECONDS)
+        """In a large fleet, start no search until every exporter has sent another batch.
+
+        The first ranks to get an order to save wait only seconds for the rest, whose orders a search would delay.
+        """
+        if self._batch_seconds > BATCH_SECONDS:
+            self._busy_until = max(self._busy_until, now + SLOWEST_BATCH_SECONDS + BATCH_SECONDS)
 
     def forget(self, attempt: Attempt) -> None:
         self._searched_at.pop(attempt, None)

@@ -24,7 +24,16 @@ _USUAL_NODES = 32
 class ClusterState:
     """The input of one tick's analysis. It caches what it derives, so make a new one for each tick."""
 
-    def __init__(self, hardware: Hardware, jobs: Sequence[JobState], now: float, thresholds: Thresholds) -> None:
+    def __init__(
+        self,
+        hardware: Hardware,
+        jobs: Sequence[JobState],
+        now: float,
+        thresholds: Thresholds,
+        has_all_nodes: bool = True,
+    ) -> None:
+        """Unless it `has_all_nodes`, the nodes' faults include those that only the whole fleet shows."""
+        self._has_all_nodes = has_all_nodes
         self.hardware = hardware
         self.jobs = jobs
         self.now = now
@@ -129,7 +138,7 @@ class ClusterState:
         nodes = [
             node for node in self.hardware.troubled.values() if node.inactive_ports and not node.devices.from_files
         ]
-        if not nodes:
+        if not (nodes and self._has_all_nodes):
             return
         down = Counter((port.name, port.model, port.link_layer) for node in nodes for port in node.inactive_ports)
         up: Counter[tuple[str, str, str]] = Counter()

@@ -230,6 +230,13 @@ class Hardware:
             if seen_at > node.seen_at:
                 node.seen_at = seen_at
 
+    def set_faults(self, name: str, faults: list[DeviceFault]) -> None:
+        """Replace a node's faults until its next report."""
+        node = self.nodes[name]
+        node.faults = faults
+        self.index(node)
+        self._unused.add(node)
+
     def _assign_gpus(self, uuids: dict[str, GpuStatus], node: NodeView, is_site: bool) -> None:
         for uuid in uuids:
             home = self._node_of_gpu.get(uuid)

@@ -1,5 +1,6 @@
 """Sorts reports into jobs and attempts, and knows which exporters have fallen silent."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -44,6 +45,14 @@ class Attempt:
     def is_over(self) -> bool:
         """The processes of all its known ranks are gone."""
         return all(view.gone_at is not None for view in self.job.ranks.values())
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.job.history.version)
+
+    @property
+    def has_compared_replicas(self) -> bool:
+        return self.job.replicas.has_compared_all
 
     def close_if_settled(self, now: float, settle_seconds: float) -> None:
         """Close the job once all its ranks have been gone for so long that no further report is expected."""
@@ -92,6 +101,8 @@ class JobRegistry:
 
     def __init__(self) -> None:
         self._attempts: list[Attempt] = []
+        self._remote: dict[Launch, list[Attempt]] = {}
+        self._all: list[Attempt] | None = None
         self._exporters: dict[str, ExporterState] = {}
         self._of_runs: set[str] = set()  # the names of those exporters that belong to a `run`, and of some that did
         self._hardware = Hardware()
@@ -102,8 +113,25 @@ class JobRegistry:
 
     @property
     def attempts(self) -> Sequence[Attempt]:
-        """The current attempts, oldest first."""
+        """The current attempts that this detector analyses, oldest first."""
         return self._attempts
+
+    @property
+    def all_attempts(self) -> Sequence[Attempt]:
+        """Those, and the remote ones. It is the same object for as long as they are the same."""
+        if self._all is None:
+            self._all = [*self._attempts, *itertools.chain.from_iterable(self._remote.values())]
+        return self._all
+
+    def add_remote(self, attempt: Attempt) -> None:
+        """Add an attempt that another detector analyses. Of its ranks, only their places and ends are known."""
+        self._remote.setdefault(attempt.launch, []).append(attempt)
+        self._all = None
+
+    def remove_remote(self, attempt: Attempt) -> None:
+        _remove_attempt(self._remote, attempt)
+        self._all = None
+        self.ask_for_whole_batches(attempt.exporters)
 
     @property
     def exporters(self) -> Mapping[str, ExporterState]:
@@ -169,7 +197,7 @@ class JobRegistry:
         reports = whole_reports(fixed_reports(ranks.fixed)[0], ranks.moving) or []
         attempts = {self._ingest_report(report, batch, taken_at) for report in reports}
         if len(attempts) > 1:
-            self._ask_for_whole_batches([batch.exporter])
+            self.ask_for_whole_batches([batch.exporter])
         if len(attempts) != 1 or (attempt := attempts.pop()) is None:
             return None
         views = [view for item in reports if (view := attempt.job.ranks.get(item.identity.rank))]
@@ -182,7 +210,8 @@ class JobRegistry:
 
     def knows(self, report: RankReport) -> bool:
         """Return whether the report belongs to a known launch, or to a rank whose attempt has been retired."""
-        return (report.identity.job, report.identity.launch) in self._by_launch or report.ring in self._retired
+        launch = (report.identity.job, report.identity.launch)
+        return launch in self._by_launch or launch in self._remote or report.ring in self._retired
 
     @property
     def exporters_of_nodes(self) -> list[ExporterState]:
@@ -192,10 +221,9 @@ class JobRegistry:
     def retire(self, attempt: Attempt) -> None:
         """Drop an attempt. Late reports of the ranks that have ended will be ignored."""
         self._attempts.remove(attempt)
-        self._by_launch[attempt.launch].remove(attempt)
-        if not self._by_launch[attempt.launch]:
-            del self._by_launch[attempt.launch]
-        self._ask_for_whole_batches(attempt.exporters)
+        _remove_attempt(self._by_launch, attempt)
+        self._all = None
+        self.ask_for_whole_batches(attempt.exporters)
         for view in attempt.job.ranks.values():
             self._by_ring.pop(view.ring, None)
             if view.group:
@@ -205,14 +233,14 @@ class JobRegistry:
         while len(self._retired) > _RETIRED_RINGS:
             self._retired.popitem(last=False)
 
-    def _ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
+    def ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
         """Let no summary build on these exporters' last batches, because their ranks have moved or gone."""
         for state in filter(None, map(self._exporters.get, exporters)):
             state.whole_number = None
 
     def _remove_view(self, attempt: Attempt, rank: int) -> RankView:
         view = attempt.job.remove_view(rank)
-        self._ask_for_whole_batches([view.exporter])
+        self.ask_for_whole_batches([view.exporter])
         return view
 
     def close_replaced(self, now: float, silent_seconds: float) -> None:
@@ -235,9 +263,12 @@ class JobRegistry:
         in_use = {name for attempt in self._attempts for name in attempt.exporters} if silent else set()
         for name in silent:
             if name not in in_use:
-                del self._exporters[name]
-                self._hardware.remove_exporter(name)
+                self.forget_exporter(name)
         self._hardware.forget_unused()
+
+    def forget_exporter(self, name: str) -> None:
+        del self._exporters[name]
+        self._hardware.remove_exporter(name)
 
     @property
     def site_nodes(self) -> dict[str, float]:
@@ -252,8 +283,7 @@ class JobRegistry:
         self._missing_nodes.discard(node)
         for name, state in list(self._exporters.items()):
             if state.node == node and not name.startswith("run-"):
-                del self._exporters[name]
-                self._hardware.remove_exporter(name)
+                self.forget_exporter(name)
 
     def blind_spots(self, now: float, silent_seconds: float, only: str | None = None) -> list[str]:
         """Return a line for each thing that an exporter cannot monitor, of all or `only` of one `run`."""
@@ -289,6 +319,7 @@ class JobRegistry:
                 self._mark_followed(old, found, identity.rank, taken_at)
             earlier.append(found)
             self._attempts.append(found)
+            self._all = None
         self._by_ring[report.ring] = (found, identity.rank)
         return found
 
@@ -341,6 +372,12 @@ class JobRegistry:
                 new.job.add_view(self._remove_view(old, rank))
                 new.exporters.add(view.exporter)
                 self._by_ring[view.ring] = (new, rank)
+
+
+def _remove_attempt(by_launch: dict[Launch, list[Attempt]], attempt: Attempt) -> None:
+    by_launch[attempt.launch].remove(attempt)
+    if not by_launch[attempt.launch]:
+        del by_launch[attempt.launch]
 
 
 def _group_of(ranks: SteadyRanks, known: ExporterState | None) -> tuple[Attempt, SteadyGroup] | None:

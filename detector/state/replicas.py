@@ -64,6 +64,10 @@ class ReplicaComparison:
         self._equal: dict[_Slice, tuple[int, float]] = {}  # the step and the time
 
     @property
+    def odd_ranks(self) -> set[int]:
+        return {rank for found in self.differences.values() for rank in found.odd_ranks}
+
+    @property
     def has_compared_all(self) -> bool:
         """Whether every slice has had its turn, so that no difference means that there is none."""
         return self.compared >= _SLICES_PER_SET * max(len(self._sets), 1)

@@ -13,7 +13,7 @@ from stallwatch.incident import Cost, Incident, bare_uuid
 from stallwatch.protocol.blame import Blame
 from stallwatch.protocol.incident_query import IncidentQuery, Position
 
-from ..runs.accountant import StrayCharge
+from ..runs.accountant import Charge
 from .database import Database
 from .schema import incidents, remediation
 
@@ -46,7 +46,7 @@ class IncidentStore:
             if not connection.execute(incidents.update().where(incidents.c.id == incident.id).values(row)).rowcount:
                 connection.execute(incidents.insert().values(id=incident.id, **row))
 
-    def add_cost(self, connection: sa.Connection, incident_id: str, charge: StrayCharge, price: float | None) -> None:
+    def add_cost(self, connection: sa.Connection, incident_id: str, charge: Charge, price: float | None) -> None:
         """Add to the cost of a stored incident that no detector tracks."""
         if body := connection.scalar(sa.select(incidents.c.body).filter_by(id=incident_id)):
             old = msgspec.convert(body, Incident).cost or Cost(0.0, 0.0)

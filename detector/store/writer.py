@@ -14,7 +14,7 @@ from ..evidence.trace.collect import JobTrace
 from ..notify.outbox import Outbox
 from ..notify.records import NotificationThread, ThreadKey
 from ..pipeline import Pipeline
-from ..runs.accountant import SavedRun, StrayCharge
+from ..runs.accountant import Charge, SavedRun
 from . import ChartStore, Database, EvidenceStore, IncidentStore, OutboxStore, StoredIncident, compress_snapshots
 from .runs import RunStore
 from .traces import TraceStore
@@ -41,7 +41,7 @@ class StoreWriter:
         self._snapshots: dict[str, Snapshot] = {}
         self._traces: dict[str, JobTrace] = {}
         self._runs: dict[str, SavedRun | None] = {}  # None: to be deleted
-        self._charges: list[tuple[str, StrayCharge]] = []  # with their incidents
+        self._charges: list[tuple[str, Charge]] = []  # with their incidents
         self._saving = asyncio.Lock()
         # A cancelled save leaves its thread running. Its older state must not overwrite that of the next save.
         self._writing = threading.Lock()
@@ -138,7 +138,7 @@ class StoreWriter:
             OutboxStore(self._database).write(connection, threads)
             ChartStore(self._database).write(connection, charts)
 
-    def _write_runs(self, runs: Mapping[str, SavedRun | None], charges: list[tuple[str, StrayCharge]]) -> None:
+    def _write_runs(self, runs: Mapping[str, SavedRun | None], charges: list[tuple[str, Charge]]) -> None:
         with self._writing, self._database.writing() as connection:
             RunStore(self._database).write(connection, runs)
             for incident_id, charge in charges:

@@ -32,6 +32,9 @@ class Subjects:
     def of_leader(self, topic: str) -> str:
         return f"stallwatch.{self.partition}.detectors.{topic}"
 
+    def of_owner(self, detector: str, topic: str) -> str:
+        return f"stallwatch.{self.partition}.detectors.owners.{detector}.{topic}"
+
     @property
     def bucket(self) -> str:
         """The name of the JetStream bucket that lists the running detectors."""

@@ -83,6 +83,7 @@ class Cluster:
         self.world, self.now = 2 * nodes, 1000.0
         self.extras = lambda rank: {}  # further fields of a rank's report
         self.seat = None
+        self.shares = None  # with `Shares`, the batches and ticks go through them
         self._settings = Settings()
         self._numbers, self._step = itertools.count(1), 0
         self._noise = noisy(1, 20_000 if nodes < 100 else 400, self.world, 0.02)
@@ -161,17 +162,26 @@ class Cluster:
             reports = defaultdict(list)
             for item in reports_at(tick * TICK):
                 reports[self.node_of(item.identity.rank)].append(self._placed(item))
+            batches = []
             for node in self.nodes:
                 if self.now % 1 or not node.health.gpus:
                     node.look(self.now)
                 head = (BATCH_VERSION, node.name, node.name, node.life, next(self._numbers))
                 sent = msgspec.msgpack.encode(Batch(*head, reports[node], devices=node.devices(self.now)))
                 if not node.is_silent:
-                    self.pipeline.ingest(msgspec.msgpack.decode(sent, type=Batch), 0.0, self.now)
-            self.pipeline.tick(self.now)
+                    batches.append(msgspec.msgpack.decode(sent, type=Batch))
+            self._deliver_and_tick(batches)
             self._check_replays()
         assert not self.pipeline.errors
         return self.verdicts()
+
+    def _deliver_and_tick(self, batches):
+        if self.shares:
+            self.replies = self.shares.deliver([(0.0, batch) for batch in batches], self.now)
+            self.shares.tick(self.now)
+        else:
+            self.replies = {batch.exporter: self.pipeline.ingest(batch, 0.0, self.now) for batch in batches}
+            self.pipeline.tick(self.now)
 
     def _check_replays(self):
         """So every scenario also shows that an export gives the verdict of its incident."""

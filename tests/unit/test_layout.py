@@ -16,6 +16,7 @@ DETECTOR_LAYERS = (
     ("analysis",),
     ("incidents",),
     ("evidence", "remediation", "runs"),
+    ("jobs",),
     ("notify", "pipeline", "shares"),
     ("store",),
     ("server", "offline"),

@@ -84,6 +84,10 @@ class IncidentTraces:
         for name in self._verdicts.keys() - set(known_incidents):
             del self._verdicts[name]
 
+    def add(self, incident_id: str, trace: JobTrace) -> None:
+        """Keep a trace that another detector has taken."""
+        self._traces[incident_id] = trace
+
     def take(self) -> dict[str, JobTrace]:
         """Return the traces that were collected since the last call, by incident."""
         traces, self._traces = self._traces, {}

@@ -47,7 +47,7 @@ def ingest_endpoints(election: LeaderElection, authenticator: Authenticator, scr
         )
         authenticator.check_rate((principal, batch.exporter))
         try:
-            batch = service.admission.admit(batch, principal, now)
+            batch = service.admit(batch, principal, now)
         except Refusal as refusal:
             raise HTTPException(refusal.status, str(refusal)) from None
         counts["accepted"] += 1

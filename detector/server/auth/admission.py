@@ -1,7 +1,8 @@
 """Restricts a batch to what its sender's token may report, and keeps the jobs of different users apart."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from stallwatch.protocol.batch import (
     BATCH_LIMIT_BYTES,
     MAX_RINGS,
     Batch,
+    Identity,
     RankReport,
     SchedulerIdentity,
     SteadyRanks,
@@ -24,7 +26,8 @@ from stallwatch.protocol.steady import fixed_reports, packed_fixed
 from stallwatch.protocol.tokens import Principal
 
 from ...scrubbing import scrubbed_report
-from ...state.registry import JOBS_EXPORTER, JobRegistry
+from ...shares.messages import Grant
+from ...state.registry import JOBS_EXPORTER, Attempt, JobRegistry
 
 _NAME_SECONDS = 3700.0  # longer than the pipeline waits for a silent job
 _PRUNE_SECONDS = 60.0
@@ -48,6 +51,7 @@ class _Name:
 
     tenant: Tenant
     used_at: float
+    given: str  # in its reports
 
 
 class _Sender(NamedTuple):
@@ -122,6 +126,8 @@ class Admission:
         self._steady: dict[str, list[_AdmittedRanks]] = {}  # of each exporter's last batch
         self._counts: Counter[Principal] = Counter()
         self._pruned_at = float("-inf")
+        self._counted: Sequence[Attempt] = ()
+        self._sizes: defaultdict[Tenant, list[int]] = defaultdict(list)  # of those attempts
 
     def admit(self, batch: Batch, principal: Principal, now: float) -> Batch:
         """Return the batch as the pipeline may trust it, with secrets scrubbed. Raises Refusal."""
@@ -141,6 +147,15 @@ class Admission:
                 steady.append(replace(ranks, fixed=admitted.fixed))
         return replace(batch, ranks=reports, steady=steady, blind_spots=tally.spots)
 
+    def identities(self, batch: Batch) -> list[Identity]:
+        """Return an identity for each of the `ranks` and then of the `steady` of the batch that was just admitted."""
+        steady = self._steady.get(batch.exporter, ())
+        return [*(report.identity for report in batch.ranks), *(item.first.identity for item in steady)]
+
+    def grant_of(self, name: str) -> Grant:
+        """Return what another detector needs to admit the reports of a job as this one has."""
+        return Grant(self._names[name].tenant, self._names[name].given, name)
+
     def forget_steady(self, exporter: str) -> None:
         """Drop what is kept of an exporter's last batch, since its next ones come in summaries."""
         self._steady.pop(exporter, None)
@@ -153,7 +168,9 @@ class Admission:
             if is_site or principal.role == "job":
                 report = self._separate_tenant(report, tenant, tally.now)
             else:  # its token may do everything, so its report is trusted
-                self._names.setdefault(report.identity.job, _Name(tenant, tally.now)).used_at = tally.now
+                self._names.setdefault(
+                    report.identity.job, _Name(tenant, tally.now, report.identity.job)
+                ).used_at = tally.now
             launch = (report.identity.job, report.identity.launch)
             if launch not in arriving and not self._registry.knows(report):
                 if problem := self._exceeded_limit(tenant, [*arriving.values(), (tenant, report.identity.world_size)]):
@@ -196,10 +213,8 @@ class Admission:
     def _placed(self, report: RankReport, principal: Principal) -> RankReport:
         """Return the report with the token's user or namespace, or its node, so that it gets no other evicted."""
         identity = report.identity
-        if principal.role == "node" and identity.node != principal.name:
-            return replace(report, identity=replace(identity, node=principal.name))
         if principal.role != "job":
-            return report
+            return _on_own_node(report, principal)
         user, namespace = ("", principal.name) if principal.is_pod or self._names_namespaces else (principal.name, "")
         labels = identity.labels | {"user": user, "namespace": namespace}
         seat = replace(identity.seat or SchedulerIdentity(), user=user, namespace=namespace)
@@ -217,15 +232,18 @@ class Admission:
             choices = (job, f"{job[:200]} ({owner})", f"{job[:200]} ({owner} {tag})")
             free = (name for name in choices if name not in self._names or self._names[name].tenant == tenant)
             shown = self._shown[tenant, job] = next(free, f"{job[:160]} ({owner} {tag} {now})")
-        (self._names.get(shown) or self._names.setdefault(shown, _Name(tenant, now))).used_at = now
-        identity = report.identity if shown == job else replace(report.identity, job=shown)
-        return replace(report, ring=f"{report.ring[:200]}@{_tag(*tenant)}", identity=identity)
+        (self._names.get(shown) or self._names.setdefault(shown, _Name(tenant, now, job))).used_at = now
+        return _renamed(report, tenant, shown)
 
     def _exceeded_limit(self, tenant: Tenant, arriving: list[tuple[Tenant, int]]) -> str | None:
         """Return the limit that the `arriving` jobs would exceed, or None. Each is a tenant and a number of ranks."""
-        attempts, limits = self._registry.attempts, self._limits
-        own = [size for other, size in arriving if other == tenant]
-        own += [a.job.world_size for a in attempts if (name := self._names.get(a.job.name)) and name.tenant == tenant]
+        attempts, limits = self._registry.all_attempts, self._limits
+        if attempts is not self._counted:
+            self._counted, self._sizes = attempts, defaultdict(list)
+            for attempt in attempts:
+                if name := self._names.get(attempt.job.name):
+                    self._sizes[name.tenant].append(attempt.job.world_size)
+        own = [size for other, size in arriving if other == tenant] + self._sizes[tenant]
         if len(attempts) + len(arriving) > limits.jobs:
             return f"too many jobs: limits.jobs is {limits.jobs:,}"
         if len(own) > limits.jobs_per_user:
@@ -267,6 +285,24 @@ def as_node(batch: Batch, principal: Principal) -> Batch:
     if devices and devices.is_site and not devices.from_files:
         return batch
     return replace(batch, devices=replace(devices or Devices(), is_site=True, from_files=False))
+
+
+def granted(report: RankReport, principal: Principal, grants: Sequence[Grant]) -> RankReport | None:
+    """Return a report of a site's exporter as the leader would admit it, or None if none of `grants` is its job."""
+    tenant, job = _tenant_of(report), report.identity.job
+    name = next((item.name for item in grants if (item.given, item.tenant) == (job, tenant)), None)
+    return None if name is None else scrubbed_report(_renamed(_on_own_node(report, principal), tenant, name))
+
+
+def _on_own_node(report: RankReport, principal: Principal) -> RankReport:
+    if principal.role == "node" and report.identity.node != principal.name:
+        return replace(report, identity=replace(report.identity, node=principal.name))
+    return report
+
+
+def _renamed(report: RankReport, tenant: Tenant, name: str) -> RankReport:
+    identity = report.identity if name == report.identity.job else replace(report.identity, job=name)
+    return replace(report, ring=f"{report.ring[:200]}@{_tag(*tenant)}", identity=identity)
 
 
 def _as_job(batch: Batch, principal: Principal) -> Batch:

@@ -1,4 +1,4 @@
-"""One detector on the bus: it keeps its connection and its share, and while it is the leader, answers the others."""
+"""One detector on the bus: it keeps its connection, its share and its jobs, and as the leader answers the others."""
 
 import asyncio
 import contextlib
@@ -21,19 +21,23 @@ from stallwatch import __version__
 from stallwatch.bus.connection import BusConnection, BusError, BusRequest, NoResponderError
 from stallwatch.bus.subjects import Subjects
 from stallwatch.config.settings import Settings
-from stallwatch.errors import StallwatchError
+from stallwatch.errors import NotFoundError, StallwatchError
+from stallwatch.protocol.replies import QuestionKind
 from stallwatch.text.outage_log import OutageLog
 from stallwatch.text.terminal import say
 
 from ...shares.messages import Summary
 from ...state import budget
+from ...state.remote import RemoteAttempt
 from ...store import Database
 from ..api.endpoint import Endpoint
 from ..auth.authenticator import Authenticator
 from ..leader import LeaderElection
 from ..metrics import Scrapes
+from ..owners.messages import OwnerReport, encode
 from ..service import Service
 from . import relay
+from .owner_link import OwnerLink
 from .presence import LAPSE_SECONDS, Presence, slots_of
 from .share import Share
 
@@ -45,10 +49,13 @@ _SCRAPE_SECONDS = 7.0  # Prometheus waits for 10 s
 _OWN_PATHS = ("/healthz", "/metrics")
 _MAX_API_REQUESTS = 256
 _REQUEST_BYTES = 1 << 30
-_BUSY_EXPORTERS = 1024  # with more, the leader leaves its share to the others
+_QUESTION_SECONDS = 15.0
+_REPORT_SECONDS = 8.0
+_IN_TURN = ("summaries", "reports", "batches")  # the other topics may take seconds, as for the stacks of a job
 _OTHER_TOKEN = "the leader has another token; give all detectors the same STALLWATCH_TOKEN"
 
 _decode_summary = msgpack.Decoder(Summary).decode
+_decode_report = msgpack.Decoder(OwnerReport).decode
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +74,9 @@ class BusMember:
         self._store = f"{socket.gethostname()}:{database.folder.resolve()}" if database.folder else "PostgreSQL"
         self._bus = BusConnection(settings, f"stallwatch detector {self.name}", subjects.detector_inboxes)
         self._presence = Presence(self._bus, subjects.bucket, self.name)
-        self._share = Share(self.name, self._bus, subjects.of_leader("summaries"), self._key, authenticator)
+        self._share = Share(self.name, self._bus, subjects, self._key, authenticator)
+        report = partial(self._ask_leader, "reports", timeout_seconds=_REPORT_SECONDS)
+        self._owner = OwnerLink(settings, self.name, database, report)
         self._subscriptions: dict[str, Subscription] = {}
         self._detectors: list[str] = []
         self._slots: set[int] = set()
@@ -85,7 +94,7 @@ class BusMember:
 
     def relaying(self, endpoints: list[Endpoint], election: LeaderElection, scrapes: Scrapes) -> list[Endpoint]:
         """Return the endpoints as ones that show the whole fleet, also while another detector is the leader."""
-        scrapes.use_bus(lambda: self._share.nodes, partial(self._ask_leader, "metrics", b"", _SCRAPE_SECONDS))
+        scrapes.use_bus(partial(self._load, election), partial(self._ask_leader, "metrics", b"", _SCRAPE_SECONDS))
         ask = partial(self._ask_leader, "api")
         return [
             item if item.path in _OWN_PATHS else relay.relaying(item, lambda: election.service is not None, ask)
@@ -97,15 +106,21 @@ class BusMember:
         """Run the election and the share. As the leader, answer relayed requests with `api` and `scrapes`."""
         answers: dict[str, Answer] = {
             "summaries": _take_summary,
+            "reports": _take_report,
             "hello": self._say_hello,
             "api": lambda _, body: relay.answer(api, body),
             "metrics": lambda service, _: scrapes.relayed_text(service),
         }
         served: dict[str, Handler] = {
-            self._subjects.of_leader(topic): partial(self._serve, election, topic, answer)
+            self._subjects.of_leader(topic): partial(self._serve_as_leader, election, topic, answer)
             for topic, answer in answers.items()
         }
-        loops = (partial(self._keep_up, election, served), self._share.run, self._notice_freezes)
+        own: dict[str, Handler] = {
+            self._subjects.of_owner(self.name, topic): partial(self._serve, topic, answer)
+            for topic, answer in (("batches", self._owner.take_batches), ("questions", self._owner.answer))
+        }
+        owning = partial(self._owner.run, lambda: election.service is not None)
+        loops = (partial(self._keep_up, election, served, own), self._share.run, owning, self._notice_freezes)
         self._ran_at = time.monotonic()
         async with election.running():
             tasks = [asyncio.create_task(_forever(loop)) for loop in loops]
@@ -115,6 +130,21 @@ class BusMember:
             with contextlib.suppress(errors.Error, OSError):
                 await self._presence.leave()
             await self._bus.close()
+
+    def _load(self, election: LeaderElection) -> tuple[int, int]:
+        service = election.service
+        return self._share.nodes, len(service.pipeline.registry.attempts if service else self._owner.jobs)
+
+    async def _ask_owner(self, attempt: RemoteAttempt, kind: QuestionKind) -> bytes:
+        subject, question = self._subjects.of_owner(attempt.owner, "questions"), (kind, attempt.outline.row.run)
+        try:
+            body = await self._bus.request(subject, msgpack.encode(question), self._key, _QUESTION_SECONDS)
+        except BusError:
+            raise NotFoundError(f"detector {attempt.owner}, which has this job, does not answer; try again") from None
+        answer: bytes | str = msgpack.decode(body)
+        if isinstance(answer, str):
+            raise NotFoundError(answer)
+        return answer
 
     async def _ask_leader(self, topic: str, body: bytes, timeout_seconds: float = _API_SECONDS) -> bytes:
         """Return the leader's response. Raises BusError."""
@@ -144,22 +174,24 @@ class BusMember:
         if version != __version__:
             say(f"the leader has version {version}, and this detector {__version__}; upgrade all of them")
 
-    async def _keep_up(self, election: LeaderElection, served: dict[str, Handler]) -> None:
-        """Stay connected, listed, and subscribed to this detector's slots and, as the leader, to its subjects."""
+    async def _keep_up(self, election: LeaderElection, served: dict[str, Handler], own: dict[str, Handler]) -> None:
+        """Stay connected, listed, and subscribed to the slots, and to `served` as the leader or else to `own`."""
         while True:
             service = election.service
-            if service is None:  # the leader's own loop sets it
-                gc.set_threshold(budget.share_gc_threshold(self._share.nodes))
+            if service:
+                service.queries.live.ask_owner = self._ask_owner
+            else:  # the leader's own loop sets it
+                gc.set_threshold(budget.share_gc_threshold(self._share.nodes, self._owner.jobs))
             try:
                 if not self._bus.is_connected:
                     self._subscriptions = {}
                     self._presence.forget_connection()
                     await self._bus.connect()
                 try:
-                    is_busy = service is not None and len(service.pipeline.registry.exporters) > _BUSY_EXPORTERS
+                    is_busy = service is not None and len(service.pipeline.registry.exporters) > budget.BUSY_EXPORTERS
                     self._spread_among(await self._presence.renew(is_busy))
                 finally:  # while only JetStream fails, the slots stay where they are
-                    await self._subscribe(served if service else {})
+                    await self._subscribe(served if service else own)
                 if self._bus.denial:
                     raise BusError(self._bus.denial)
                 if self._outage.record_success():
@@ -204,17 +236,19 @@ class BusMember:
         if self._ran_at >= self._drops_until:
             await self._share.receive(request)
 
-    async def _serve(self, election: LeaderElection, topic: str, answer: Answer, request: BusRequest) -> None:
-        if (service := election.service) is None:
-            return  # another may be the leader by now
+    async def _serve_as_leader(self, election: LeaderElection, topic: str, answer: Answer, request: BusRequest) -> None:
+        if service := election.service:  # else another may be the leader by now
+            await self._serve(topic, partial(answer, service), request)
+
+    async def _serve(self, topic: str, answer: Callable[[bytes], Awaitable[bytes]], request: BusRequest) -> None:
         if (body := request.body(self._key, _REQUEST_BYTES)) is None:
             await self._bus.refuse_stranger(request.inbox, 401, _OTHER_TOKEN)
-        elif topic == "summaries":
-            await self._respond(request, answer(service, body))
+        elif topic in _IN_TURN:
+            await self._respond(request, answer(body))
         elif len(self._api_requests) >= _MAX_API_REQUESTS:
-            await self._bus.respond(request.inbox, self._key, b"the leader has too many requests", 503)
-        else:  # it may take seconds, as for the stacks of a job
-            task = asyncio.create_task(self._respond(request, answer(service, body)))
+            await self._bus.respond(request.inbox, self._key, b"it has too many requests", 503)
+        else:
+            task = asyncio.create_task(self._respond(request, answer(body)))
             self._api_requests.add(task)
             task.add_done_callback(self._api_requests.discard)
 
@@ -223,7 +257,7 @@ class BusMember:
             body, status = await answering, 200
         except Exception as error:
             log.exception("a request of another detector has failed")
-            body, status = f"the leader has failed: {type(error).__name__}".encode(), 500
+            body, status = f"it has failed: {type(error).__name__}".encode(), 500
         await self._bus.respond(request.inbox, self._key, body, status)
 
     async def _say_hello(self, service: Service, body: bytes) -> bytes:
@@ -233,6 +267,11 @@ class BusMember:
 async def _take_summary(service: Service, body: bytes) -> bytes:
     assert service.summaries
     return msgpack.encode(service.summaries.take(_decode_summary(body), time.monotonic()))
+
+
+async def _take_report(service: Service, body: bytes) -> bytes:
+    assert service.summaries
+    return encode(service.summaries.owners.take(_decode_report(body), time.monotonic()))
 
 
 async def _forever(loop: Callable[[], Coroutine[Any, Any, None]]) -> None:

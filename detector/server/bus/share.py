@@ -1,13 +1,15 @@
 """Receives the batches of this detector's share of the nodes, and sends summaries of them to the leader.
 
-An exporter gets its reply only once the leader has taken in its batch. Until then it keeps it and sends no other.
-So no failure of a detector or of NATS loses a batch, and a share holds at most one for each node.
+An exporter gets its reply only once the leader and the owners of its jobs have taken in its batch. Until then it keeps
+it and sends no other. So no failure of a detector or of NATS loses a batch, and a share holds few for each node.
 """
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import msgpack
@@ -15,24 +17,25 @@ from starlette.exceptions import HTTPException
 
 from stallwatch.bus import batches, sealing
 from stallwatch.bus.connection import BusConnection, BusError, BusRequest, NoResponderError
+from stallwatch.bus.subjects import Subjects
 from stallwatch.errors import StallwatchError
 from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, BATCH_SECONDS
-from stallwatch.protocol.fields import MAX_RANKS
+from stallwatch.protocol.replies import Reply
 
-from ...shares.messages import Summary, SummaryReply
+from ...shares.messages import OwnedBatch, RefusedBatch, Summary, SummaryReply, joined_answer
 from ...shares.reducer import ReceivedBatch, Reducer
+from ...state.budget import HEARTBEAT_SECONDS
 from ..api.batches import decoded_batch
 from ..auth.admission import Refusal, as_node
 from ..auth.authenticator import Authenticator
 
-HEARTBEAT_SECONDS = 0.5
-"""A share sends a summary at least this often, so that the leader notices when it is missing."""
-
 _GATHER_SECONDS = (0.02, 0.25)  # in a small fleet and a large one, where fewer and larger summaries cost less
 _LEADER_SECONDS = 8.0  # to wait for its reply
+_OWNER_SECONDS = 4.0  # less than an exporter waits
 _WAITING_BYTES = 256 << 20
 
 _decode_reply = msgpack.Decoder(SummaryReply).decode
+_decode_answers = msgpack.Decoder(list[Reply | RefusedBatch]).decode
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +46,28 @@ class _UnansweredBatch(NamedTuple):
     token: str | None
 
 
+@dataclass(slots=True)
+class _WithOwners:
+    """A batch that the leader has taken in, and that some owners have yet to answer."""
+
+    item: _UnansweredBatch
+    answer: Reply | RefusedBatch
+    owners: int
+
+
 class Share:
     """Give it the requests of its slots, and keep `run` running."""
 
     def __init__(
-        self, name: str, bus: BusConnection, subject: str, key: str | None, authenticator: Authenticator
+        self, name: str, bus: BusConnection, subjects: Subjects, key: str | None, authenticator: Authenticator
     ) -> None:
-        """`subject` is the leader's for summaries, and `key` the token that all detectors have."""
-        self._bus, self._subject, self._key, self._authenticator = bus, subject, key, authenticator
+        """`key` is the token that all detectors have."""
+        self._bus, self._subjects, self._key, self._authenticator = bus, subjects, key, authenticator
         self._name, self._reducer = name, Reducer(name)
         self._waiting: dict[str, _UnansweredBatch] = {}  # by exporter, the oldest first
         self._waiting_bytes = self._refused = 0
         self._has_arrivals = asyncio.Event()
+        self._owner_requests: set[asyncio.Task[None]] = set()
         self._gather_seconds = _GATHER_SECONDS[0]
 
     @property
@@ -118,7 +131,9 @@ class Share:
             self._keep(taken.pop(received.batch.exporter))
         summary, self._refused = Summary(summary.share, summary.whole, summary.parts, self._refused), 0
         try:
-            body = await self._bus.request(self._subject, msgpack.encode(summary), self._key, _LEADER_SECONDS)
+            body = await self._bus.request(
+                self._subjects.of_leader("summaries"), msgpack.encode(summary), self._key, _LEADER_SECONDS
+            )
         except BusError as error:
             self._reducer.note_loss(summary)
             problem = "no detector is the leader now" if isinstance(error, NoResponderError) else str(error)
@@ -126,7 +141,7 @@ class Share:
                 await self._bus.respond(item.inbox, item.token, problem.encode(), 503)
             return False
         reply = _decode_reply(body)
-        self._reducer.take_reply(reply)
+        self._reducer.take_reply(summary, reply)
         self._gather_seconds = _GATHER_SECONDS[reply.usual.batch_seconds > BATCH_SECONDS]
         for exporter in reply.unknown:
             with contextlib.suppress(Refusal):  # its exporter sends it again
@@ -140,23 +155,50 @@ class Share:
         except Exception:  # one node's odd batch must not keep the others' from the leader
             log.exception("batches could not be summarised, and are passed on whole")
             self._reducer = Reducer(self._name)
-            return Reducer(self._name, most_whole_ranks=MAX_RANKS).summarise(batches, time.monotonic())
+            return self._reducer.pass_on_whole(batches, time.monotonic()), []
 
     async def _answer(self, taken: dict[str, _UnansweredBatch], reply: SummaryReply) -> None:
-        usual = msgpack.encode(reply.usual)
+        """Answer the exporters, or pass their batches on. A slow owner holds up only the nodes of its own jobs."""
+        usual, now = msgpack.encode(reply.usual), time.monotonic()
+        by_owner: defaultdict[str, list[tuple[OwnedBatch, _WithOwners]]] = defaultdict(list)
         for exporter, item in taken.items():
             if newer := self._waiting.get(exporter):  # it has stopped waiting for this reply, and sent the batch again
                 if newer.received.body != item.received.body:
                     continue
                 item = self._waiting.pop(exporter)
                 self._waiting_bytes -= len(item.received.body)
-            if refusal := reply.refusals.get(exporter):
-                await self._bus.respond(
-                    item.inbox, item.token, refusal.message.encode(errors="replace"), refusal.status
-                )
+            answer = reply.refusals.get(exporter) or reply.replies.get(exporter)
+            if owned := self._reducer.for_owners(item.received, now):
+                pending = _WithOwners(item, answer or reply.usual, len(owned))
+                for batch in owned:
+                    by_owner[batch.route.owner].append((batch, pending))
+            elif answer:
+                await self._respond(item, answer)
             else:
-                own = reply.replies.get(exporter)
-                await self._bus.respond(item.inbox, item.token, msgpack.encode(own) if own else usual)
+                await self._bus.respond(item.inbox, item.token, usual)
+        for owner, own in by_owner.items():
+            task = asyncio.create_task(self._pass_on(owner, own))
+            self._owner_requests.add(task)
+            task.add_done_callback(self._owner_requests.discard)
+
+    async def _pass_on(self, owner: str, own: list[tuple[OwnedBatch, _WithOwners]]) -> None:
+        subject, body = self._subjects.of_owner(owner, "batches"), msgpack.encode([batch for batch, _ in own])
+        try:
+            answers = _decode_answers(await self._bus.request(subject, body, self._key, _OWNER_SECONDS))
+        except BusError:
+            answers = [RefusedBatch(503, f"detector {owner}, which analyses its job, does not answer")] * len(own)
+        for (_, pending), answer in zip(own, answers, strict=True):
+            if isinstance(answer, RefusedBatch):
+                self._reducer.note_lost_owner(pending.item.received.batch.exporter)
+            pending.answer, pending.owners = joined_answer(pending.answer, answer), pending.owners - 1
+            if not pending.owners:
+                await self._respond(pending.item, pending.answer)
+
+    async def _respond(self, item: _UnansweredBatch, answer: Reply | RefusedBatch) -> None:
+        if isinstance(answer, RefusedBatch):
+            await self._bus.respond(item.inbox, item.token, answer.message.encode(errors="replace"), answer.status)
+        else:
+            await self._bus.respond(item.inbox, item.token, msgpack.encode(answer))
 
 
 def _text_and_status(error: Exception) -> tuple[bytes, int]:

@@ -181,7 +181,7 @@ def test_evictions_orders_reach_summarised_ranks(tmp_path):
     fleet.pipeline, fleet.shares.intake = service.pipeline, service.summaries
     fleet.play(1, rank_3_holds)
     ring, before = service.pipeline.registry.attempts[0].job.ranks[8].ring, fleet.shares.briefs
-    service._orders = Orders({ring: RankOrder(ring, 7, Verb.SAVE, 60.0)}, verbs={7: Verb.LEAVE})
+    service.pipeline.monitor.orders = Orders({ring: RankOrder(ring, 7, Verb.SAVE, 60.0)}, verbs={7: Verb.LEAVE})
     orders = {node: reply.orders for node, reply in fleet.play(0.5, rank_3_holds).items() if reply.orders}
     assert orders == {
         "node-1": [RankOrder("0-ring-3", 7, Verb.LEAVE, 0.0)],

@@ -81,6 +81,7 @@ def test_ticks_are_rarer_once_a_rank_of_a_large_job_waits_but_for_the_moment_whe
 
 def test_no_search_delays_an_order_to_save():
     budget, attempt = AnalysisBudget(Settings().thresholds), Attempt(("job", ""), job_of([report(0, 1)]), 0.0)
+    budget.set_batch_interval(2048, 10.0)
     budget.postpone_searches(10.0)
     for now, is_allowed in ((10.0, False), (13.0, False), (14.0, True)):
         budget.grant_searches([attempt], now)

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from benchmarks.scale_job import GPUS, Job, Node
 from stallwatch.config.settings import Settings
+from stallwatch.detector.jobs.outline import job_row
 from stallwatch.detector.pipeline import Pipeline
 from stallwatch.detector.server.auth.admission import Admission, Refusal
-from stallwatch.detector.server.overview import job_row
 from stallwatch.detector.server.status import monitoring_status
 from stallwatch.detector.state import history
 from stallwatch.detector.state.step_window import FIELDS
