@@ -12,6 +12,7 @@ from stallwatch.bus.subjects import slot_of
 from stallwatch.client import DetectorClient
 from stallwatch.config.settings import Settings
 from stallwatch.detector.server.bus.presence import slots_of
+from stallwatch.detector.server.owners.ownership import KEPT_JOBS
 from stallwatch.launcher.install_hooks import boot_folder
 from stallwatch.protocol import tokens
 from stallwatch.protocol.commands import Command
@@ -28,6 +29,7 @@ class Fleet:
         self.bench, self.receiver, self.database = bench, receiver, postgres.new_database()
         self.nats = Nats(bench, has_logins=True, certificate=certificate)
         self.trust = {"STALLWATCH_TLS_CA": str(certificate[0])} if certificate else {}
+        self._client_settings = {"tls_ca": certificate[0]} if certificate else {}
         self.detectors = [self._detector(number) for number in range(count)]
         self.leader = self.detectors[0]
         wait_for(lambda: self.metric(self.leader, "stallwatch_detector_shares") == [count], self.logs)
@@ -50,6 +52,17 @@ class Fleet:
         self.until_watched(job)
         assert all(self.ranks_in_share(job, detector) for detector in self.detectors)
         return job
+
+    def small_jobs(self, stack, count, nodes=2, prefix="small"):
+        jobs = []
+        for number in range(count):
+            job = BusJob(self.nats.url("exporter"), ROOT, f"{prefix}-{number}", nodes, **self._client_settings)
+            jobs.append(stack.enter_context(contextlib.closing(job)))
+        wait_for(lambda: all(self.watched(job) == nodes for job in jobs), self.logs)
+        return jobs
+
+    def owned_jobs(self):
+        return [self.metric(detector, "stallwatch_detector_owned_jobs")[0] for detector in self.detectors]
 
     def ranks_in_share(self, job, detector):
         slots = slots_of(detector.name, [item.name for item in self.detectors])
@@ -90,14 +103,18 @@ def make_fleet(bench, postgres, make_receiver):
     return lambda count, **options: Fleet(bench, postgres, make_receiver(), count, **options)
 
 
-def test_real_hang_is_named_over_tls_and_any_detector_shows_it(bench, make_fleet):
+@pytest.mark.thorough(but=("other",))
+@pytest.mark.parametrize("owner", ["leader", "other"])
+def test_real_hang_is_named_over_tls_and_any_detector_shows_it(bench, make_fleet, stack, owner):
     fleet = make_fleet(2, certificate=make_certificate(bench.folder))
     other = fleet.detectors[1]
+    fleet.small_jobs(stack, KEPT_JOBS if owner == "other" else 0, nodes=1)
     own = {"STALLWATCH_NODE": "n1", "STALLWATCH_TOKEN": tokens.mint(ROOT, "node", "n1"), **fleet.trust}
     exporter = bench.exporter("--bus", fleet.nats.url("exporter"), env=own)
     hooks = {"PYTHONPATH": str(boot_folder()), "STALLWATCH_JOB": "pretrain"}
     bench.start(*bench.job("losses.py", "one_lingers", steps=999, fault_step=8, seconds=600), env=hooks)
     fleet.until_told(("opened", [1]))
+    assert fleet.owned_jobs() == ([KEPT_JOBS, 1] if owner == "other" else [1, 0])
 
     def command(*words):
         return bench.stallwatch(*words, "--detector", other.url, env={"STALLWATCH_TOKEN": OPERATOR})
@@ -138,9 +155,13 @@ def test_others_take_a_lost_share_and_its_silence_resolves_nothing(make_fleet, s
 
 
 @pytest.mark.guard
-def test_restart_of_nats_and_loss_of_the_leader_lose_no_incident_and_page_once(make_fleet, stack):
+@pytest.mark.thorough(but=("other",))
+@pytest.mark.parametrize("owner", ["leader", "other"])
+def test_restart_of_nats_and_loss_of_the_leader_lose_no_incident_and_page_once(make_fleet, stack, owner):
     fleet = make_fleet(2)
+    fleet.small_jobs(stack, KEPT_JOBS if owner == "other" else 0, nodes=1)
     job, other = fleet.job(stack), fleet.detectors[1]
+    assert fleet.owned_jobs()[1] == (owner == "other")
     fleet.nats.kill()
     job.hang(3)
     wait_for(lambda: fleet.watched(job) == 0, "the job to be shown as not monitored")
@@ -157,3 +178,28 @@ def test_restart_of_nats_and_loss_of_the_leader_lose_no_incident_and_page_once(m
     job.recover()
     fleet.until_told(("opened", [3]), ("resolved", [3]))
     assert [item["id"] for item in served(other)] == [incident["id"]]
+
+
+@pytest.mark.guard
+@pytest.mark.thorough(but=("SIGKILL",))
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+def test_others_take_the_jobs_of_a_lost_owner_and_its_incidents_go_on(make_fleet, stack, how):
+    fleet = make_fleet(3)
+    fleet.small_jobs(stack, KEPT_JOBS, nodes=1, prefix="kept")
+    jobs, lost = fleet.small_jobs(stack, 2, nodes=4), fleet.detectors[2]
+    assert fleet.owned_jobs() == [KEPT_JOBS, 1, 1]
+    for job in jobs:
+        job.hang(1)
+    fleet.until_told(("opened", [1]), ("opened", [1]))
+    ids = {item["id"] for item in served(fleet.leader)}
+    lost.popen.send_signal(how)
+    began = time.monotonic()
+    wait_for(lambda: min(map(fleet.watched, jobs)) == 0, "a job to be shown as not monitored")
+    wait_for(lambda: min(map(fleet.watched, jobs)) == 4, fleet.logs)
+    print(f"{how.name}: taken over after {(seconds := time.monotonic() - began):.1f} s")
+    assert seconds < TAKEOVER_SECONDS and len(fleet.told()) == 2
+    lost.popen.send_signal(signal.SIGCONT)
+    for job in jobs:
+        job.recover()
+    fleet.until_told(*[("opened", [1])] * 2, *[("resolved", [1])] * 2)
+    assert {item["id"] for item in served(fleet.leader)} == ids

@@ -177,10 +177,10 @@ class Cluster:
 
     def _deliver_and_tick(self, batches):
         if self.shares:
-            self.replies = self.shares.deliver([(0.0, batch) for batch in batches], self.now)
+            self.last_replies = self.shares.deliver([(0.0, batch) for batch in batches], self.now)
             self.shares.tick(self.now)
         else:
-            self.replies = {batch.exporter: self.pipeline.ingest(batch, 0.0, self.now) for batch in batches}
+            self.last_replies = {batch.exporter: self.pipeline.ingest(batch, 0.0, self.now) for batch in batches}
             self.pipeline.tick(self.now)
 
     def _check_replays(self):

@@ -232,8 +232,18 @@ class OwnerIntake:
             cluster = ClusterState(pipeline.registry.hardware, [], now, pipeline.thresholds)
             nodes = faulty_nodes_for(cluster, lambda exporter: name in self._owners_of(exporter))
         explained_seconds = max(0.0, pipeline.silence_explained_until - now)
-        fleet = (owner.term, now, len(pipeline.registry.exporters), explained_seconds, orders.of_rings(rings))
-        return Guidance(*fleet, nodes, owner.answers.incidents, owner.answers.runs, owner.answers.withdrawn)
+        return Guidance(
+            owner.term,
+            now,
+            pipeline.tracker.wall_clock(),
+            len(pipeline.registry.exporters),
+            explained_seconds,
+            orders.of_rings(rings),
+            nodes,
+            owner.answers.incidents,
+            owner.answers.runs,
+            owner.answers.withdrawn,
+        )
 
     def _owners_of(self, exporter: str) -> Iterable[str]:
         jobs = self._ownership.jobs

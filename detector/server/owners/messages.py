@@ -3,6 +3,7 @@
 What may fail for one job or incident is encoded by itself, so that it costs the others nothing.
 """
 
+from datetime import datetime
 from typing import Literal
 
 import numpy as np
@@ -109,6 +110,7 @@ class Guidance(Struct, frozen=True):
 
     term: str
     now: float  # on the leader's clock, as are the times in `nodes`
+    wall_clock: datetime  # at that moment. The times of incidents and runs are the leader's
     exporters: int
     silence_explained_seconds: float
     orders: Orders

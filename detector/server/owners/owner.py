@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import Counter
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Final, NamedTuple
 
 from msgspec import msgpack
@@ -68,6 +69,7 @@ class JobOwner:
         self._steady: dict[str, _KnownSteady] = {}
         self._cluster: ClusterState | None = None  # of the last tick
         self._pruned_at = float("-inf")
+        self._wall_clock_at_zero = self._tracker.wall_clock()  # the leader's, from its first reply on
 
     def ingest(self, owned: OwnedBatch, waited_seconds: float, now: float) -> Reply:
         """Take in the granted jobs of a batch. The leader has checked its limits."""
@@ -104,6 +106,8 @@ class JobOwner:
         pipeline.explain_silence(now + guidance.silence_explained_seconds)
         if guidance.nodes is not None:
             self._faults.replace(guidance.nodes, now - guidance.now)
+        self._wall_clock_at_zero = guidance.wall_clock - timedelta(seconds=now)
+        self._set_wall_clock(now)
         pipeline.accountant.adopt(guidance.runs, now)
         for key, copies in guidance.incidents.items():
             assert self._cluster
@@ -115,10 +119,15 @@ class JobOwner:
     def follow_up(self) -> None:
         """End the tick: record evidence, keep the accounts, and retire what is over."""
         assert self._cluster
+        self._set_wall_clock(self._cluster.now)
         for attempt in list(self.pipeline.registry.attempts):
             self.pipeline.monitor.follow_up(attempt, self._cluster)
         self.pipeline.end_tick(self._cluster)
         self._forget_unused_exporters(self._cluster.now)
+
+    def _set_wall_clock(self, now: float) -> None:
+        moment = self._wall_clock_at_zero + timedelta(seconds=now)
+        self._tracker.wall_clock = lambda: moment
 
     def _granted_steady(self, batch: Batch, owned: OwnedBatch) -> list[SteadyRanks]:
         grants, earlier = owned.route.grants, self._steady.get(batch.exporter)
