@@ -68,6 +68,13 @@ class OwnedBatch(Struct, frozen=True, array_like=True, gc=False):
     route: OwnerRoute
 
 
+class OwnerReply(Struct, frozen=True):
+    """An owner's reply to a list of batches. Each is under its place in that list, in one of the dictionaries."""
+
+    replies: dict[int, Reply]
+    refusals: dict[int, RefusedBatch]
+
+
 class SummaryReply(Struct, frozen=True):
     """The leader's reply to a summary. Its dictionaries and lists are of exporters."""
 

@@ -12,7 +12,7 @@ from stallwatch.config.settings import Settings
 from stallwatch.errors import NotFoundError
 from stallwatch.protocol.replies import QuestionKind, Reply
 
-from ...shares.messages import OwnedBatch, RefusedBatch
+from ...shares.messages import OwnedBatch, OwnerReply, RefusedBatch
 from ...state.budget import HEARTBEAT_SECONDS, MISSING_SECONDS
 from ...state.job import JobState
 from ...store import Database
@@ -55,9 +55,14 @@ class OwnerLink:
 
     async def take_batches(self, body: bytes) -> bytes:
         """Return a reply or a refusal for each of a share's batches."""
-        arrived_at = time.monotonic()
+        arrived_at, reply = time.monotonic(), OwnerReply({}, {})
         async with self._ticking:
-            return msgpack.encode([self._ingest(owned, arrived_at) for owned in _decode_batches(body)])
+            for place, owned in enumerate(_decode_batches(body)):
+                if isinstance(answer := self._ingest(owned, arrived_at), RefusedBatch):
+                    reply.refusals[place] = answer
+                else:
+                    reply.replies[place] = answer
+        return msgpack.encode(reply)
 
     async def answer(self, body: bytes) -> bytes:
         """Return a job's stacks or trace, or else as text, why there are none."""

@@ -22,7 +22,7 @@ from stallwatch.errors import StallwatchError
 from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, BATCH_SECONDS
 from stallwatch.protocol.replies import Reply
 
-from ...shares.messages import OwnedBatch, RefusedBatch, Summary, SummaryReply, joined_answer
+from ...shares.messages import OwnedBatch, OwnerReply, RefusedBatch, Summary, SummaryReply, joined_answer
 from ...shares.reducer import ReceivedBatch, Reducer
 from ...state.budget import HEARTBEAT_SECONDS
 from ..api.batches import decoded_batch
@@ -35,7 +35,7 @@ _OWNER_SECONDS = 4.0  # less than an exporter waits
 _WAITING_BYTES = 256 << 20
 
 _decode_reply = msgpack.Decoder(SummaryReply).decode
-_decode_answers = msgpack.Decoder(list[Reply | RefusedBatch]).decode
+_decode_owner_reply = msgpack.Decoder(OwnerReply).decode
 
 log = logging.getLogger(__name__)
 
@@ -184,10 +184,12 @@ class Share:
     async def _pass_on(self, owner: str, own: list[tuple[OwnedBatch, _WithOwners]]) -> None:
         subject, body = self._subjects.of_owner(owner, "batches"), msgpack.encode([batch for batch, _ in own])
         try:
-            answers = _decode_answers(await self._bus.request(subject, body, self._key, _OWNER_SECONDS))
+            reply = _decode_owner_reply(await self._bus.request(subject, body, self._key, _OWNER_SECONDS))
         except BusError:
-            answers = [RefusedBatch(503, f"detector {owner}, which analyses its job, does not answer")] * len(own)
-        for (_, pending), answer in zip(own, answers, strict=True):
+            refusal = RefusedBatch(503, f"detector {owner}, which analyses its job, does not answer")
+            reply = OwnerReply({}, dict.fromkeys(range(len(own)), refusal))
+        for place, (_, pending) in enumerate(own):
+            answer = reply.refusals.get(place) or reply.replies[place]
             if isinstance(answer, RefusedBatch):
                 self._reducer.note_lost_owner(pending.item.received.batch.exporter)
             pending.answer, pending.owners = joined_answer(pending.answer, answer), pending.owners - 1
