@@ -70,7 +70,7 @@ class OwnerIntake:
         """Return a batch that was just admitted without other detectors' jobs, and those detectors."""
         identities, jobs = self._admission.identities(batch), self._ownership.jobs
         can_pass = is_from_bus and batch.devices is not None and batch.devices.is_site
-        for name, ranks in {(identity.job, identity.world_size) for identity in identities}:
+        for name, ranks in dict.fromkeys((identity.job, identity.world_size) for identity in identities):
             must_stay = not can_pass or ranks > tuning.MAX_RANKS_ALL_SEARCHED
             job = self._ownership.assign(name, ranks, () if must_stay else self._takers(), now)
             if must_stay:
@@ -195,6 +195,7 @@ class OwnerIntake:
             if job := jobs.get(attempt.job.name):
                 others = (item.exporters for item in owner.attempts.values() if item.job.name == attempt.job.name)
                 job.exporters -= attempt.exporters.difference(*others)
+                self._pipeline.registry.ask_for_whole_batches(attempt.exporters)  # so that they are routed anew
         monitor.errors.update(results.errors)
         monitor.watched_gpu_seconds += results.watched_gpu_seconds
 
