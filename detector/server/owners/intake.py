@@ -72,11 +72,13 @@ class OwnerIntake:
         can_pass = is_from_bus and batch.devices is not None and batch.devices.is_site
         for name, ranks in dict.fromkeys((identity.job, identity.world_size) for identity in identities):
             must_stay = not can_pass or ranks > tuning.MAX_RANKS_ALL_SEARCHED
-            job = self._ownership.assign(name, ranks, () if must_stay else self._takers(), now)
+            self._ownership.assign(name, ranks, () if must_stay else self._takers(), now)
             if must_stay:
                 self._take_back(name, now)
-            else:
-                job.exporters.add(batch.exporter)
+        for identity, report in itertools.zip_longest(identities, batch.ranks):
+            # The end of a rank may be reported again after its attempt was retired.
+            if jobs[identity.job].owner != LEADER and not (report and report.ending):
+                jobs[identity.job].exporters.add(batch.exporter)
         names = {identity.job for identity in identities if jobs[identity.job].owner != LEADER}
         # An owner also needs a node whose ranks have gone from its batches, until it has retired their attempt.
         earlier = (name for name in self._jobs_on.pop(batch.exporter, ()) if name in jobs)
@@ -122,6 +124,8 @@ class OwnerIntake:
         self._remote.drop_continued(now)
         if now - self._counted_at >= _RECOUNT_SECONDS:
             self._counted_at = now
+            for exporter in self._jobs_on.keys() - self._pipeline.registry.exporters.keys():
+                del self._jobs_on[exporter]
             self._ownership.recount(in_use(self._pipeline.registry.all_attempts), now)
             if does_bus_work and not missing and self._ownership.is_uneven(takers := self._takers()):
                 self._move(self._ownership.even_out(takers, self._untroubled_jobs(), now), now)
@@ -170,8 +174,9 @@ class OwnerIntake:
             owner.attempts = {key: item for key, item in owner.attempts.items() if item.released_at is None}
         for job in map(self._ownership.jobs.__getitem__, names):
             self._pipeline.accountant.adopt(job.open_runs.values(), now)
-            self._pipeline.registry.ask_for_whole_batches(job.exporters)
             job.open_runs = {}
+        routed = (exporter for exporter, own in self._jobs_on.items() if not own.isdisjoint(names))
+        self._pipeline.registry.ask_for_whole_batches(routed)
 
     def _take_results(self, name: str, results: TickResults, now: float) -> None:
         owner, jobs = self._owners[name], self._ownership.jobs

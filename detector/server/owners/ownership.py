@@ -30,7 +30,7 @@ class OwnedJob:
     ranks: int  # of those that run now
     used_at: float
     pinned_until: float = float("-inf")  # only the leader can have all its reports
-    exporters: set[str] = field(default_factory=set)
+    exporters: set[str] = field(default_factory=set)  # of the attempts that another detector has yet to retire
     open_runs: dict[str, SavedRun] = field(default_factory=dict)  # as another detector has last reported them
 
     @property
