@@ -94,6 +94,8 @@ class Job:
     world_size: int
     hung_at: float = float("inf")
     slow_from: float = float("inf")  # then the culprit's compute time grows, within the time that it used to wait
+    name: str = "8841203"
+    first_node: int = 0
 
     @property
     def culprit(self) -> int:
@@ -109,9 +111,9 @@ class _Rank:
         self._job, self._rank = job, rank
         self.ring = f"stallwatch-{40000 + rank}-{_dice.getrandbits(32):08x}.ring"
         self._identity = Identity(
-            *("8841203", rank, job.world_size, node, "29500", False, uuid, "NVIDIA H100 80GB HBM3", "2.13.0+cu128"),
+            *(job.name, rank, job.world_size, node, "29500", False, uuid, "NVIDIA H100 80GB HBM3", "2.13.0+cu128"),
             labels={"cluster": "main", "account": "pretraining", "user": "ada"},
-            seat=SchedulerIdentity("8841203", 0, "0.0.0", node, user="ada"),
+            seat=SchedulerIdentity(job.name, 0, "0.0.0", node, user="ada"),
         )
         self._calls = self._calls_of_a_step()
         self._channels = [channel_key(call.group.key, call.lane) for call in self._calls]
@@ -241,12 +243,13 @@ class _Rank:
 
 class Node:
     def __init__(self, job: Job, number: int) -> None:
-        self.name = f"node-{number:04}"
+        place = job.first_node + number
+        self.name = f"node-{place:04}"
         self._uuids = [
             "GPU-{:08x}-{:04x}-{:04x}-{:04x}-{:012x}".format(*_bits(32, 16, 16, 16, 48)) for _ in range(GPUS)
         ]
         self._ranks = [_Rank(job, number * GPUS + index, self.name, uuid) for index, uuid in enumerate(self._uuids)]
-        self._address = f"10.1.{number // 250}.{number % 250 + 1}"
+        self._address = f"10.1.{place // 250}.{place % 250 + 1}"
         self._boot = "{:08x}-{:04x}-{:04x}-{:04x}-{:012x}".format(*_bits(32, 16, 16, 16, 48))
         self._job, self._numbers, self._reported_at = job, itertools.count(1), 0.0
         self._compactor = Compactor()

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Sequence
 
 import httpx
 
@@ -14,14 +15,14 @@ _SCRAPE_SECONDS = 15.0
 
 
 class Reader:
-    """`token` is the detector's own."""
+    """`token` is the detector's own. `job` is the one with the faults, and `others` are healthy."""
 
-    def __init__(self, job: Job, port: int, token: str) -> None:
+    def __init__(self, job: Job, port: int, token: str, others: Sequence[Job] = ()) -> None:
         headers = {"Authorization": f"Bearer {tokens.mint(token, 'viewer', 'benchmark')}"}
         self._client = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False
         )
-        self._job = job
+        self._job, self._ranks = job, sum(item.world_size for item in (job, *others))
         self._named: set[str] = set()
         self.scrape_seconds: list[float] = []
 
@@ -39,14 +40,18 @@ class Reader:
         """A detector that has fallen behind or gone blind would look cheap."""
         jobs = (await self._get("/api/v1/status")).json()["jobs"]
         if incidents := (await self._get("/api/v1/incidents")).json()["incidents"]:
-            raise RuntimeError(f"a verdict on the healthy job: {incidents[0]['summary']}")
+            raise RuntimeError(f"a verdict on a healthy job: {incidents[0]['summary']}")
         watched: int = sum(job["watched_ranks"] for job in jobs if job["step"] >= least_step)
-        return self._job.world_size - watched
+        return self._ranks - watched
 
     async def check_for_errors(self) -> None:
         errors = re.findall(r"^stallwatch_detector_errors_total\S+ (\S+)", (await self._get("/metrics")).text, re.M)
         if not errors or any(map(float, errors)):
             raise RuntimeError(f"the detector counts errors of its own: {errors}")
+
+    async def owned_jobs(self) -> int:
+        text = (await self._get("/metrics")).text
+        return int(float(re.findall(r"^stallwatch_detector_owned_jobs\S* (\S+)", text, re.M)[0]))
 
     async def named_at(self, verdict: tuple[str, str], deadline: float) -> float:
         """When the API first shows that kind and cause, with its culprit and nobody else; infinity if it never does."""
@@ -55,7 +60,7 @@ class Reader:
                 if incident["id"] in self._named:
                     continue
                 named = (incident["kind"], incident["cause"], [culprit["rank"] for culprit in incident["culprits"]])
-                if named != (*verdict, [self._job.culprit]):
+                if named != (*verdict, [self._job.culprit]) or incident["job"] != self._job.name:
                     raise RuntimeError(f"a wrong verdict: {incident['summary']}")
                 self._named.add(incident["id"])
                 return time.monotonic()

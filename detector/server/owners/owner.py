@@ -26,7 +26,7 @@ from .fleet_faults import FleetFaults
 from .messages import Guidance, IncidentEvidence, JobNews, OwnerReport, TickResults, encode
 from .tracker_copy import TrackerCopy
 
-_DIGEST_SECONDS: Final = (1.0, 8.0)  # between two of a job in which nothing happens, with few jobs and with many
+DIGEST_SECONDS: Final = (1.0, 8.0)  # between two of a job in which nothing happens, with few jobs and with many
 _DIGESTS_PER_SECOND = 100
 _FORGET_SECONDS = 60.0
 
@@ -157,7 +157,7 @@ class JobOwner:
             log.exception("the state of %r cannot be sent to the leader", job.name)
             body = b""
         if has_digest:
-            least, most = _DIGEST_SECONDS
+            least, most = DIGEST_SECONDS
             seconds = min(max(len(self._told) / _DIGESTS_PER_SECOND, least), most)
             # Each job has its own place in the interval, so that those that began together stay apart.
             told.ranks, told.state, told.due_at = ranks, state, now + seconds - (now + told.key / 7) % seconds
