@@ -1,7 +1,7 @@
 """Real detectors and a real NATS server under the traffic of many small simulated jobs.
 
 The whole path is run once for each number of detectors, so the figures show how much work the others take from the
-leader. One job has a slow rank and then hangs. The default takes about 5 minutes.
+leader. One job has a slow rank and then hangs. The default takes about 6 minutes.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from .harness import Figure, publish
 from .scale_job import GPUS, SLOWNESS, STAGES, Job
 
 _MOST_HANG_SECONDS = 15
+_SLOW_SECONDS = 70.4  # jobs take turns in the search for slowness
 
 
 def _figures(count: int, ranks: int, detectors: int, timeline: Timeline, database: str | None) -> Iterator[Figure]:
@@ -48,7 +49,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.ranks < 1 or options.ranks % (GPUS * STAGES) or min(options.jobs, *options.detectors) < 1:
         parser.error(f"--ranks must be a multiple of {GPUS * STAGES}, and every number at least 1")
-    timeline = timeline_of(options.steps, options.seconds)
+    timeline = timeline_of(options.steps, options.seconds, _SLOW_SECONDS)
     runs = (_figures(options.jobs, options.ranks, count, timeline, options.database) for count in options.detectors)
     publish((figure for figures in runs for figure in figures), options.json)
 

@@ -200,8 +200,8 @@ async def run(
             await reader.close()
 
 
-def timeline_of(steps: int, seconds: float) -> Timeline:
+def timeline_of(steps: int, seconds: float, slow_seconds: float = _SLOW_SECONDS) -> Timeline:
     """Return that of a run whose history is filled with `steps`, and whose training is measured for `seconds`."""
     slow_from = _SETTLE_SECONDS + round(seconds)
-    hung_at = slow_from + _SLOW_SECONDS
+    hung_at = slow_from + slow_seconds
     return Timeline(steps, _SETTLE_SECONDS, slow_from, hung_at, hung_at + _HUNG_SECONDS)

@@ -158,6 +158,9 @@ class JobMonitor:
         if is_due and (wanted := stacks_wanted(job, now, thresholds, stall)):
             self._stack_requests[attempt] = {request.ring: request for request in wanted}
             progress.asked_for_stacks_at = now
+            if job.world_size <= tuning.MAX_RANKS_ALL_SEARCHED and not (stall and stall.severity == "page"):
+                rings = self._stack_requests[attempt]
+                self._budget.hurry_suspects((view.exporter for view in job.ranks.values() if view.ring in rings), now)
 
     @contextlib.contextmanager
     def _counting_errors(self, part: str) -> Iterator[None]:

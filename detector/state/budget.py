@@ -40,6 +40,7 @@ _HUGE_STRETCH_MULTIPLE = 2.4  # there the summaries that have waited for a tick 
 _HURRIED_BATCH_SECONDS = 1.0
 _MAX_HURRIED_EXPORTERS = 160
 _HURRIED_OUTLIERS = 16
+_SUSPECTED_SECONDS = 7.0  # longer than between two requests for a suspect's stacks
 _GC_OBJECTS = 10_000
 _GC_OBJECTS_PER_RANK = 48
 _GC_OBJECTS_PER_NODE = 400
@@ -122,6 +123,7 @@ class AnalysisBudget:
         self._busy_until = _NEVER
         self._searches: dict[Attempt, _LastSearch] = {}  # only of jobs that are searched in a sample
         self._hurried: set[str] = set()
+        self._suspected_until: dict[str, float] = {}  # by exporter
         self.wants_compact_batches = False
         self.fleet_exporters = 0
         """How many exporters the leader has, on a detector that hears from only some of them."""
@@ -137,7 +139,14 @@ class AnalysisBudget:
         return self._hurried
 
     def batch_seconds_of(self, exporter: str) -> float:
-        return min(self._batch_seconds, _HURRIED_BATCH_SECONDS) if exporter in self._hurried else self._batch_seconds
+        is_hurried = exporter in self._hurried or exporter in self._suspected_until
+        return min(self._batch_seconds, _HURRIED_BATCH_SECONDS) if is_hurried else self._batch_seconds
+
+    def hurry_suspects(self, exporters: Iterable[str], now: float) -> None:
+        """Ask these exporters to report sooner for a while, so that the verdict on a stall does not wait for them."""
+        for exporter in exporters:
+            if exporter in self._suspected_until or len(self._suspected_until) < _MAX_HURRIED_EXPORTERS:
+                self._suspected_until[exporter] = now + _SUSPECTED_SECONDS
 
     @property
     def thresholds(self) -> Thresholds:
@@ -146,6 +155,7 @@ class AnalysisBudget:
 
     def set_batch_interval(self, exporters: int, now: float) -> None:
         exporters = max(exporters, self.fleet_exporters)
+        self._suspected_until = {name: until for name, until in self._suspected_until.items() if now < until}
         self._batch_seconds, (longest, until) = batch_seconds(exporters), self._longest_interval
         self.wants_compact_batches = exporters > _PLAIN_EXPORTERS
         if self._batch_seconds >= longest or now > until:

@@ -182,6 +182,23 @@ def test_hang_of_a_job_in_three_dimensions_is_named_at_the_longest_batch_interva
     assert not pipeline.errors
 
 
+@pytest.mark.parametrize("hung_at", [3.7, 4.2, 5.2])
+def test_small_job_in_a_large_fleet_is_named_and_pages_as_soon_whenever_its_nodes_report(hung_at):
+    pipeline, job = crowded(2048), Job(64, hung_at=hung_at)
+    due, replies = {Node(job, number): 0.5 for number in range(job.world_size // GPUS)}, {}
+    first_at = {}
+    for now in np.arange(0.5, 74, 0.5).tolist():
+        for node in [node for node, at in due.items() if at <= now]:
+            wanted = [request.ring for request in replies[node].stack_requests] if node in replies else []
+            reply = replies[node] = pipeline.ingest(sent(node.batch(now, True, wanted)), 0.0, now)
+            due[node] = now + (0.5 if reply.stack_requests else reply.batch_seconds)
+        pipeline.tick(now)
+        for incident in pipeline.incidents():
+            first_at.setdefault(incident.severity, now - hung_at)
+    assert first_at == pytest.approx({"info": 10.75, "page": 60.75}, abs=0.75)
+    assert {reply.batch_seconds for reply in replies.values()} == {3.0}
+
+
 def test_evidence_of_a_job_too_large_to_pack_at_once_is_stored_whole():
     pipeline, job = Pipeline(Settings()), Job(4160, hung_at=1.0)
     nodes = [Node(job, number) for number in range(job.world_size // GPUS)]
