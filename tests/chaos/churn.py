@@ -21,6 +21,8 @@ def churn(folder, store, seconds):
         site.wait_until_whole()
         active = site.active()
         parts = {"detector": (site.detectors[active], PORTS[active]), "exporter": (site.exporters[0], 8711)}
+        if site.nats:
+            parts["owner"] = (site.detectors[1 - active], PORTS[1 - active])
         jobs = site.bench.start(sys.executable, JOBS / "endless.py", "many_jobs", folder, env=site.hooked(0))
         looks = []
         for _ in range(_LOOKS):

@@ -10,13 +10,14 @@ import httpx
 
 from stallwatch.client import DetectorClient, DetectorError
 from stallwatch.config.settings import Settings
+from stallwatch.detector.server.owners.ownership import KEPT_JOBS
 from stallwatch.exporters.push.bus_client import BusClient
 from stallwatch.launcher.install_hooks import boot_folder
 from stallwatch.protocol import tokens
 from tests.chaos.clock import build_clock, set_clock
 from tests.chaos.network import Relay
 from tests.support import mounts
-from tests.support.bus import Nats
+from tests.support.bus import BusJob, Nats
 from tests.support.postgres import Postgres
 from tests.support.receivers import SECRET, Receiver
 from tests.support.rigs import JOBS, PLAIN_HTTP, STALLWATCH, Bench, wait_for
@@ -50,6 +51,14 @@ class Site:
         self.detectors = [self.start_detector(index) for index in range(2)]
         self.exporters = [self.start_exporter(index) for index in range(2)]
         self.ranks = []
+        if self.nats:
+            self._fill_leader(stack)
+
+    def _fill_leader(self, stack):
+        """The leader keeps the first jobs for itself. These make the other detector the owner of the later ones."""
+        for number in range(KEPT_JOBS):
+            stack.enter_context(contextlib.closing(BusJob(self.nats.url("exporter"), ROOT_TOKEN, f"kept-{number}", 1)))
+        wait_for(lambda: (status := self.status()) and len(status.jobs) == KEPT_JOBS, self.logs)
 
     @staticmethod
     def client_settings(role, name):
