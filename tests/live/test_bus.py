@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import sys
 import time
 
 import httpx
@@ -20,23 +21,26 @@ from tests.support.bus import PASSWORDS, BusJob, Nats
 from tests.support.credentials import OPERATOR, ROOT, command_lines, make_certificate
 from tests.support.receivers import SECRET
 from tests.support.rigs import PLAIN_HTTP, SHORT_LIMITS, STALLWATCH, blamed, line_of, samples, served, wait_for
+from tests.support.saving_job import SavingJob
+from tests.support.site_command import SCRIPT, calls
 
 TAKEOVER_SECONDS = 15
 
 
 class Fleet:
-    def __init__(self, bench, postgres, receiver, count, certificate=None):
+    def __init__(self, bench, postgres, receiver, count, certificate=None, env=None):
         self.bench, self.receiver, self.database = bench, receiver, postgres.new_database()
         self.nats = Nats(bench, has_logins=True, certificate=certificate)
         self.trust = {"STALLWATCH_TLS_CA": str(certificate[0])} if certificate else {}
         self._client_settings = {"tls_ca": certificate[0]} if certificate else {}
+        self._variables = SHORT_LIMITS | self.trust | (env or {})
         self.detectors = [self._detector(number) for number in range(count)]
         self.leader = self.detectors[0]
         wait_for(lambda: self.metric(self.leader, "stallwatch_detector_shares") == [count], self.logs)
 
     def _detector(self, number):
         variables = {"TOKEN": ROOT, "WEBHOOK": self.receiver.url, "WEBHOOK_SECRET": SECRET, "DATABASE": self.database}
-        environment = SHORT_LIMITS | self.trust | {f"STALLWATCH_{key}": value for key, value in variables.items()}
+        environment = self._variables | {f"STALLWATCH_{key}": value for key, value in variables.items()}
         flags = ("--listen=127.0.0.1:0", f"--state-dir={self.bench.folder}/state-{number}", "--bus", self.nats.url())
         process = self.bench.start(STALLWATCH, "detector", *flags, env=environment)
         process.url, process.name = (
@@ -203,3 +207,37 @@ def test_others_take_the_jobs_of_a_lost_owner_and_its_incidents_go_on(make_fleet
         job.recover()
     fleet.until_told(*[("opened", [1])] * 2, *[("resolved", [1])] * 2)
     assert {item["id"] for item in served(fleet.leader)} == ids
+
+
+@pytest.mark.guard
+@pytest.mark.thorough
+def test_real_job_of_another_owner_is_saved_and_evicted_once(bench, make_fleet, make_node, stack):
+    (bench.folder / "calls").touch()
+    command = json.dumps([sys.executable, "-c", SCRIPT, str(bench.folder)])
+    rules = {"MODE": "auto", "BACKEND": "command", "REMEDIATION__COMMAND": command}
+    fleet = make_fleet(2, env={f"STALLWATCH_{name}": value for name, value in rules.items()})
+    fleet.small_jobs(stack, KEPT_JOBS, nodes=1)
+    node, job = make_node(ports=0), SavingJob(bench.folder / "job")
+
+    def launch(node):
+        name = node.environment["STALLWATCH_NODE"]
+        (rings := bench.rings / name).mkdir()
+        variables = node.environment | {"STALLWATCH_RING_DIR": str(rings)}
+        token = {"STALLWATCH_TOKEN": tokens.mint(ROOT, "node", name)}
+        bench.exporter("--bus", fleet.nats.url("exporter"), env=variables | token)
+        hooks = {"PYTHONPATH": str(boot_folder()), "STALLWATCH_JOB": "pretrain"}
+        return bench.start(*job.command(ranks=2), env=variables | hooks)
+
+    ranks = launch(node)
+    job.go_on(30, lambda: ranks.err)
+    wait_for(lambda: fleet.owned_jobs() == [KEPT_JOBS, 1], fleet.logs)
+    job.overheat(node, 1)
+    wait_for(lambda: len(calls(bench)) == 2, fleet.logs)
+    assert calls(bench) == [["cordon", "node-0", "thermal"], ["restart", "node-0", "thermal"]]
+    assert ranks.wait() == 75, ranks.err
+
+    launch(make_node("spare", ports=0))
+    client = DetectorClient(fleet.detectors[1].url, Settings(token=OPERATOR))
+    wait_for(lambda: any("Step time has recovered" in entry.text for entry in client.audit()), fleet.logs)
+    assert (job.has_lost_no_step(), len(job.checkpoints()), len(calls(bench))) == (True, 1, 2)
+    assert [(item["cause"], blamed(item)) for item in served(fleet.leader)] == [("thermal", [1])]
