@@ -39,6 +39,8 @@ class SummaryIntake:
         self.batches: Counter[str] = Counter()  # by the label `result` of the metric
 
     def take(self, summary: Summary, now: float) -> SummaryReply:
+        if not self.shares(now):
+            self.owners.wait_anew(now)
         self._heard_at[summary.share] = now
         replies: dict[str, Reply] = {}
         refusals: dict[str, RefusedBatch] = {}

@@ -37,10 +37,11 @@ class RefusedBatch(Struct, frozen=True, array_like=True):
 
 
 class Grant(Struct, frozen=True, array_like=True, gc=False):
-    """A job that the leader has admitted, and given to another detector."""
+    """A launch of a job that the leader has admitted, and given to another detector."""
 
     tenant: tuple[str, str]  # its user and namespace
     given: str  # its name in its reports
+    launch: str
     name: str  # one that no other tenant's job has
 
 
@@ -50,6 +51,7 @@ class OwnerRoute(Struct, frozen=True, array_like=True, gc=False):
     owner: str
     term: str  # changes whenever the leader takes all of its jobs from it
     grants: list[Grant]
+    jobs: frozenset[str]  # the names of its jobs that have ranks on the node, or have had
 
 
 class NodeRoute(Struct, frozen=True, array_like=True, gc=False):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -232,6 +232,12 @@ class JobRegistry:
                 self._retired[view.ring] = None
         while len(self._retired) > _RETIRED_RINGS:
             self._retired.popitem(last=False)
+
+    def remove_renamed(self, rings: Iterable[str], jobs: Container[str] | None = None) -> None:
+        """Remove the ranks that now report under a name that another detector owns, from all jobs or from `jobs`."""
+        for ring in rings:
+            if (known := self._by_ring.get(ring)) and (jobs is None or known[0].job.name in jobs):
+                self._remove_view(*self._by_ring.pop(ring))
 
     def ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
         """Let no summary build on these exporters' last batches, because their ranks have moved or gone."""

@@ -87,7 +87,7 @@ class _AdmittedRanks(NamedTuple):
     fixed: bytes
     first: RankReport
     name: _Name
-    ranks: int
+    rings: list[str]
     size: int  # in bytes, once decompressed
 
 
@@ -152,9 +152,14 @@ class Admission:
         steady = self._steady.get(batch.exporter, ())
         return [*(report.identity for report in batch.ranks), *(item.first.identity for item in steady)]
 
-    def grant_of(self, name: str) -> Grant:
-        """Return what another detector needs to admit the reports of a job as this one has."""
-        return Grant(self._names[name].tenant, self._names[name].given, name)
+    def rings(self, batch: Batch) -> list[list[str]]:
+        """Return the rings of each of the `identities`."""
+        steady = self._steady.get(batch.exporter, ())
+        return [*([report.ring] for report in batch.ranks), *(item.rings for item in steady)]
+
+    def grant_of(self, name: str, launch: str) -> Grant:
+        """Return what another detector needs to admit the reports of a launch as this one has."""
+        return Grant(self._names[name].tenant, self._names[name].given, launch, name)
 
     def forget_steady(self, exporter: str) -> None:
         """Drop what is kept of an exporter's last batch, since its next ones come in summaries."""
@@ -195,8 +200,8 @@ class Admission:
         reports = self._admit_reports(reports, tally)
         if not reports:
             return None
-        name = self._names[reports[0].identity.job]
-        return _AdmittedRanks(tally.sender, ranks.fixed, packed_fixed(reports), reports[0], name, len(reports), size)
+        name, rings = self._names[reports[0].identity.job], [report.ring for report in reports]
+        return _AdmittedRanks(tally.sender, ranks.fixed, packed_fixed(reports), reports[0], name, rings, size)
 
     def _still_admitted(
         self, ranks: SteadyRanks, known: list[_AdmittedRanks], tally: _BatchTally
@@ -206,7 +211,7 @@ class Admission:
             is_known = self._names.get(item.first.identity.job) is item.name and self._registry.knows(item.first)
             if is_known and item.sent == ranks.fixed and item.sender == tally.sender:
                 item.name.used_at = tally.now
-                tally.count(item.ranks, item.size)
+                tally.count(len(item.rings), item.size)
                 return item
         return None
 
@@ -288,10 +293,19 @@ def as_node(batch: Batch, principal: Principal) -> Batch:
 
 
 def granted(report: RankReport, principal: Principal, grants: Sequence[Grant]) -> RankReport | None:
-    """Return a report of a site's exporter as the leader would admit it, or None if none of `grants` is its job."""
-    tenant, job = _tenant_of(report), report.identity.job
-    name = next((item.name for item in grants if (item.given, item.tenant) == (job, tenant)), None)
+    """Return a report of a site's exporter as the leader would admit it, or None if none of `grants` is its launch."""
+    tenant, launch = _tenant_of(report), (report.identity.job, report.identity.launch)
+    name = next((item.name for item in grants if (item.given, item.launch) == launch and item.tenant == tenant), None)
     return None if name is None else scrubbed_report(_renamed(_on_own_node(report, principal), tenant, name))
+
+
+def admitted_ring(report: RankReport) -> str:
+    """Return the name that the ring of a site exporter's report has once it is admitted."""
+    return _ring_of(report, _tenant_of(report))
+
+
+def _ring_of(report: RankReport, tenant: Tenant) -> str:
+    return f"{report.ring[:200]}@{_tag(*tenant)}"
 
 
 def _on_own_node(report: RankReport, principal: Principal) -> RankReport:
@@ -302,7 +316,7 @@ def _on_own_node(report: RankReport, principal: Principal) -> RankReport:
 
 def _renamed(report: RankReport, tenant: Tenant, name: str) -> RankReport:
     identity = report.identity if name == report.identity.job else replace(report.identity, job=name)
-    return replace(report, ring=f"{report.ring[:200]}@{_tag(*tenant)}", identity=identity)
+    return replace(report, ring=_ring_of(report, tenant), identity=identity)
 
 
 def _as_job(batch: Batch, principal: Principal) -> Batch:

@@ -10,15 +10,17 @@ from dataclasses import dataclass, field
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from stallwatch.protocol.batch import Batch
+from stallwatch.config.thresholds import Thresholds
+from stallwatch.protocol.batch import Batch, Identity
 from stallwatch.text import format
 
 from ... import tuning
 from ...pipeline import Pipeline
 from ...runs.accountant import SavedRun
-from ...shares.messages import Grant, OwnerRoute
+from ...shares.messages import OwnerRoute
 from ...state.budget import BUSY_EXPORTERS, MISSING_SECONDS
 from ...state.cluster import ClusterState
+from ...state.job import JobState
 from ...state.remote import RemoteAttempt
 from ..auth.admission import Admission
 from .fleet_faults import faulty_nodes_for
@@ -48,7 +50,7 @@ class _Owner:
     """Another detector, during one term."""
 
     heard_at: float
-    awaited_since: float  # the same, but the time in which the bus was down is left out
+    awaited_since: float  # the same, but the time in which nothing could arrive is left out
     term: str = field(default_factory=lambda: secrets.token_hex(8))
     attempts: dict[int, RemoteAttempt] = field(default_factory=dict)  # by key
     assessed_at: float = 0.0  # when its last findings were taken in
@@ -83,16 +85,13 @@ class OwnerIntake:
         # An owner also needs a node whose ranks have gone from its batches, until it has retired their attempt.
         earlier = (name for name in self._jobs_on.pop(batch.exporter, ()) if name in jobs)
         known = names.union(name for name in earlier if batch.exporter in jobs[name].exporters)
-        grants: defaultdict[str, list[Grant]] = defaultdict(list)
+        by_owner: defaultdict[str, set[str]] = defaultdict(set)
         for name in sorted(known) if can_pass else ():
             if (owner := jobs[name].owner) != LEADER:
-                grants[owner] += [self._admission.grant_of(name)] if name in names else []
+                by_owner[owner].add(name)
                 self._jobs_on.setdefault(batch.exporter, set()).add(name)
-        if names:
-            kept = [identity.job not in names for identity in identities]
-            steady = list(itertools.compress(batch.steady, kept[len(batch.ranks) :]))
-            batch = replace(batch, ranks=list(itertools.compress(batch.ranks, kept)), steady=steady)
-        return batch, [OwnerRoute(owner, self._owners[owner].term, own) for owner, own in grants.items()]
+        routes = [self._route_to(owner, own, identities) for owner, own in by_owner.items()]
+        return self._without(batch, [identity.job in names for identity in identities]) if names else batch, routes
 
     def take(self, report: OwnerReport, now: float) -> Guidance:
         owner = self._owners.get(report.owner)
@@ -108,11 +107,17 @@ class OwnerIntake:
                 owner.assessed_at = now
         return self._guidance(report.owner, report.is_about_to_tick, now)
 
+    def wait_anew(self, now: float) -> None:
+        """Note that no report could arrive until now, because the bus was down or the leader stood still."""
+        for owner in self._owners.values():
+            owner.awaited_since = now
+
     def check(self, does_bus_work: bool, now: float) -> str | None:
         """Move the jobs of lost and of crowded owners, and return a line about those that are missing."""
+        if not does_bus_work:
+            self.wait_anew(now)
         missing = []
         for name, owner in list(self._owners.items()):
-            owner.awaited_since = owner.awaited_since if does_bus_work else now
             is_missing = now - owner.heard_at > MISSING_SECONDS
             for attempt in owner.attempts.values():
                 attempt.is_unheard = is_missing
@@ -128,17 +133,30 @@ class OwnerIntake:
                 del self._jobs_on[exporter]
             self._ownership.recount(in_use(self._pipeline.registry.all_attempts), now)
             if does_bus_work and not missing and self._ownership.is_uneven(takers := self._takers()):
-                self._move(self._ownership.even_out(takers, self._untroubled_jobs(), now), now)
+                self._move(self._ownership.even_out(takers, self._untroubled_jobs(now), now), now)
         if missing:
             return f"the jobs of detector {format.names(missing)} are not monitored until the others have taken them"
         return None
+
+    def _route_to(self, owner: str, names: set[str], identities: list[Identity]) -> OwnerRoute:
+        launches = sorted({(identity.job, identity.launch) for identity in identities if identity.job in names})
+        grants = [self._admission.grant_of(*launch) for launch in launches]
+        return OwnerRoute(owner, self._owners[owner].term, grants, frozenset(names))
+
+    def _without(self, batch: Batch, is_passed: list[bool]) -> Batch:
+        """Return the batch without the `ranks` and the `steady` that are passed on, which are listed in that order."""
+        passed = itertools.compress(self._admission.rings(batch), is_passed)
+        self._pipeline.registry.remove_renamed(itertools.chain.from_iterable(passed))
+        kept = [not item for item in is_passed]
+        steady = list(itertools.compress(batch.steady, kept[len(batch.ranks) :]))
+        return replace(batch, ranks=list(itertools.compress(batch.ranks, kept)), steady=steady)
 
     def _takers(self) -> list[str]:
         """Return the detectors that are given jobs. In a large fleet the leader has enough to do without."""
         is_busy = len(self._pipeline.registry.exporters) > BUSY_EXPORTERS
         return [*self._owners] if is_busy and self._owners else [*self._owners, LEADER]
 
-    def _untroubled_jobs(self) -> set[str]:
+    def _untroubled_jobs(self, now: float) -> set[str]:
         """Return the small jobs that train on, with no open incident and no action."""
         names: set[str] = set()
         troubled = {item.incident.job for item in self._pipeline.tracker.open()}
@@ -147,10 +165,7 @@ class OwnerIntake:
             if isinstance(attempt, RemoteAttempt):
                 is_calm = attempt.outline.row.state == "running"
             else:
-                is_calm = job.world_size <= tuning.MAX_RANKS_ALL_SEARCHED and len(job.ranks) == job.world_size
-                is_calm = (
-                    is_calm and not job.ended_views() and job.longest_idle() < self._pipeline.thresholds.stuck_seconds
-                )
+                is_calm = _can_move(job, now, self._pipeline.thresholds)
             (names if is_calm else troubled).add(job.name)
         return names - troubled - self._pipeline.monitor.orders.jobs
 
@@ -162,8 +177,8 @@ class OwnerIntake:
             self._move({name}, now)
 
     def _give_up(self, lost: str, now: float) -> None:
-        del self._owners[lost]
-        self._move(self._ownership.give_away(lost, self._takers(), now), now)
+        running = {attempt.job.name for attempt in self._owners.pop(lost).attempts.values()}
+        self._move(self._ownership.give_away(lost, running, self._takers(), now), now)
 
     def _move(self, names: Collection[str], now: float) -> None:
         """Hand over jobs that have just been given to other owners."""
@@ -195,14 +210,21 @@ class OwnerIntake:
                     accountant.adopt([job.open_runs.pop(run_id)], now)
         for totals in results.totals:
             accountant.add_totals(totals, now)
-        for attempt in filter(None, (owner.attempts.pop(key, None) for key in results.retired)):
-            self._remote.retire(attempt, now)
-            if job := jobs.get(attempt.job.name):
-                others = (item.exporters for item in owner.attempts.values() if item.job.name == attempt.job.name)
-                job.exporters -= attempt.exporters.difference(*others)
-                self._pipeline.registry.ask_for_whole_batches(attempt.exporters)  # so that they are routed anew
+        for key, has_ranks in results.retired.items():
+            if attempt := owner.attempts.pop(key, None):
+                self._remote.retire(attempt, has_ranks, now)
+                self._stop_routing(attempt.job.name, owner)
         monitor.errors.update(results.errors)
         monitor.watched_gpu_seconds += results.watched_gpu_seconds
+
+    def _stop_routing(self, name: str, owner: _Owner) -> None:
+        """Route those nodes of a job anew on which its owner has no attempt any more."""
+        if job := self._ownership.jobs.get(name):
+            left = job.exporters.difference(
+                *(item.exporters for item in owner.attempts.values() if item.job.name == name)
+            )
+            job.exporters -= left
+            self._pipeline.registry.ask_for_whole_batches(left)
 
     def _take_news(self, name: str, news: JobNews, now: float) -> None:
         owner, job = self._owners[name], self._ownership.jobs.get(news.name)
@@ -232,8 +254,10 @@ class OwnerIntake:
     def _guidance(self, name: str, with_nodes: bool, now: float) -> Guidance:
         owner, pipeline = self._owners[name], self._pipeline
         orders, nodes = pipeline.monitor.orders, None
-        concerned = (item for item in owner.attempts.values() if item.job.name in orders.jobs) if orders.jobs else ()
-        rings = {view.ring for attempt in concerned for view in attempt.job.ranks.values()}
+        # Those that it has just been given count too, so that its first tick knows which ranks an action is ending.
+        jobs, attempts = self._ownership.jobs, pipeline.registry.all_attempts if orders.jobs else ()
+        concerned = {job for job in orders.jobs if job in jobs and jobs[job].owner == name}
+        rings = {view.ring for item in attempts if item.job.name in concerned for view in item.job.ranks.values()}
         if with_nodes:
             cluster = ClusterState(pipeline.registry.hardware, [], now, pipeline.thresholds)
             nodes = faulty_nodes_for(cluster, lambda exporter: name in self._owners_of(exporter))
@@ -254,3 +278,10 @@ class OwnerIntake:
     def _owners_of(self, exporter: str) -> Iterable[str]:
         jobs = self._ownership.jobs
         return (jobs[name].owner for name in self._jobs_on.get(exporter, ()) if name in jobs)
+
+
+def _can_move(job: JobState, now: float, thresholds: Thresholds) -> bool:
+    """Return whether one of the leader's own jobs is small, and all its ranks report and train."""
+    if job.world_size > tuning.MAX_RANKS_ALL_SEARCHED or len(job.ranks) < job.world_size or job.ended_views():
+        return False
+    return job.longest_idle() < thresholds.stuck_seconds and not job.silent_ranks(now, thresholds.silent_seconds)

@@ -79,7 +79,7 @@ class TickResults(Struct, frozen=True):
     runs: dict[str, SavedRun | None] = {}  # None: to be deleted
     open_runs: frozenset[str] = frozenset()  # those of `runs` that the owner still keeps
     totals: list[JobTotals] = []
-    retired: list[int] = []  # the keys of attempts that are over
+    retired: dict[int, bool] = {}  # the keys of attempts that are over. False if all ranks have taken another name
     errors: dict[str, int] = {}
     watched_gpu_seconds: float = 0.0
 

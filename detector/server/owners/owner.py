@@ -11,16 +11,16 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from stallwatch.config.settings import Settings
-from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, Batch, SteadyRanks
+from stallwatch.protocol.batch import BATCH_LIMIT_BYTES, Batch, RankReport, SteadyRanks
 from stallwatch.protocol.replies import Reply
 from stallwatch.protocol.steady import fixed_reports, packed_fixed
 
 from ...evidence.recorder import EvidenceRecorder
 from ...pipeline import Pipeline
-from ...shares.messages import Grant, OwnedBatch
+from ...shares.messages import OwnedBatch, OwnerRoute
 from ...state.cluster import ClusterState
 from ...state.registry import Attempt
-from ..auth.admission import as_node, for_sender, granted
+from ..auth.admission import admitted_ring, as_node, for_sender, granted
 from .digests import digest_of
 from .fleet_faults import FleetFaults
 from .messages import Guidance, IncidentEvidence, JobNews, OwnerReport, TickResults, encode
@@ -48,7 +48,7 @@ class _Told:
 class _KnownSteady(NamedTuple):
     """The steady ranks of an exporter's last batch."""
 
-    grants: list[Grant]
+    route: OwnerRoute
     fixed: dict[bytes, bytes | None]  # as they were sent and admitted. None for another detector's job
 
 
@@ -73,10 +73,10 @@ class JobOwner:
 
     def ingest(self, owned: OwnedBatch, waited_seconds: float, now: float) -> Reply:
         """Take in the granted jobs of a batch. The leader has checked its limits."""
-        batch, principal, grants = _decode_batch(owned.body), owned.principal, owned.route.grants
+        batch, principal = _decode_batch(owned.body), owned.principal
         batch = as_node(batch, principal) if principal.role == "node" else batch
-        ranks = [report for sent in batch.ranks if (report := granted(sent, principal, grants))]
-        own = replace(batch, ranks=ranks, steady=self._granted_steady(batch, owned), last=False)
+        ranks, steady = self._granted(batch.ranks, owned), self._granted_steady(batch, owned)
+        own = replace(batch, ranks=ranks, steady=steady, last=False)
         return for_sender(self.pipeline.ingest(own, owned.delay + waited_seconds, now))
 
     def report(self, is_about_to_tick: bool) -> OwnerReport:
@@ -129,14 +129,27 @@ class JobOwner:
         moment = self._wall_clock_at_zero + timedelta(seconds=now)
         self._tracker.wall_clock = lambda: moment
 
+    def _granted(self, sent: list[RankReport], owned: OwnedBatch) -> list[RankReport]:
+        """Return the reports of the granted launches, as the leader would admit them."""
+        reports = [granted(report, owned.principal, owned.route.grants) for report in sent]
+        others = (admitted_ring(report) for report, own in zip(sent, reports, strict=True) if own is None)
+        self.pipeline.registry.remove_renamed(others, owned.route.jobs)
+        return list(filter(None, reports))
+
     def _granted_steady(self, batch: Batch, owned: OwnedBatch) -> list[SteadyRanks]:
-        grants, earlier = owned.route.grants, self._steady.get(batch.exporter)
-        known = earlier.fixed if earlier and earlier.grants == grants else {}
+        earlier = self._steady.get(batch.exporter)
+        known = earlier.fixed if earlier and earlier.route == owned.route else {}
         fixed = {
-            item.fixed: known[item.fixed] if item.fixed in known else _granted(item, owned) for item in batch.steady
+            item.fixed: known[item.fixed] if item.fixed in known else self._granted_fixed(item, owned)
+            for item in batch.steady
         }
-        self._steady[batch.exporter] = _KnownSteady(grants, fixed)
+        self._steady[batch.exporter] = _KnownSteady(owned.route, fixed)
         return [replace(item, fixed=own) for item in batch.steady if (own := fixed[item.fixed])]
+
+    def _granted_fixed(self, ranks: SteadyRanks, owned: OwnedBatch) -> bytes | None:
+        sent = fixed_reports(ranks.fixed, BATCH_LIMIT_BYTES)[0]
+        reports = self._granted(sent, owned)
+        return packed_fixed(reports) if len(reports) == len(sent) else None
 
     def _news_of(self, attempt: Attempt, run_id: str, now: float) -> JobNews | None:
         job, pipeline = attempt.job, self.pipeline
@@ -167,7 +180,7 @@ class JobOwner:
         tracker, monitor, accountant = self._tracker, self.pipeline.monitor, self.pipeline.accountant
         evidence, runs = self._evidence(), accountant.take_changes()
         open_runs = frozenset(state.id for state in accountant.running().values() if state.id in runs)
-        retired = [told.key for attempt in tracker.closed if (told := self._told.pop(attempt, None))]
+        retired = {told.key: bool(item.job.ranks) for item in tracker.closed if (told := self._told.pop(item, None))}
         counts = (dict(monitor.errors), monitor.watched_gpu_seconds)
         results = TickResults(evidence, tracker.charges, runs, open_runs, accountant.take_totals(), retired, *counts)
         tracker.charges, tracker.closed, monitor.errors, monitor.watched_gpu_seconds = [], [], Counter(), 0.0
@@ -192,10 +205,3 @@ class JobOwner:
                 if name not in in_use and now - state.reported_at > _FORGET_SECONDS:
                     registry.forget_exporter(name)
                     self._steady.pop(name, None)
-
-
-def _granted(ranks: SteadyRanks, owned: OwnedBatch) -> bytes | None:
-    """Return the fixed part of steady ranks as the leader would admit it, or None unless their job is granted."""
-    sent = fixed_reports(ranks.fixed, BATCH_LIMIT_BYTES)[0]
-    reports = [report for item in sent if (report := granted(item, owned.principal, owned.route.grants))]
-    return packed_fixed(reports) if len(reports) == len(sent) else None

@@ -70,11 +70,11 @@ class JobOwnership:
     def has_jobs(self, owner: str) -> bool:
         return self._counts[owner] > 0
 
-    def give_away(self, lost: str, owners: Collection[str], now: float) -> set[str]:
-        """Give the running jobs of a lost detector to `owners`, and return their names. Forget its others."""
+    def give_away(self, lost: str, running: Collection[str], owners: Collection[str], now: float) -> set[str]:
+        """Give a lost detector's `running` and new jobs to `owners`, and return their names. Forget its others."""
         moved = set()
         for name, job in list(self.jobs.items()):
-            if job.owner == lost and now - job.used_at < _ARRIVING_SECONDS:
+            if job.owner == lost and (name in running or now - job.used_at < _ARRIVING_SECONDS):
                 self.give(job, self._choose(owners), now)
                 moved.add(name)
             elif job.owner == lost:

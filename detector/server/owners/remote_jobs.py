@@ -64,8 +64,9 @@ class RemoteJobs:
         if evidence.trace:
             pipeline.traces.add(evidence.incident, evidence.trace)
 
-    def retire(self, attempt: RemoteAttempt, now: float) -> None:
-        self._pipeline.monitor.view_builder.remember(attempt, now, self._pipeline.thresholds)
+    def retire(self, attempt: RemoteAttempt, has_ranks: bool, now: float) -> None:
+        if has_ranks:
+            self._pipeline.monitor.view_builder.remember(attempt, now, self._pipeline.thresholds)
         self._pipeline.tracker.close(attempt, now)
         self._remove(attempt)
 

@@ -1,5 +1,8 @@
 """Takes the place of the incident tracker on a detector that is not the leader."""
 
+from collections.abc import Sequence
+
+from ... import tuning
 from ...analysis.finding import Finding
 from ...incidents.tracked import TrackedIncident
 from ...incidents.tracker import IncidentTracker
@@ -43,6 +46,12 @@ class TrackerCopy(IncidentTracker):
     def release(self, attempt: Attempt, now: float) -> None:
         for tracked in self._open_of.pop(attempt, ()):
             tracked.attempt = None
+
+    def expire(self, attempts: Sequence[Attempt], now: float, is_final: bool = False) -> None:
+        """Drop the copies that have long had no attempt. Only the leader resolves and stores incidents."""
+        for tracked in self.all():
+            if tracked.attempt is None and now - tracked.found_at > tuning.CRASH_OPEN_SECONDS:
+                del self._incidents[tracked.incident.id]
 
     def take_copies(self, attempt: Attempt, copies: list[IncidentCopy], assessed_at: float) -> None:
         """Make these the attempt's open incidents. They are the leader's reply to its last assessment."""

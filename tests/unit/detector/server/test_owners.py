@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import signal
 from collections import Counter
 
 import msgspec
@@ -17,9 +18,11 @@ from stallwatch.detector.remediation.orders import Orders
 from stallwatch.detector.server.owners import owner as owner_module
 from stallwatch.detector.server.owners.ownership import LEADER
 from stallwatch.detector.server.status import monitoring_status
+from stallwatch.detector.shares.messages import Summary
 from stallwatch.devices.status import Devices
 from stallwatch.protocol.batch import BATCH_VERSION, Batch, CheckpointStatus, ExitInfo
 from stallwatch.protocol.replies import RankOrder
+from stallwatch.protocol.steady import packed
 from stallwatch.protocol.tokens import Principal
 from stallwatch.ring import Verb
 from tests.support.acting_cluster import Acting
@@ -113,12 +116,16 @@ class SmallJobs:
         self.now, self.names, self._numbers = 1000.0, list(names), itertools.count(1)
         self.pipeline = Pipeline(settings := Settings(**settings))
         self.shares = Shares(self.pipeline, 2, owners=owners, kept_jobs=kept_jobs, settings=settings)
-        self.hung_since, self.ended_at, self.users = {}, {}, {}
+        self.hung_since, self.ended_at, self.ending, self.identities = {}, {}, {"exit_code": 0}, {}
+        self.is_steady = False
         self.play(2)
 
     def batch(self, rank):
         head = (BATCH_VERSION, f"node-{rank}", f"node-{rank}", "life", next(self._numbers))
-        return Batch(*head, [self._report(name, rank) for name in self.names], devices=Devices(is_site=True))
+        reports, devices = [self._report(name, rank) for name in self.names], Devices(is_site=True)
+        if self.is_steady:
+            return Batch(*head, [], steady=[packed([item]) for item in reports], devices=devices)
+        return Batch(*head, reports, devices=devices)
 
     def play(self, seconds):
         for _ in range(round(2 * seconds)):
@@ -144,12 +151,13 @@ class SmallJobs:
     def _report(self, name, rank):
         own = report(rank, 2, reached=20)
         if name in self.ended_at:
-            own = replace(own, ending=ExitInfo(*[self.now - self.ended_at[name]] * 2, exit_code=0))
+            own = replace(own, ending=ExitInfo(*[self.now - self.ended_at[name]] * 2, **self.ending))
         elif name in self.hung_since:
             idle = self.now - self.hung_since[name]
             own = report(1, 2, idle=idle, stopped_seconds=idle) if rank else waiting(0, 2, idle)
         job, _, user = name.partition(" of ")
         identity = replace(own.identity, job=job, node=f"node-{rank}", labels={"user": user} if user else {})
+        identity = replace(identity, **self.identities.get(name, {}))
         return replace(
             own, ring=f"{name}-{rank}", identity=identity, age=self.now - 900, saver=CheckpointStatus(step=9)
         )
@@ -267,3 +275,99 @@ def test_job_whose_state_cannot_be_sent_is_analysed_by_the_leader(monkeypatch):
     fleet.hang("a")
     fleet.play(6)
     assert fleet.owners() == {"a": LEADER} and fleet.verdicts() == [("a", "open", "process_stopped")]
+
+
+class RenamedJob(Acting):
+    name = "job"
+
+    def _placed(self, item):
+        placed = super()._placed(item)
+        return replace(placed, identity=replace(placed.identity, job=self.name))
+
+
+def test_job_that_takes_another_name_at_its_first_collective_is_paged_and_evicted_under_that_one(tmp_path):
+    cluster = RenamedJob(tmp_path, owners=2, warm_up_seconds=2)
+    cluster.name = "mine"
+    cluster.train(30)
+    cluster.set_gpu(3, ECC)
+    cluster.train(20)
+    assert [item.job for item in cluster.pipeline.incidents()] == ["mine"]
+    assert [action.job for action in cluster.controller.action_log.actions] == ["mine"]
+
+
+@pytest.mark.parametrize("is_steady", [False, True], ids=["whole", "steady"])
+@pytest.mark.parametrize("kept_jobs", [0, 1], ids=["from an owner", "from the leader"])
+def test_job_that_takes_another_name_leaves_nothing_under_its_first(kept_jobs, is_steady):
+    fleet = SmallJobs(["a of bob"], kept_jobs=kept_jobs)
+    fleet.identities["a of bob"], fleet.is_steady = {"job": "mine"}, is_steady
+    fleet.play(8)
+    status = monitoring_status(fleet.pipeline, fleet.now)
+    assert (fleet.states(), status.blind_spots) == ({"mine": "running"}, [])
+    before = fleet.shares.owned_batches
+    fleet.play(1)
+    assert fleet.shares.owned_batches - before == 4  # only the new owner hears from the nodes
+
+
+def test_launches_of_one_name_count_towards_the_limits():
+    fleet = SmallJobs("", limits={"jobs_per_user": 2})
+    fleet.names = list("pqrst")
+    fleet.identities = {name: {"job": "sweep", "launch": name} for name in fleet.names}
+    fleet.play(6)
+    status = monitoring_status(fleet.pipeline, fleet.now)
+    assert len(status.jobs) == 2 and "limits.jobs_per_user is 2" in " ".join(status.blind_spots)
+
+
+def test_leader_that_has_stood_still_gives_up_no_owner():
+    fleet = SmallJobs("abcd")
+    owners = dict(fleet.shares.owners)  # one that is given up starts afresh
+    fleet.now += 16
+    fleet.shares.intake.take(Summary("share-0"), fleet.now)
+    fleet.shares.intake.check(fleet.now)
+    fleet.play(3)
+    assert fleet.shares.owners == owners
+
+
+def test_owner_that_fails_while_the_leader_stands_still_causes_no_second_page():
+    fleet = SmallJobs("a")
+    fleet.hang("a")
+    fleet.play(12)
+    (owner,) = fleet.owners().values()
+    fleet.now += 16
+    fleet.shares.owners[owner].term = ""  # as after an error
+    fleet.play(40)
+    assert fleet.verdicts() == [("a", "open", "process_stopped")] and len(fleet.pipeline.registry.all_attempts) == 1
+
+
+def test_ranks_that_an_eviction_kills_while_their_owner_is_lost_have_not_crashed():
+    fleet = SmallJobs("a")
+    (attempt,) = fleet.pipeline.registry.all_attempts
+    fleet.pipeline.monitor.orders = Orders(stopping={view.ring for view in attempt.job.ranks.values()}, jobs={"a"})
+    fleet.shares.lost_owners = {attempt.owner}
+    fleet.ended_at["a"], fleet.ending = fleet.now + 0.5, {"signal": signal.SIGKILL}
+    fleet.play(12)
+    assert fleet.verdicts() == []
+
+
+def test_silent_job_stays_listed_when_a_detector_joins():
+    fleet = SmallJobs("", owners=1, kept_jobs=2)
+    fleet.shares.lost_owners = {"owner-0"}
+    fleet.play(6)
+    fleet.names = list("abcdefgz")
+    fleet.play(5)
+    fleet.names.remove("z")
+    fleet.play(20)
+    fleet.shares.lost_owners = set()
+    fleet.play(40)
+    assert fleet.states()["z"] == "blind" and "owner-0" in fleet.owners().values()
+
+
+def test_owner_keeps_no_copy_of_a_devices_incident_long_after_its_job(tmp_path):
+    cluster = Acting(tmp_path, owners=1)
+    hot_gpu_is_slow(cluster)
+    copies = cluster.shares.owners["owner-0"].pipeline.tracker
+    assert copies.ids()
+    cluster.crash(3, "bad batch")
+    for _ in range(7):
+        cluster.now += 119
+        cluster.idle(1)
+    assert copies.ids() == [] and copies.take_changes() == []
