@@ -43,6 +43,8 @@ def update_device_incidents(
         if tracked.attempt is not None:
             continue
         is_jobs_verdict = tracked.incident.kind != finding.kind or (finding.kind == "hang" and tracked.incident.job)
+        if is_jobs_verdict and tracked.awaits_its_job(cluster.now):
+            continue
         is_outdated = item.is_fatal and (finding.action == "evict") != (tracked.incident.action == "evict")
         if is_jobs_verdict and tracked.job_has_ended and not is_outdated:
             if finding.urgency:

@@ -78,6 +78,10 @@ class TrackedIncident:
     def blames_device(self) -> bool:
         return bool(fault_scopes_of(self.incident.cause, self.incident.culprits))
 
+    def awaits_its_job(self, now: float) -> bool:
+        """Return whether its job has just been taken over from another detector, and may yet report."""
+        return self.seeks_attempt and self.incident.job is not None and now < (self.remembered_until or now)
+
     def is_current(self, now: float, within_seconds: float) -> bool:
         """Return whether this detector has itself found the problem within the last `within_seconds`."""
         return self.found_at != self.remembered_until and now - self.found_at <= within_seconds

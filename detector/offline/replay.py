@@ -32,6 +32,7 @@ def replay_export(export: Export, settings: Settings) -> list[Incident]:
         # A fault may be too recent to open an incident and yet have changed an open one, so start with one open.
         blank = replace(original, status="open", severity="info", cost=None, remediation=[], timeline=[])
         tracker.adopt(blank, "", [], snapshot.now)
+        tracker[blank.id].seeks_attempt = False
     jobs = [job for job in (subject, *map(restored_job, snapshot.other_jobs)) if job and job.ranks]
     cluster = ClusterState(restored_hardware(snapshot.nodes, snapshot.now), jobs, snapshot.now, settings.thresholds)
     found = [item.tracked for item in evaluate(cluster, subject, settings, tracker, snapshot.memory)]

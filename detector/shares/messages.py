@@ -52,6 +52,7 @@ class OwnerRoute(Struct, frozen=True, array_like=True, gc=False):
     term: str  # changes whenever the leader takes all of its jobs from it
     grants: list[Grant]
     jobs: frozenset[str]  # the names of its jobs that have ranks on the node, or have had
+    retired: list[str]  # the node's rings whose attempts are over, perhaps under another owner
 
 
 class NodeRoute(Struct, frozen=True, array_like=True, gc=False):

@@ -14,6 +14,7 @@ from .hardware import Hardware
 from .job import JobState
 from .rank_view import RankView, SteadyGroup
 
+_DELAY_SECONDS = 2.0  # by which a batch's way to the detector may make a rank seem younger
 _RETIRED_RINGS = 200_000
 _FORGET_RUN_SECONDS = 60.0  # once it has no job: a scheduler may end a `run` before its last batch
 
@@ -186,7 +187,9 @@ class JobRegistry:
     def _ingest_report(self, report: RankReport, batch: Batch, taken_at: float) -> Attempt | None:
         if report.ring in self._retired:
             return None
-        attempt = self._attempt_of(report, batch.exporter, taken_at)
+        if (attempt := self._attempt_of(report, batch.exporter, taken_at)) is None:
+            self.retire_rings([report.ring])
+            return None
         attempt.exporters.add(batch.exporter)
         attempt.job.update(report, taken_at, batch.exporter)
         _note_suspension(attempt, batch, taken_at)
@@ -228,10 +231,17 @@ class JobRegistry:
             self._by_ring.pop(view.ring, None)
             if view.group:
                 view.group.end()
-            if attempt.job.is_closed and view.ending:  # else it was only silent, and may report again
-                self._retired[view.ring] = None
+        if attempt.job.is_closed:  # else it was only silent, and may report again
+            self.retire_rings(view.ring for view in attempt.job.ended_views())
+
+    def retire_rings(self, rings: Iterable[str]) -> None:
+        """Ignore further reports of these ranks, whose attempt is over."""
+        self._retired.update(dict.fromkeys(rings))
         while len(self._retired) > _RETIRED_RINGS:
             self._retired.popitem(last=False)
+
+    def is_retired(self, ring: str) -> bool:
+        return ring in self._retired
 
     def remove_renamed(self, rings: Iterable[str], jobs: Container[str] | None = None) -> None:
         """Remove the ranks that now report under a name that another detector owns, from all jobs or from `jobs`."""
@@ -306,8 +316,8 @@ class JobRegistry:
                 spots += [f"{state.node}: {spot}" for spot in state.blind_spots]
         return list(dict.fromkeys(spots))
 
-    def _attempt_of(self, report: RankReport, exporter: str, taken_at: float) -> Attempt:
-        """Return the attempt that a report belongs to, which may be a new one."""
+    def _attempt_of(self, report: RankReport, exporter: str, taken_at: float) -> Attempt | None:
+        """Return the attempt that a report belongs to, which may be a new one. None if it is over and was replaced."""
         identity = report.identity
         launch = (identity.job, identity.launch)
         if report.ring in self._by_ring:
@@ -316,8 +326,13 @@ class JobRegistry:
                 return attempt
             self._remove_view(attempt, rank)  # it has read its job's name again, at its first collective
         rendezvous, earlier = _rendezvous_of(report, exporter), self._by_launch.setdefault(launch, [])
-        found = self._attempt_with_room(earlier, report, rendezvous)
-        if found is None:
+        # A detector that has just taken a job over can hear of its restart before it hears of the last attempt's end.
+        later = [item for item in earlier if report.had_gone_before(taken_at - item.began_at + _DELAY_SECONDS)]
+        if any(item.rendezvous == rendezvous for item in later):
+            found = next((item for item in reversed(earlier) if item not in later and _lacks(item, report)), None)
+            if found is None:
+                return None
+        elif (found := self._attempt_with_room([i for i in earlier if i not in later], report, rendezvous)) is None:
             found = Attempt(
                 launch, JobState(identity.job, identity.world_size), taken_at - report.age, rendezvous=rendezvous
             )
@@ -402,6 +417,11 @@ def _note_suspension(attempt: Attempt, batch: Batch, taken_at: float) -> None:
 def _rendezvous_of(report: RankReport, exporter: str) -> Rendezvous:
     identity = report.identity
     return (identity.rendezvous,) if identity.rendezvous else (exporter, identity.seat.host if identity.seat else "")
+
+
+def _lacks(attempt: Attempt, report: RankReport) -> bool:
+    job, identity = attempt.job, report.identity
+    return job.world_size == identity.world_size and not job.is_closed and identity.rank not in job.ranks
 
 
 def _is_ending(attempt: Attempt) -> bool:

@@ -219,21 +219,11 @@ class RankMonitor:
         self.skipped_rings[reason] += 1
 
     def _drop_ended(self, now: float) -> None:
-        """Stop watching the ranks that have been gone for a while, and remove their rings.
-
-        A rank that has not been replaced stays while others of its launch live, since they may come to wait for it.
-        """
+        """Stop watching the ranks that have been gone for a while, and remove their rings."""
         live = [report for report in self.latest.values() if report.ending is None or report.ending.gone_age is None]
         for name, rank in list(self.watched.items()):
-            if rank.gone_at is None:
-                continue
-            identity = self.latest[name].identity
-            peers = [
-                report.identity.rank
-                for report in live
-                if (report.identity.job, report.identity.launch) == (identity.job, identity.launch)
-            ]
-            if now - rank.gone_at > _LINGER_SECONDS and (not peers or identity.rank in peers):
+            is_old = rank.gone_at is not None and now - rank.gone_at > _LINGER_SECONDS
+            if is_old and not may_be_awaited(self.latest[name], live):
                 self.watched.pop(name).close()
                 self._skipped[name] = "stale"  # in case it cannot be removed
                 self._remove(rank.reader.path)
@@ -247,3 +237,12 @@ class RankMonitor:
         if self._removes_files:
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+def may_be_awaited(gone: RankReport, live: list[RankReport]) -> bool:
+    """Return whether a gone rank has not been replaced, and others of its attempt live and may come to wait for it."""
+    own = gone.identity
+    peers = [item for item in live if (item.identity.job, item.identity.launch) == (own.job, own.launch)]
+    if any(item.identity.rank == own.rank for item in peers):
+        return False
+    return any(item.identity.world_size == own.world_size and not gone.had_gone_before(item.age) for item in peers)

@@ -359,6 +359,14 @@ class RankReport(Struct, frozen=True, omit_defaults=True, gc=False):
     progress: RankProgress | None = None
     memory_growth: Annotated[list[MemoryGrowth], Meta(max_length=2)] = []
 
+    def had_gone_before(self, age: float) -> bool:
+        """Return whether this rank had trained and gone before a ring of this age was made.
+
+        That ring is then of a later attempt, since no rank trains before all have started.
+        """
+        gone_age = self.ending.gone_age if self.ending else None
+        return gone_age is not None and gone_age > age and not self.activity.starting_up
+
 
 class SteadyRanks(Struct, frozen=True, array_like=True, gc=False):
     """The reports of one job's ranks that train on with nothing else to report, as `steady.py` packs them."""

@@ -11,7 +11,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from stallwatch.config.thresholds import Thresholds
-from stallwatch.protocol.batch import Batch, Identity
+from stallwatch.protocol.batch import Batch
 from stallwatch.text import format
 
 from ... import tuning
@@ -90,7 +90,7 @@ class OwnerIntake:
             if (owner := jobs[name].owner) != LEADER:
                 by_owner[owner].add(name)
                 self._jobs_on.setdefault(batch.exporter, set()).add(name)
-        routes = [self._route_to(owner, own, identities) for owner, own in by_owner.items()]
+        routes = [self._route_to(owner, own, batch) for owner, own in by_owner.items()]
         return self._without(batch, [identity.job in names for identity in identities]) if names else batch, routes
 
     def take(self, report: OwnerReport, now: float) -> Guidance:
@@ -138,10 +138,11 @@ class OwnerIntake:
             return f"the jobs of detector {format.names(missing)} are not monitored until the others have taken them"
         return None
 
-    def _route_to(self, owner: str, names: set[str], identities: list[Identity]) -> OwnerRoute:
-        launches = sorted({(identity.job, identity.launch) for identity in identities if identity.job in names})
-        grants = [self._admission.grant_of(*launch) for launch in launches]
-        return OwnerRoute(owner, self._owners[owner].term, grants, frozenset(names))
+    def _route_to(self, owner: str, names: set[str], batch: Batch) -> OwnerRoute:
+        launches = {(item.job, item.launch) for item in self._admission.identities(batch) if item.job in names}
+        grants = [self._admission.grant_of(*launch) for launch in sorted(launches)]
+        retired = [report.ring for report in batch.ranks if self._pipeline.registry.is_retired(report.ring)]
+        return OwnerRoute(owner, self._owners[owner].term, grants, frozenset(names), retired)
 
     def _without(self, batch: Batch, is_passed: list[bool]) -> Batch:
         """Return the batch without the `ranks` and the `steady` that are passed on, which are listed in that order."""

@@ -75,6 +75,7 @@ class JobOwner:
         """Take in the granted jobs of a batch. The leader has checked its limits."""
         batch, principal = _decode_batch(owned.body), owned.principal
         batch = as_node(batch, principal) if principal.role == "node" else batch
+        self.pipeline.registry.retire_rings(owned.route.retired)
         ranks, steady = self._granted(batch.ranks, owned), self._granted_steady(batch, owned)
         own = replace(batch, ranks=ranks, steady=steady, last=False)
         return for_sender(self.pipeline.ingest(own, owned.delay + waited_seconds, now))

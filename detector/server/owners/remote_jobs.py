@@ -67,6 +67,7 @@ class RemoteJobs:
     def retire(self, attempt: RemoteAttempt, has_ranks: bool, now: float) -> None:
         if has_ranks:
             self._pipeline.monitor.view_builder.remember(attempt, now, self._pipeline.thresholds)
+            self._pipeline.registry.retire_rings(view.ring for view in attempt.job.ended_views())
         self._pipeline.tracker.close(attempt, now)
         self._remove(attempt)
 

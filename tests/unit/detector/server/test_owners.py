@@ -371,3 +371,35 @@ def test_owner_keeps_no_copy_of_a_devices_incident_long_after_its_job(tmp_path):
         cluster.now += 119
         cluster.idle(1)
     assert copies.ids() == [] and copies.take_changes() == []
+
+
+def test_ranks_of_a_retired_attempt_do_not_come_back_with_a_new_owner():
+    fleet = SmallJobs("a")
+    fleet.hang("a")
+    fleet.play(6)
+    (owner,) = fleet.owners().values()
+    fleet.ended_at["a"], fleet.ending = fleet.now, {"signal": signal.SIGTERM}
+    fleet.play(4)
+    assert fleet.owners() == {}
+    verdicts, fleet.shares.lost_owners = fleet.verdicts(), {owner}
+    fleet.play(12)
+    assert fleet.verdicts() == verdicts and len(verdicts) == 1
+
+
+def test_ended_job_whose_ranks_are_still_reported_does_not_count_towards_the_limits():
+    fleet = SmallJobs("a", limits={"jobs_per_user": 1})
+    fleet.ended_at["a"] = fleet.now
+    fleet.play(4)
+    fleet.names.append("b")
+    fleet.play(1)
+    assert fleet.states() == {"b": "running"}
+
+
+def test_page_about_a_broken_gpu_keeps_its_verdict_while_its_owner_is_lost(tmp_path):
+    cluster = Acting(tmp_path, owners=2)
+    broken_gpu_hangs(cluster)
+    cluster.shares.lost_owners, kinds = {cluster.pipeline.registry.all_attempts[0].owner}, set()
+    for half in range(20):
+        cluster.hang(0.5, culprit=3, already=8 + half / 2)
+        kinds.add(cluster.incident.kind)
+    assert kinds == {"hang"}

@@ -80,3 +80,17 @@ def test_requeue_onto_other_nodes_replaces_an_attempt_that_lost_a_node():
         new.send(pipeline, 31, rank)
     pipeline.tick(31)
     assert members(pipeline) == ["bbbb"]
+
+
+@pytest.mark.parametrize("nodes", ["01", "10"])
+@pytest.mark.parametrize("old_ranks", [range(4), (2, 3)], ids=["same nodes", "one new node"])
+def test_new_detector_keeps_a_restart_apart_from_the_ranks_that_ended_before_it(old_ranks, nodes):
+    pipeline = Pipeline(Settings())
+    old = [replace(report(rank, 4, ring=f"a-{rank}", ending=ExitInfo(6, 6, 1)), age=60) for rank in old_ranks]
+    new = [replace(report(rank, 4, ring=f"b-{rank}"), age=2) for rank in range(4)]
+    for node in nodes:
+        own = [item for item in (*old, *new) if item.identity.node == f"node-{node}"]
+        own = [replace(item, identity=replace(item.identity, rendezvous="host")) for item in own]
+        pipeline.ingest(batch(own, f"node-{node}"), 0.0, 100)
+    pipeline.tick(100)
+    assert members(pipeline) == ["bbbb"]
