@@ -50,12 +50,18 @@ def _start_illness(site, patient, onset):
     def has_heard(status):
         return any(body["data"]["status"] == status for _, body in site.messages(patient.name))
 
+    def has_heard_of_cordon():
+        # A repair between the site's command and its record would rightly make the next leader undo the cordon.
+        return any(
+            "has cordoned" in line for _, body in site.messages(patient.name) for line in body["data"]["remediation"]
+        )
+
     def course():
         with contextlib.suppress(AssertionError):  # what is missing is counted at the end
             time.sleep(onset)
             patient.fall_ill()
             wait_for(lambda: has_heard("open"), "", _PATIENCE_SECONDS)
-            wait_for(lambda: patient.has_job or site.actions()[f"cordon {patient.name}"], "", _PATIENCE_SECONDS)
+            wait_for(lambda: patient.has_job or has_heard_of_cordon(), "", _PATIENCE_SECONDS)
             patient.recover()
             wait_for(lambda: has_heard("resolved"), "", _PATIENCE_SECONDS)
 
