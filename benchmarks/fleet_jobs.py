@@ -23,7 +23,7 @@ _SLOW_SECONDS = 70.4  # jobs take turns in the search for slowness
 def _figures(count: int, ranks: int, detectors: int, timeline: Timeline, database: str | None) -> Iterator[Figure]:
     jobs = [Job(ranks, name=str(8841203 + number), first_node=number * ranks // GPUS) for number in range(count)]
     with site(detectors, database) as place:
-        stage, _ = uvloop.run(run(place, jobs, timeline, partial(feed_batches, place, jobs)))
+        stage, longest_seconds = uvloop.run(run(place, jobs, timeline, partial(feed_batches, place, jobs)))
     cores, busiest = stage.cores.training[1:], {"the leader": 0}
     if detectors > 1:
         busiest["the busiest other"] = max(range(1, detectors), key=cores.__getitem__)
@@ -35,6 +35,7 @@ def _figures(count: int, ranks: int, detectors: int, timeline: Timeline, databas
     yield Figure("  not seen", "ranks", [stage.unseen_ranks], 0)
     yield Figure(f"  a rank {SLOWNESS:.0%} slower named", "s", [stage.straggler_seconds], None)
     yield Figure("  a quiet culprit named", "s", [stage.hang_seconds], _MOST_HANG_SECONDS)
+    yield Figure("  the longest that a batch waited for its reply meanwhile", "s", [longest_seconds], None)
 
 
 def main() -> None:
