@@ -19,7 +19,8 @@ from .boundaries import BoundaryRecorder
 
 _ALWAYS_CHEAP_SECONDS = 0.002
 _CHEAP_SHARE = 0.02  # of a step
-_TIMED_STEPS = 8
+_BUSY_STEPS = 8  # in a row, in which a record takes too much CPU time
+_SLOW_STEPS = 64  # the same for wall time, which a busy host can stretch for a while
 
 
 class TrainingHooks:
@@ -33,7 +34,8 @@ class TrainingHooks:
         """`on_error` is told of each exception that leaves a backward pass."""
         self.recorder, self.on_error = recorder, on_error
         self._on_off = on_off
-        self._costs: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._cpu_seconds: deque[float] = deque(maxlen=_BUSY_STEPS)
+        self._wall_seconds: deque[float] = deque(maxlen=_SLOW_STEPS)
         _install()
         TrainingHooks.current = self
 
@@ -55,14 +57,17 @@ class TrainingHooks:
 
     def _record_boundary(self, step: int, step_seconds: float) -> None:
         # All ranks look at the same step. If only some stopped calling such a `state_dict`, the others would hang.
-        before, began_at = None if self.recorder.host_step else _collectives_issued(), time.perf_counter()
+        before = None if self.recorder.host_step else _collectives_issued()
+        began_at, cpu_before = time.perf_counter(), time.thread_time()
         if self.recorder.at_boundary(step):
-            self._costs.append(time.perf_counter() - began_at)
+            self._cpu_seconds.append(time.thread_time() - cpu_before)
+            self._wall_seconds.append(time.perf_counter() - began_at)
         if before is not None and before != _collectives_issued():
             raise NoRescue("the `state_dict` of one of its objects uses a collective")
         limit = max(_ALWAYS_CHEAP_SECONDS, _CHEAP_SHARE * step_seconds)
-        if len(self._costs) == _TIMED_STEPS and (cost := min(self._costs)) > limit:
-            raise NoRescue(f"recording its objects and buffers would add {2000 * cost:.0f} ms to each step")
+        for costs in (self._cpu_seconds, self._wall_seconds):
+            if len(costs) == costs.maxlen and costs[-1] > limit and (cost := min(costs)) > limit:
+                raise NoRescue(f"recording its objects and buffers would add {2000 * cost:.0f} ms to each step")
 
 
 @functools.cache

@@ -1,10 +1,12 @@
 """What a rank records at a boundary is what a regular checkpoint would hold."""
 
+import itertools
 import os
 import pickle
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -15,7 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from stallwatch.rescue.boundary_file import BoundaryFileWriter, boundary_files
 from stallwatch.trainer_hooks.checkpoints import tensors
 from stallwatch.trainer_hooks.checkpoints.contents import CheckpointContents
-from stallwatch.trainer_hooks.rescue import NoRescue
+from stallwatch.trainer_hooks.rescue import NoRescue, training_hooks
 from stallwatch.trainer_hooks.rescue.boundaries import BoundaryRecorder
 from stallwatch.trainer_hooks.rescue.failures import role_after
 from stallwatch.trainer_hooks.rescue.proven_copy import take_copy
@@ -176,6 +178,21 @@ def test_state_that_cannot_be_recorded_turns_the_rescue_off_and_training_goes_on
     assert (TrainingHooks.current, len(job.reasons)) == (None, 1)
     assert reason in job.reasons[0]
     job.backward()
+
+
+@pytest.mark.parametrize(
+    ("cpu_seconds", "steps", "is_off"),
+    [(0.05, 20, True), (0.0, 50, False), (0.0, 80, True)],
+    ids=["costly", "on a host that is busy for a while", "always slow"],
+)
+def test_rescue_is_turned_off_only_if_its_records_keep_taking_long(make_job, monkeypatch, cpu_seconds, steps, is_off):
+    wall, cpu = itertools.count(0.0, 0.05), itertools.count(0.0, cpu_seconds)
+    monkeypatch.setattr(training_hooks, "time", SimpleNamespace(perf_counter=wall.__next__, thread_time=cpu.__next__))
+    job = make_job()
+    job.train(steps)
+    assert set(job.reasons) == (
+        {"recording its objects and buffers would add 100 ms to each step"} if is_off else set()
+    )
 
 
 def test_generators_are_recorded_after_any_draw():
