@@ -244,7 +244,7 @@ class JobRegistry:
         return ring in self._retired
 
     def remove_renamed(self, rings: Iterable[str], jobs: Container[str] | None = None) -> None:
-        """Remove the ranks that now report under a name that another detector owns, from all jobs or from `jobs`."""
+        """Remove the ranks that now report under another name from their attempts. With `jobs`, only from those."""
         for ring in rings:
             if (known := self._by_ring.get(ring)) and (jobs is None or known[0].job.name in jobs):
                 self._remove_view(*self._by_ring.pop(ring))
@@ -324,7 +324,7 @@ class JobRegistry:
             attempt, rank = self._by_ring[report.ring]
             if (attempt.launch, attempt.job.world_size, rank) == (launch, identity.world_size, identity.rank):
                 return attempt
-            self._remove_view(attempt, rank)  # it has read its job's name again, at its first collective
+            self.remove_renamed([report.ring])  # it has read its job's name again, at its first collective
         rendezvous, earlier = _rendezvous_of(report, exporter), self._by_launch.setdefault(launch, [])
         # A detector that has just taken a job over can hear of its restart before it hears of the last attempt's end.
         later = [item for item in earlier if report.had_gone_before(taken_at - item.began_at + _DELAY_SECONDS)]

@@ -198,11 +198,17 @@ def test_loss_of_an_owner_blames_no_node_for_the_jobs_that_share_its_nodes():
     assert fleet.verdicts() == []
 
 
-def test_detector_that_joins_is_given_jobs_but_none_with_an_incident():
+def leader_alone_with(names):
+    """Its one other detector joins when `lost_owners` is emptied."""
     fleet = SmallJobs("", owners=1, kept_jobs=2)
     fleet.shares.lost_owners = {"owner-0"}
     fleet.play(6)
-    fleet.names = list("abcdefgh")
+    fleet.names = list(names)
+    return fleet
+
+
+def test_detector_that_joins_is_given_jobs_but_none_with_an_incident():
+    fleet = leader_alone_with("abcdefgh")
     fleet.play(1)
     for name in "gh":
         fleet.hang(name)
@@ -349,10 +355,7 @@ def test_ranks_that_an_eviction_kills_while_their_owner_is_lost_have_not_crashed
 
 
 def test_silent_job_stays_listed_when_a_detector_joins():
-    fleet = SmallJobs("", owners=1, kept_jobs=2)
-    fleet.shares.lost_owners = {"owner-0"}
-    fleet.play(6)
-    fleet.names = list("abcdefgz")
+    fleet = leader_alone_with("abcdefgz")
     fleet.play(5)
     fleet.names.remove("z")
     fleet.play(20)
