@@ -59,12 +59,11 @@ class Job:
 
     def processes(self) -> list[psutil.Process]:
         """Return the job's living processes, parents first, without the spared ones and their descendants."""
-        found = []
-        for child in psutil.Process().children():
-            if child.pid not in self._sidecar_pids():
-                found += _with_descendants(child)
-        spared = {process for root in self._spared for process in _with_descendants(root)}
-        return [process for process in found if process not in spared and _is_alive(process)]
+        # One scan for the whole tree. Between two, a launcher could exit and its ranks become our children unseen.
+        found = psutil.Process().children(recursive=True)
+        sidecars = [process for process in found if process.pid in self._sidecar_pids()]
+        left_out = {process for root in (*sidecars, *self._spared) for process in _with_descendants(root)}
+        return [process for process in found if process not in left_out and _is_alive(process)]
 
     def spare(self, roots: Iterable[psutil.Process]) -> None:
         """Leave these processes and their descendants alone: never signal them or wait for them."""
@@ -88,11 +87,12 @@ class Job:
     def end(self) -> list[int]:
         """End all processes with SIGTERM, and then SIGKILL. Return the pids that survive even that."""
         self.signal_all(signal.SIGTERM, signal.SIGCONT)  # a stopped process would not see SIGTERM
-        if not self.wait_until_gone(_GRACE_SECONDS):
-            for _ in range(_KILL_ROUNDS):  # a launcher may be starting new ranks
-                self.signal_all(signal.SIGKILL)
-                if self.wait_until_gone(1.0):
-                    break
+        self.wait_until_gone(_GRACE_SECONDS)
+        for _ in range(_KILL_ROUNDS):  # a launcher may be starting new ranks
+            if not self.processes():
+                return []
+            self.signal_all(signal.SIGKILL)
+            self.wait_until_gone(1.0)
         return [process.pid for process in self.processes()]
 
 
