@@ -23,10 +23,11 @@ from .jobs.monitor import JobMonitor
 from .remediation.action_log import ActionLog
 from .remediation.cluster_view import ClusterView
 from .runs.accountant import RunAccountant
+from .state.attempt import Attempt
 from .state.budget import AnalysisBudget, tick_pause
 from .state.cluster import ClusterState
 from .state.merge import merge
-from .state.registry import Attempt, JobRegistry
+from .state.registry import JobRegistry
 from .state.sharing import shared_devices
 from .state.summary import JobPart
 
@@ -154,7 +155,7 @@ class Pipeline:
                     brief.exporter, brief.answers, self._registry.attempts, now - brief.delay
                 )
             if has_requests:
-                self._monitor.save_orders.note_requests(self._registry.ranks_of(brief.exporter), now)
+                self._monitor.save_orders.note_requests(self._registry.exporters.ranks_of(brief.exporter), now)
         exporters = {brief.exporter for brief in part.nodes}.difference(unknown)
         if not self._monitor.may_have_orders_for(part, now):
             exporters &= self._budget.hurried
@@ -210,7 +211,7 @@ class Pipeline:
         self.traces.collect(self._tracker.ids(), now)
         self.accountant.expire(now)
         self._tracker.expire(self._registry.all_attempts, now)
-        self._registry.forget_ended_runs(now)
+        self._registry.exporters.forget_ended_runs(self._registry.attempts, now)
         while self._ended_exporters:
             self._registry.hardware.remove_exporter(self._ended_exporters.pop())
 

@@ -11,8 +11,8 @@ from stallwatch.protocol.batch import RankAnswer
 from stallwatch.protocol.replies import Question, QuestionKind
 from stallwatch.protocol.traces import MAX_TRACED_RANKS
 
+from ..state.attempt import Attempt
 from ..state.rank_view import RankView
-from ..state.registry import Attempt
 
 
 class ReceivedAnswer(NamedTuple):

@@ -20,10 +20,10 @@ from ..analysis.stall.wait_graph import WaitGraph
 from ..incidents.evaluator import Evaluator
 from ..incidents.tracked import TrackedIncident
 from ..incidents.tracker import IncidentTracker
+from ..state.attempt import Attempt
 from ..state.cluster import ClusterState
 from ..state.hardware import NodeView
 from ..state.job import JobState
-from ..state.registry import Attempt
 from .capture import capture, memory_of
 from .charts.devices import PEER_NODES, GpusByNode, draw_devices
 from .charts.numerics import draw_numerics

@@ -10,8 +10,8 @@ from stallwatch.text import format
 
 from .. import tuning
 from ..analysis.devices.faults import NodeFinding
+from ..state.attempt import Attempt
 from ..state.cluster import ClusterState
-from ..state.registry import Attempt
 from .tracked import UNWATCHED, FaultScope, TrackedIncident, fault_scopes_of
 from .tracker import IncidentTracker
 

@@ -15,8 +15,8 @@ from ..analysis.devices.faults import find_device_faults
 from ..analysis.finding import Finding
 from ..analysis.rescues import find_stop
 from ..analysis.stall.detect import is_cancelled, is_settling
+from ..state.attempt import Attempt
 from ..state.cluster import ClusterState
-from ..state.registry import Attempt
 from .devices import update_device_incidents
 from .restart_loops import RestartLoopDetector
 from .tracker import IncidentTracker

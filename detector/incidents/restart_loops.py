@@ -7,7 +7,7 @@ from stallwatch.protocol.batch import run_of
 from .. import tuning
 from ..analysis.checkpoints import step_of
 from ..analysis.finding import Finding
-from ..state.registry import Attempt
+from ..state.attempt import Attempt
 
 
 @dataclass

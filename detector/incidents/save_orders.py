@@ -13,9 +13,9 @@ from stallwatch.ring import RescueStage, Stage, Verb
 from ..analysis.corruption.divergence import distrusted_ranks
 from ..analysis.finding import Finding
 from ..analysis.rescues import rescue_verbs
+from ..state.attempt import Attempt
 from ..state.cluster import ClusterState
 from ..state.rank_view import RankView
-from ..state.registry import Attempt
 
 _RELAY_SECONDS = 5.0  # as long as the ranks wait for each other's votes
 _SAVE_SECONDS = 1800.0

@@ -9,7 +9,7 @@ from stallwatch.incident import FAULT_FAMILIES, SEVERITIES, Cost, Culprit, Incid
 from stallwatch.text import plan, verdict
 
 from ..analysis.finding import Finding
-from ..state.registry import Attempt, Launch
+from ..state.attempt import Attempt, Launch
 
 UNWATCHED = "unwatched"
 """Takes the place of a family of faults in an incident about idle GPU processes without hooks."""

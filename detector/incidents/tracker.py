@@ -12,7 +12,7 @@ from stallwatch.text import format, plan, verdict
 
 from .. import tuning
 from ..analysis.finding import Finding
-from ..state.registry import Attempt, Launch
+from ..state.attempt import Attempt, Launch
 from .tracked import TrackedIncident, fault_scopes_of, topic_of
 
 _REVISE_SECONDS = 5.0

@@ -21,9 +21,10 @@ from ..incidents.tracker import IncidentTracker
 from ..remediation.cluster_view_builder import ClusterViewBuilder
 from ..remediation.orders import Orders
 from ..runs.accountant import RunAccountant
+from ..state.attempt import Attempt
 from ..state.budget import AnalysisBudget
 from ..state.cluster import ClusterState
-from ..state.registry import Attempt, JobRegistry
+from ..state.registry import JobRegistry
 from ..state.summary import JobPart
 
 _ASK_FOR_STACKS_SECONDS = 1.0

@@ -9,10 +9,10 @@ from stallwatch.protocol.overview import JobPhase, JobRow, JobStatus, LateRank
 from stallwatch.text import format
 
 from ..analysis.slow.peer_groups import peer_groups_of
+from ..state.attempt import Attempt
 from ..state.hardware import Hardware
 from ..state.job import JobState
 from ..state.placement import placement_of
-from ..state.registry import Attempt
 from ..state.remote import RemoteAttempt
 
 _SLOWEST_RANKS = 3

@@ -11,9 +11,9 @@ from ..evidence.snapshot import AnalyzerMemory, Snapshot
 from ..incidents.evaluator import Evaluator
 from ..incidents.tracked import TrackedIncident
 from ..incidents.tracker import IncidentTracker
+from ..state.attempt import Attempt
 from ..state.cluster import ClusterState
 from ..state.job import JobState
-from ..state.registry import Attempt
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from ..analysis.checkpoints import lost_work
 from ..analysis.corruption.detect import is_spoiled
 from ..incidents.tracked import TrackedIncident, topic_of
 from ..incidents.tracker import IncidentTracker
+from ..state.attempt import Attempt
 from ..state.hardware import Hardware
 from ..state.placement import placement_of
-from ..state.registry import Attempt, JobRegistry
+from ..state.registry import JobRegistry
 from ..state.remote import RemoteAttempt
 from .action_log import ActionLog
 from .cluster_view import ClusterView, Condition, JobSummary, OpenIncident, RankSummary

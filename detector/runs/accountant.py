@@ -8,7 +8,7 @@ from stallwatch.config.thresholds import Thresholds
 from stallwatch.protocol.runs import PARTS, Run
 
 from ..incidents.tracker import IncidentTracker
-from ..state.registry import Attempt
+from ..state.attempt import Attempt
 from .account import RunAccount
 from .linking import AttemptFacts, KnownRun, is_related, restarted_run, run_of_same_attempt
 from .state import RunState

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from stallwatch.protocol.batch import SchedulerIdentity, run_of
 
 from .. import tuning
+from ..state.attempt import Attempt
 from ..state.job import JobState
-from ..state.registry import Attempt
 from .state import LastAttempt, RunState
 
 _SAME_START_SECONDS = 600.0  # by which the first ranks that two detectors hear of one attempt may differ

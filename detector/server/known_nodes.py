@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from ..remediation.backends import Backend, BackendError
-from ..state.registry import JobRegistry
+from ..state.exporters import ExporterRegistry
 from ..store import NodeStore
 
 _ASK_AGAIN_SECONDS = 10.0
@@ -13,17 +13,17 @@ _QUESTIONS_AT_ONCE = 50
 
 
 class KnownNodes:
-    """Keeps the stored list of nodes in step with the registry and the scheduler.
+    """Keeps the stored list of nodes in step with the exporters and the scheduler.
 
     A silent node is forgotten only if a person says that it has gone, or a scheduler that once had it drops it.
     """
 
-    def __init__(self, store: NodeStore, registry: JobRegistry, backend: Backend) -> None:
-        self._store, self._registry, self._backend = store, registry, backend
+    def __init__(self, store: NodeStore, exporters: ExporterRegistry, backend: Backend) -> None:
+        self._store, self._exporters, self._backend = store, exporters, backend
         self._stored = store.load()
         self._revision: int | None = None
         self._ask_at: dict[str, float] = {}
-        registry.expect_nodes(self._stored)
+        exporters.expect_nodes(self._stored)
 
     async def update(self, log_revision: int, now: float, silent_seconds: float) -> None:
         """Store new nodes, and ask the scheduler about silent or unconfirmed ones. Raises StallwatchError.
@@ -35,7 +35,7 @@ class KnownNodes:
             stored = await asyncio.to_thread(self._store.load)
             self._forget_if_silent(self._stored.keys() - stored.keys(), now, silent_seconds)
             self._stored, self._revision = stored, log_revision
-        reported_at = self._registry.site_nodes
+        reported_at = self._exporters.site_nodes
         await self._write(
             dict.fromkeys(reported_at.keys() - self._stored.keys(), False), self._stored.keys() - reported_at.keys()
         )
@@ -61,10 +61,10 @@ class KnownNodes:
         return answers
 
     def _forget_if_silent(self, names: set[str], now: float, silent_seconds: float) -> None:
-        reported_at = self._registry.site_nodes if names else {}
+        reported_at = self._exporters.site_nodes if names else {}
         for name in names:
             if now - reported_at.get(name, now) > silent_seconds:
-                self._registry.forget_node(name)
+                self._exporters.forget_node(name)
 
     async def _write(self, changed: dict[str, bool], gone: set[str]) -> None:
         if changed or gone:

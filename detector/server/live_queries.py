@@ -16,8 +16,8 @@ from ..evidence.live_stacks import group_stacks
 from ..evidence.trace.chrome import chrome_trace
 from ..evidence.trace.collect import ranks_to_trace, trace_of
 from ..pipeline import Pipeline
+from ..state.attempt import Attempt
 from ..state.rank_view import RankView
-from ..state.registry import Attempt
 from ..state.remote import RemoteAttempt
 from ..store import Database
 from ..store.questions import QuestionStore, StoredQuestion

@@ -109,8 +109,8 @@ class _ServiceMetrics:
         still_open = Counter((item.kind, item.severity) for item in incidents)
         labels = [(kind, severity) for kind in verdict.KIND_TAGS for severity in SEVERITIES]
         yield metrics.OPEN_INCIDENTS.read((pair, still_open[pair]) for pair in labels)  # type: ignore[index]
-        is_up = dict.fromkeys(pipeline.registry.missing_nodes, False)
-        for state in pipeline.registry.exporters_of_nodes:
+        is_up = dict.fromkeys(pipeline.registry.exporters.missing_nodes, False)
+        for state in pipeline.registry.exporters.of_nodes:
             is_up[state.node] = (
                 is_up.get(state.node, True) and now - state.reported_at <= pipeline.thresholds.silent_seconds
             )

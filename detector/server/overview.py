@@ -17,8 +17,8 @@ def faulty_nodes(incidents: Iterable[Incident]) -> set[str]:
 
 def unmonitored_nodes(registry: JobRegistry, now: float, silent_seconds: float) -> dict[str, bool]:
     """Return, for every node that has had an exporter, whether it is silent or has a blind spot."""
-    is_blind: defaultdict[str, bool] = defaultdict(bool, dict.fromkeys(registry.missing_nodes, True))
-    for state in registry.exporters_of_nodes:
+    is_blind: defaultdict[str, bool] = defaultdict(bool, dict.fromkeys(registry.exporters.missing_nodes, True))
+    for state in registry.exporters.of_nodes:
         is_blind[state.node] |= bool(state.blind_spots) or now - state.reported_at > silent_seconds
     return is_blind
 

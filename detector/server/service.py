@@ -99,7 +99,8 @@ class Service:
         of_others = self._adopt_open_incidents()
         pipeline.accountant.adopt(RunStore(database).resumable(pipeline.tracker.wall_clock()), time.monotonic())
         self._inherited = InheritedIncidents(database, of_others if run_id else [])
-        self._nodes = None if run_id else KnownNodes(NodeStore(database), pipeline.registry, self.controller.backend)
+        exporters = pipeline.registry.exporters
+        self._nodes = None if run_id else KnownNodes(NodeStore(database), exporters, self.controller.backend)
         self._announced = {incident.id: incident.verdict for incident in self.current()}
         self.notifier = Notifier(
             settings, OutboxStore(database), owner, self.current(), self.controller.action_log, is_leader

@@ -13,8 +13,8 @@ from ..pipeline import Pipeline
 def monitoring_status(pipeline: Pipeline, now: float, run: str | None = None) -> Status:
     """Return the jobs and the blind spots of the whole fleet, or of one `run`."""
     registry, silent_seconds = pipeline.registry, pipeline.thresholds.silent_seconds
-    jobs, spots = [], registry.blind_spots(now, silent_seconds, run)
-    if not (registry.exporters or registry.missing_nodes) and run is None:
+    jobs, spots = [], registry.exporters.blind_spots(now, silent_seconds, run)
+    if not (registry.exporters or registry.exporters.missing_nodes) and run is None:
         spots.append("no exporter reports to this detector")
     for attempt in registry.all_attempts:
         if attempt.job.ranks and (run is None or run in map(run_of, attempt.exporters)):

@@ -10,8 +10,8 @@ from stallwatch.config.thresholds import Thresholds
 from stallwatch.protocol.batch import BATCH_SECONDS, SLOWEST_BATCH_SECONDS
 
 from .. import tuning
+from .attempt import Attempt
 from .job import JobState
-from .registry import Attempt
 from .transfers import Integers
 
 TICK_SECONDS: Final = 0.2

@@ -5,8 +5,10 @@ from itertools import compress
 
 import numpy as np
 
+from .attempt import Attempt
+from .exporters import ExporterState
 from .rank_view import RankView
-from .registry import Attempt, ExporterState, JobRegistry
+from .registry import JobRegistry
 from .sharing import shared_devices
 from .summary import JobPart, NodeBrief
 

@@ -1,100 +1,20 @@
-"""Sorts reports into jobs and attempts, and knows which exporters have fallen silent."""
+"""Sorts reports into jobs and attempts."""
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Container, Iterable, Sequence
 
-from stallwatch.protocol.batch import Batch, RankReport, SteadyRanks, run_of
+from stallwatch.protocol.batch import Batch, RankReport, SteadyRanks
 from stallwatch.protocol.steady import fixed_reports, whole_reports
-from stallwatch.text import format
 
+from .attempt import Attempt, Launch, Rendezvous
+from .exporters import ExporterRegistry, ExporterState
 from .hardware import Hardware
 from .job import JobState
 from .rank_view import RankView, SteadyGroup
 
 _DELAY_SECONDS = 2.0  # by which a batch's way to the detector may make a rank seem younger
 _RETIRED_RINGS = 200_000
-_FORGET_RUN_SECONDS = 60.0  # once it has no job: a scheduler may end a `run` before its last batch
-
-JOBS_EXPORTER = "run-j"
-"""How the name of an exporter begins if it has only a job's token. Its silence says nothing about its node."""
-
-Launch = tuple[str, str]
-"""A job's name and its rendezvous port. Two jobs may share both, so it does not identify an attempt."""
-
-Rendezvous = tuple[str, ...]
-"""Where a rank met its peers: a host or, for a loopback address, the rank's own exporter and host name."""
-
-
-@dataclass(eq=False)
-class Attempt:
-    """One start of a job. A restart is a new attempt."""
-
-    launch: Launch
-    job: JobState
-    began_at: float
-    exporters: set[str] = field(default_factory=set)
-    failure: Literal["hung", "failed"] | None = None  # it will not go on by itself
-    failed_at: float = 0.0  # when `failure` was last set
-    is_looping: bool = False  # it has failed at the same step as too many attempts before it
-    rendezvous: Rendezvous = ()  # that of its first rank
-    followed_at: float | None = None  # when a later attempt of the same launch first reported
-
-    @property
-    def is_over(self) -> bool:
-        """The processes of all its known ranks are gone."""
-        return all(view.gone_at is not None for view in self.job.ranks.values())
-
-    @property
-    def has_steps(self) -> bool:
-        return bool(self.job.history.version)
-
-    @property
-    def has_compared_replicas(self) -> bool:
-        return self.job.replicas.has_compared_all
-
-    def close_if_settled(self, now: float, settle_seconds: float) -> None:
-        """Close the job once all its ranks have been gone for so long that no further report is expected."""
-        if self.is_over:
-            last_end = max((view.gone_at or now for view in self.job.ranks.values()), default=float("-inf"))
-            self.job.is_closed |= now - last_end > 2 * settle_seconds
-
-
-class PackedRanks(NamedTuple):
-    """The ranks of an exporter whose batches come in summaries."""
-
-    attempt: Attempt | None  # unless they are of none, or of several
-    views: list[RankView]
-
-
-@dataclass(slots=True)
-class ExporterState:
-    """What the latest batch of an exporter said about the exporter itself."""
-
-    node: str
-    life: str
-    number: int
-    reported_at: float
-    blind_spots: list[str]
-    whole_number: int | None  # of its last whole batch, unless a summary cannot build on that any more
-    loose: list[tuple[Attempt, RankView]] = field(default_factory=list)  # the ranks of that batch, but for the steady
-    steady: list[tuple[Attempt, SteadyGroup]] = field(default_factory=list)
-    packed: PackedRanks | None = None
-
-    def ranks(self) -> list[tuple[Attempt, RankView]]:
-        """Return the ranks that it reports."""
-        return [*self.loose, *((attempt, view) for attempt, group in self.steady for view in group.views)]
-
-    def pack(self) -> PackedRanks:
-        """Prepare for summaries: put the ranks in the order of their members, and keep each in little memory."""
-        self.loose, self.steady = sorted(self.ranks(), key=lambda pair: pair[1].rank), []
-        attempts, views = {attempt for attempt, _ in self.loose}, [view for _, view in self.loose]
-        for view in views:
-            view.pack()
-        self.packed = PackedRanks(attempts.pop() if len(attempts) == 1 else None, views)
-        return self.packed
 
 
 class JobRegistry:
@@ -104,10 +24,8 @@ class JobRegistry:
         self._attempts: list[Attempt] = []
         self._remote: dict[Launch, list[Attempt]] = {}
         self._all: list[Attempt] | None = None
-        self._exporters: dict[str, ExporterState] = {}
-        self._of_runs: set[str] = set()  # the names of those exporters that belong to a `run`, and of some that did
         self._hardware = Hardware()
-        self._missing_nodes: set[str] = set()
+        self._exporters = ExporterRegistry(self._hardware)
         self._by_launch: dict[Launch, list[Attempt]] = {}  # oldest first
         self._by_ring: dict[str, tuple[Attempt, int]] = {}
         self._retired: OrderedDict[str, None] = OrderedDict()
@@ -132,24 +50,15 @@ class JobRegistry:
     def remove_remote(self, attempt: Attempt) -> None:
         _remove_attempt(self._remote, attempt)
         self._all = None
-        self.ask_for_whole_batches(attempt.exporters)
+        self._exporters.ask_for_whole_batches(attempt.exporters)
 
     @property
-    def exporters(self) -> Mapping[str, ExporterState]:
+    def exporters(self) -> ExporterRegistry:
         return self._exporters
-
-    @property
-    def missing_nodes(self) -> Set[str]:
-        """The nodes that reported to an earlier detector, and not yet to this one."""
-        return self._missing_nodes
 
     @property
     def hardware(self) -> Hardware:
         return self._hardware
-
-    def expect_nodes(self, names: Iterable[str]) -> None:
-        """Count these nodes as not monitored until they report."""
-        self._missing_nodes = set(names)
 
     def close_all(self) -> None:
         """Mark every job as closed, because no more reports will come."""
@@ -161,15 +70,7 @@ class JobRegistry:
         known = self._exporters.get(batch.exporter)
         if known and known.life == batch.life and batch.number <= known.number:
             return  # sent again, or overtaken by a newer one
-        spots = [*batch.blind_spots, *(batch.devices.blind_spots if batch.devices else ())]
-        state = ExporterState(batch.node, batch.life, batch.number, now, spots, batch.number)
-        self._exporters[batch.exporter] = state
-        if batch.exporter.startswith("run-"):
-            self._of_runs.add(batch.exporter)
-        else:
-            self._missing_nodes.discard(batch.node)
-        if batch.devices is not None:
-            self._hardware.update(batch.exporter, batch.life, batch.node, batch.devices, taken_at)
+        state = self._exporters.update(batch, taken_at, now)
         for report in sorted(batch.ranks, key=lambda report: -report.age):
             if attempt := self._ingest_report(report, batch, taken_at):
                 state.loose.append((attempt, attempt.job.ranks[report.identity.rank]))
@@ -180,7 +81,6 @@ class JobRegistry:
                 _note_suspension(attempt, batch, taken_at)
                 state.steady.append(found)
         if batch.last:
-            del self._exporters[batch.exporter]
             for attempt in self._attempts:
                 attempt.job.is_closed |= attempt.exporters == {batch.exporter} and attempt.is_over
 
@@ -200,33 +100,24 @@ class JobRegistry:
         reports = whole_reports(fixed_reports(ranks.fixed)[0], ranks.moving) or []
         attempts = {self._ingest_report(report, batch, taken_at) for report in reports}
         if len(attempts) > 1:
-            self.ask_for_whole_batches([batch.exporter])
+            self._exporters.ask_for_whole_batches([batch.exporter])
         if len(attempts) != 1 or (attempt := attempts.pop()) is None:
             return None
         views = [view for item in reports if (view := attempt.job.ranks.get(item.identity.rank))]
         is_whole = [view.ring for view in views] == [item.ring for item in reports] and len(set(views)) == len(views)
         return (attempt, SteadyGroup(ranks.fixed, views)) if is_whole else None
 
-    def ranks_of(self, exporter: str) -> list[tuple[Attempt, RankView]]:
-        """Return the ranks in the exporter's last batch."""
-        return state.ranks() if (state := self._exporters.get(exporter)) else []
-
     def knows(self, report: RankReport) -> bool:
         """Return whether the report belongs to a known launch, or to a rank whose attempt has been retired."""
         launch = (report.identity.job, report.identity.launch)
         return launch in self._by_launch or launch in self._remote or report.ring in self._retired
-
-    @property
-    def exporters_of_nodes(self) -> list[ExporterState]:
-        """The exporters whose silence says something about their node."""
-        return [state for name, state in self._exporters.items() if not name.startswith(JOBS_EXPORTER)]
 
     def retire(self, attempt: Attempt) -> None:
         """Drop an attempt. Late reports of the ranks that have ended will be ignored."""
         self._attempts.remove(attempt)
         _remove_attempt(self._by_launch, attempt)
         self._all = None
-        self.ask_for_whole_batches(attempt.exporters)
+        self._exporters.ask_for_whole_batches(attempt.exporters)
         for view in attempt.job.ranks.values():
             self._by_ring.pop(view.ring, None)
             if view.group:
@@ -249,14 +140,9 @@ class JobRegistry:
             if (known := self._by_ring.get(ring)) and (jobs is None or known[0].job.name in jobs):
                 self._remove_view(*self._by_ring.pop(ring))
 
-    def ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
-        """Let no summary build on these exporters' last batches, because their ranks have moved or gone."""
-        for state in filter(None, map(self._exporters.get, exporters)):
-            state.whole_number = None
-
     def _remove_view(self, attempt: Attempt, rank: int) -> RankView:
         view = attempt.job.remove_view(rank)
-        self.ask_for_whole_batches([view.exporter])
+        self._exporters.ask_for_whole_batches([view.exporter])
         return view
 
     def close_replaced(self, now: float, silent_seconds: float) -> None:
@@ -268,53 +154,6 @@ class JobRegistry:
                 if last_report_at > followed_at + silent_seconds and not _is_ending(attempt):
                     attempt.followed_at = None  # the later one is another job with the same name
                 attempt.job.is_closed |= last_report_at <= followed_at and now - last_report_at > silent_seconds
-
-    def forget_ended_runs(self, now: float) -> None:
-        """Drop the exporters of `run` commands that have long been silent and have no job.
-
-        A site's exporter is never dropped for its silence: its node is listed as not monitored.
-        """
-        self._of_runs = {name for name in self._of_runs if name in self._exporters}
-        silent = [name for name in self._of_runs if now - self._exporters[name].reported_at > _FORGET_RUN_SECONDS]
-        in_use = {name for attempt in self._attempts for name in attempt.exporters} if silent else set()
-        for name in silent:
-            if name not in in_use:
-                self.forget_exporter(name)
-        self._hardware.forget_unused()
-
-    def forget_exporter(self, name: str) -> None:
-        del self._exporters[name]
-        self._hardware.remove_exporter(name)
-
-    @property
-    def site_nodes(self) -> dict[str, float]:
-        """When each node's own exporter last reported."""
-        reported = {
-            state.node: state.reported_at for name, state in self._exporters.items() if not name.startswith("run-")
-        }
-        return dict.fromkeys(self._missing_nodes, float("-inf")) | reported
-
-    def forget_node(self, node: str) -> None:
-        """Stop expecting reports from a node, because its scheduler or a person has said that it has gone."""
-        self._missing_nodes.discard(node)
-        for name, state in list(self._exporters.items()):
-            if state.node == node and not name.startswith("run-"):
-                self.forget_exporter(name)
-
-    def blind_spots(self, now: float, silent_seconds: float, only: str | None = None) -> list[str]:
-        """Return a line for each thing that an exporter cannot monitor, of all or `only` of one `run`."""
-        spots = []
-        if self._missing_nodes and only is None:
-            nodes = format.names(sorted(self._missing_nodes))
-            spots.append(f"no report from the exporter of {nodes} since this detector started")
-        for name, state in self._exporters.items():
-            if only in (None, run_of(name)):
-                if now - state.reported_at > silent_seconds:
-                    spots.append(
-                        f"the exporter of {state.node} has been silent for {format.duration(now - state.reported_at)}"
-                    )
-                spots += [f"{state.node}: {spot}" for spot in state.blind_spots]
-        return list(dict.fromkeys(spots))
 
     def _attempt_of(self, report: RankReport, exporter: str, taken_at: float) -> Attempt | None:
         """Return the attempt that a report belongs to, which may be a new one. None if it is over and was replaced."""
@@ -329,7 +168,8 @@ class JobRegistry:
         # A detector that has just taken a job over can hear of its restart before it hears of the last attempt's end.
         later = [item for item in earlier if report.had_gone_before(taken_at - item.began_at + _DELAY_SECONDS)]
         if any(item.rendezvous == rendezvous for item in later):
-            found = next((item for item in reversed(earlier) if item not in later and _lacks(item, report)), None)
+            fitting = (item for item in reversed(earlier) if item not in later and _could_have(item, report))
+            found = next((item for item in fitting if identity.rank not in item.job.ranks), None)
             if found is None:
                 return None
         elif (found := self._attempt_with_room([i for i in earlier if i not in later], report, rendezvous)) is None:
@@ -350,11 +190,11 @@ class JobRegistry:
         The ranks of one job may spell their rendezvous differently. So a rank with another rendezvous joins too, and is
         removed again if it turns out to be another job's.
         """
-        rank, size = report.identity.rank, report.identity.world_size
+        rank = report.identity.rank
         candidates = [
             attempt
             for attempt in reversed(attempts)
-            if attempt.job.world_size == size and not attempt.job.is_closed
+            if _could_have(attempt, report)
             if attempt.followed_at is None or not _is_ending(attempt)
         ]
         for attempt in sorted(candidates, key=lambda attempt: attempt.rendezvous != rendezvous):
@@ -419,9 +259,8 @@ def _rendezvous_of(report: RankReport, exporter: str) -> Rendezvous:
     return (identity.rendezvous,) if identity.rendezvous else (exporter, identity.seat.host if identity.seat else "")
 
 
-def _lacks(attempt: Attempt, report: RankReport) -> bool:
-    job, identity = attempt.job, report.identity
-    return job.world_size == identity.world_size and not job.is_closed and identity.rank not in job.ranks
+def _could_have(attempt: Attempt, report: RankReport) -> bool:
+    return attempt.job.world_size == report.identity.world_size and not attempt.job.is_closed
 
 
 def _is_ending(attempt: Attempt) -> bool:

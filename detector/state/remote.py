@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stallwatch.protocol.overview import JobRow, JobStatus
 
-from .registry import Attempt
+from .attempt import Attempt
 
 
 class JobOutline(Struct, frozen=True, gc=False):

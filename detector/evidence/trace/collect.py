@@ -8,9 +8,9 @@ from stallwatch.protocol.traces import MAX_TRACED_RANKS, TraceSpan
 
 from ...incidents.tracked import TrackedIncident
 from ...incidents.tracker import IncidentTracker
+from ...state.attempt import Attempt
 from ...state.job import JobState
 from ...state.rank_view import RankView
-from ...state.registry import Attempt
 from ..inquiries import Inquiries, Inquiry
 
 _NEIGHBOURS = 3  # of the first culprit, since those share the most groups with it

@@ -27,7 +27,9 @@ from stallwatch.protocol.tokens import Principal
 
 from ...scrubbing import scrubbed_report
 from ...shares.messages import Grant
-from ...state.registry import JOBS_EXPORTER, Attempt, JobRegistry
+from ...state.attempt import Attempt
+from ...state.exporters import JOBS_EXPORTER
+from ...state.registry import JobRegistry
 
 _NAME_SECONDS = 3700.0  # longer than the pipeline waits for a silent job
 _PRUNE_SECONDS = 60.0

@@ -7,9 +7,9 @@ from stallwatch.protocol.batch import RankReport
 from ...jobs.outline import job_blind_spots, job_row, job_status, replica_counts
 from ...pipeline import Pipeline
 from ...remediation.cluster_view_builder import job_summary
+from ...state.attempt import Attempt
 from ...state.job import JobState
 from ...state.rank_view import RankView
-from ...state.registry import Attempt
 from ...state.remote import JobOutline, RemoteAttempt
 from ...state.sharing import shared_identity, shared_texts
 from .messages import JobDigest

@@ -192,7 +192,7 @@ class OwnerIntake:
             self._pipeline.accountant.adopt(job.open_runs.values(), now)
             job.open_runs = {}
         routed = (exporter for exporter, own in self._jobs_on.items() if not own.isdisjoint(names))
-        self._pipeline.registry.ask_for_whole_batches(routed)
+        self._pipeline.registry.exporters.ask_for_whole_batches(routed)
 
     def _take_results(self, name: str, results: TickResults, now: float) -> None:
         owner, jobs = self._owners[name], self._ownership.jobs
@@ -225,7 +225,7 @@ class OwnerIntake:
                 *(item.exporters for item in owner.attempts.values() if item.job.name == name)
             )
             job.exporters -= left
-            self._pipeline.registry.ask_for_whole_batches(left)
+            self._pipeline.registry.exporters.ask_for_whole_batches(left)
 
     def _take_news(self, name: str, news: JobNews, now: float) -> None:
         owner, job = self._owners[name], self._ownership.jobs.get(news.name)

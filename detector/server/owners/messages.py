@@ -19,7 +19,7 @@ from ...evidence.trace.collect import JobTrace
 from ...remediation.cluster_view import JobSummary
 from ...remediation.orders import Orders
 from ...runs.accountant import Charge, JobTotals, SavedRun
-from ...state.registry import Launch
+from ...state.attempt import Launch
 from ...state.remote import JobOutline
 
 

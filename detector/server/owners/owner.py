@@ -18,8 +18,8 @@ from stallwatch.protocol.steady import fixed_reports, packed_fixed
 from ...evidence.recorder import EvidenceRecorder
 from ...pipeline import Pipeline
 from ...shares.messages import OwnedBatch, OwnerRoute
+from ...state.attempt import Attempt
 from ...state.cluster import ClusterState
-from ...state.registry import Attempt
 from ..auth.admission import admitted_ring, as_node, for_sender, granted
 from .digests import digest_of
 from .fleet_faults import FleetFaults
@@ -204,5 +204,5 @@ class JobOwner:
             in_use = {name for attempt in registry.attempts for name in attempt.exporters}
             for name, state in list(registry.exporters.items()):
                 if name not in in_use and now - state.reported_at > _FORGET_SECONDS:
-                    registry.forget_exporter(name)
+                    registry.exporters.forget(name)
                     self._steady.pop(name, None)

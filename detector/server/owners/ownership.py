@@ -7,7 +7,7 @@ from typing import Final
 
 from ... import tuning
 from ...runs.accountant import SavedRun
-from ...state.registry import Attempt
+from ...state.attempt import Attempt
 
 LEADER: Final = ""
 """Stands for the leader among the names of owners."""

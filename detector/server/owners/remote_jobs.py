@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from msgspec import msgpack
 
 from ...pipeline import Pipeline
-from ...state.registry import Attempt
+from ...state.attempt import Attempt
 from ...state.remote import RemoteAttempt
 from .digests import digest_of, remote_attempt, update_remote
 from .messages import Assessment, IncidentCopy, IncidentEvidence, JobDigest

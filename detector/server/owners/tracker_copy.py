@@ -7,7 +7,7 @@ from ...analysis.finding import Finding
 from ...incidents.tracked import TrackedIncident
 from ...incidents.tracker import IncidentTracker
 from ...runs.accountant import Charge
-from ...state.registry import Attempt
+from ...state.attempt import Attempt
 from .messages import Assessment, IncidentCopy
 
 

@@ -99,7 +99,9 @@ def test_dead_exporter_stays_unmonitored_until_it_is_back_or_a_person_says_that_
     for name in ("n1", "n2"):
         asyncio.run(second.queries.command(Command("forget", "kim", name)))
     serve(
-        second, lambda: not second.pipeline.registry.missing_nodes, lambda: list(NodeStore(database).load()) == ["n1"]
+        second,
+        lambda: not second.pipeline.registry.exporters.missing_nodes,
+        lambda: list(NodeStore(database).load()) == ["n1"],
     )
     assert second.queries.status(None).blind_spots == []
 

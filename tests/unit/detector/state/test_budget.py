@@ -17,8 +17,8 @@ from stallwatch.detector.evidence.snapshot import Export, Snapshot
 from stallwatch.detector.offline.replay import replay_export
 from stallwatch.detector.pipeline import Pipeline
 from stallwatch.detector.server.status import monitoring_status
+from stallwatch.detector.state.attempt import Attempt
 from stallwatch.detector.state.budget import AnalysisBudget
-from stallwatch.detector.state.registry import Attempt
 from stallwatch.detector.store import compress_snapshots
 from stallwatch.devices.status import Devices, Fault, Grade, Symptom
 from stallwatch.exporters.push.compact import compacted
