@@ -43,7 +43,7 @@ class RankCalls:
         for block in [block for block, rank in enumerate(ranks) if rank in changing] if changing else ():
             rank, pattern = ranks[block], steps.patterns[block]
             if pattern and pattern is not known[rank]:
-                self._settle(rank)
+                self._settle(rank, pattern)
                 known[rank] = pattern
             self._unsummed[rank] += every[block]
             self._uncounted[rank] += new[block]
@@ -88,9 +88,14 @@ class RankCalls:
             self._patterns[rank] = Pattern(last.transfers, b"", None, ChannelNumbers())
             self._last_numbers[rank], self._last_seconds[rank] = last.number, last.seconds
 
-    def _settle(self, rank: int) -> None:
-        """Add the steps of the rank's last pattern to its counts."""
-        if self._patterns[rank]:
+    def _settle(self, rank: int, following: Pattern) -> None:
+        """Add the steps of the rank's last pattern to its counts, unless `following` is the same.
+
+        On a bus, each whole batch brings a copy of the pattern, and counts of its own take a kilobyte for each rank.
+        """
+        last = self._patterns[rank]
+        if last and last.transfers != following.transfers:
+            has_steps = bool(self._uncounted[rank] or self._counts.get(rank))
+            self.have_changed = self.have_changed or (has_steps and last.calls != following.calls)
             self._counts[rank], self._elements[rank] = self.counts(rank), self.elements(rank)
-            self.have_changed |= bool(self._uncounted[rank])
             self._uncounted[rank] = self._unsummed[rank] = 0
