@@ -9,15 +9,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import get_args
 
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
-
 from stallwatch import metrics
 from stallwatch.errors import StallwatchError
 from stallwatch.incident import SEVERITIES, Incident, Owner
 from stallwatch.metrics import Reading
 from stallwatch.text import verdict
+from stallwatch.text.metrics_writer import MetricsWriter
 
 from ..jobs.outline import replica_counts, unseen_count
 from ..remediation.records import LIVE
@@ -37,6 +34,7 @@ class Scrapes:
     def __init__(self, partition: str) -> None:
         self._partition = partition
         self.batches: Counter[str] = Counter()  # over HTTP, by the label `result`
+        self._writer, self._relayed_writer = MetricsWriter(), MetricsWriter()
         self._own_load: Callable[[], tuple[int, int]] | None = None
         self._ask_leader: Callable[[], Awaitable[bytes]] | None = None
         self._relayed: asyncio.Future[bytes] | None = None
@@ -56,7 +54,7 @@ class Scrapes:
             nodes, jobs = self._own_load()
             readings += [metrics.SHARE_NODES.read([((), nodes)]), metrics.OWNED_JOBS.read([((), jobs)])]
         readings += self._of_fleet(service) if service else ()
-        text = await asyncio.to_thread(generate_latest, _Readings(readings))
+        text = await asyncio.to_thread(self._writer.render, readings)
         if self._ask_leader and service is None:
             with contextlib.suppress(StallwatchError):
                 text += await self._ask_leader()
@@ -74,7 +72,7 @@ class Scrapes:
             replace(metric, labels=(*metric.labels, label)).read(((*values, "true"), x) for values, x in samples)
             for metric, samples in self._of_fleet(service)
         ]
-        text: bytes = await asyncio.to_thread(generate_latest, _Readings(readings))
+        text = await asyncio.to_thread(self._relayed_writer.render, readings)
         self._relayed_until = began_at + min((time.monotonic() - began_at) / _RELAYED_SHARE, _OLDEST_RELAYED_SECONDS)
         return text
 
@@ -84,14 +82,6 @@ class Scrapes:
         if service.summaries:
             readings.append(metrics.SHARES.read([((), service.summaries.shares(time.monotonic()))]))
         return [*readings, *_ServiceMetrics(service).all()]
-
-
-class _Readings(Collector):
-    def __init__(self, readings: list[Reading]) -> None:
-        self._readings = readings
-
-    def collect(self) -> Iterator[Metric]:
-        return (metric.family(samples) for metric, samples in self._readings)
 
 
 class _ServiceMetrics:

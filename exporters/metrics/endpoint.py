@@ -4,16 +4,11 @@ import gzip
 import socket
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric as Family
-from prometheus_client.registry import Collector
-
-from stallwatch.metrics import Metric, Sample
+from stallwatch.metrics import Sample
+from stallwatch.text.metrics_writer import MetricsWriter
 
 from ..collectors.registry import NodeCollectors
 from .devices import gpu_samples, other_samples, port_samples
@@ -21,48 +16,6 @@ from .ranks import RankCollector
 
 _CLIENT_TIMEOUT_SECONDS = 30
 _MAX_TEXT_AGE_SECONDS = 1.5  # a little more than the time between two samples
-
-
-@dataclass
-class _OneFamily(Collector):
-    family: Family
-
-    def collect(self) -> Iterable[Family]:
-        return [self.family]
-
-
-class _FamilyCache:
-    """Turns samples into text, and reuses the text of each metric whose samples have not changed.
-
-    prometheus-client escapes every label of every series each time, and most metrics rarely change.
-    """
-
-    def __init__(self) -> None:
-        self._cached: dict[str, tuple[object, bytes]] = {}  # by metric name: the samples, and their text
-
-    def render(self, samples: Iterable[Sample]) -> bytes:
-        by_metric: defaultdict[Metric, list[tuple[tuple[str, ...], float]]] = defaultdict(list)
-        for metric, labels, value in samples:
-            by_metric[metric].append((labels, value))
-        return b"".join(
-            self._reuse(metric.name, series) or self._write(metric.name, series, metric.family(series))
-            for metric, series in by_metric.items()
-        )
-
-    def render_families(self, families: Iterable[Family]) -> bytes:
-        return b"".join(
-            self._reuse(family.name, family.samples) or self._write(family.name, family.samples, family)
-            for family in families
-        )
-
-    def _reuse(self, name: str, samples: object) -> bytes | None:
-        old_samples, text = self._cached.get(name, (None, None))
-        return text if samples == old_samples else None
-
-    def _write(self, name: str, samples: object, family: Family) -> bytes:
-        text = generate_latest(_OneFamily(family))
-        self._cached[name] = (samples, text)
-        return text
 
 
 class _PrerenderedSection:
@@ -73,7 +26,7 @@ class _PrerenderedSection:
     ) -> None:
         self._samples = samples
         self._node = node
-        self._cache = _FamilyCache()
+        self._writer = MetricsWriter()
         self._rendered = (float("-inf"), b"")  # the time and the text, replaced together for the other thread
         self._scraped_at = self._due_at = float("-inf")
         node.samplers[collector].listeners.append(self._after_sample)
@@ -91,7 +44,7 @@ class _PrerenderedSection:
         self._rendered = (now, self._render(now)) if is_due else (float("-inf"), b"")
 
     def _render(self, now: float) -> bytes:
-        return self._cache.render(self._samples(self._node, now))
+        return self._writer.render_samples(self._samples(self._node, now))
 
 
 class MetricsPage:
@@ -100,14 +53,14 @@ class MetricsPage:
     def __init__(self, ranks: RankCollector, node: NodeCollectors) -> None:
         self._ranks = ranks
         self._node = node
-        self._cache = _FamilyCache()
+        self._writer = MetricsWriter()
         self._gpus = _PrerenderedSection(gpu_samples, node, node.gpus.name)
         self._ports = _PrerenderedSection(port_samples, node, node.rdma.name)
 
     def render(self) -> bytes:
         now = time.monotonic()
-        ranks = self._cache.render_families(self._ranks.collect())
-        others = self._cache.render(other_samples(self._node, now))
+        ranks = self._writer.render_families(self._ranks.collect())
+        others = self._writer.render_samples(other_samples(self._node, now))
         return b"".join((ranks, others, self._gpus.text(now), self._ports.text(now)))
 
 
