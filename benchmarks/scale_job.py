@@ -16,7 +16,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from stallwatch.devices.status import Devices, GpuStatus, PortStatus
-from stallwatch.exporters.push.compact import Compactor
+from stallwatch.exporters.push.compact import KEPT_OPERATIONS, Compactor
 from stallwatch.exporters.ranks.reduction.rank import PAUSED_SECONDS
 from stallwatch.protocol.batch import (
     BATCH_VERSION,
@@ -148,7 +148,8 @@ class _Rank:
             _Call(_group(WORLD_TITLE, 0, world, 1), Lane.COLLECTIVES, "all_reduce", 1, 1, 4e-4),
         ]
 
-    def report(self, since: float, now: float, network: Network | None, with_stacks: bool) -> RankReport:
+    def report(self, since: float, now: float, network: Network | None, with_stacks: bool, recent: int) -> RankReport:
+        """If the rank has paused, the report has so many `recent` operations."""
         job = self._job
         done, idle = job.steps_done(now), now - job.hung_at
         steps = [self._step(number) for number in range(job.steps_done(since) + 1, done + 1)]
@@ -165,7 +166,7 @@ class _Rank:
             self._identity,
             now,
             40000 + self._rank,
-            self._paused(reached, idle, done) if is_paused else Frontier(reached),
+            self._paused(reached, idle, done, recent) if is_paused else Frontier(reached),
             Activity(done, False, 0.9, idle, idle, "", 0.03, location=_LINES[0] if is_paused else lines[0]),
             steps=steps,
             samples={} if is_paused else samples,
@@ -210,7 +211,7 @@ class _Rank:
             number, StepSource.OPTIMIZER, seconds, seconds - own, *usage, 8192, _MICROBATCHES, True, transfers
         )
 
-    def _paused(self, reached: dict[str, int], idle: float, step: int) -> Frontier:
+    def _paused(self, reached: dict[str, int], idle: float, step: int, operations: int) -> Frontier:
         """The culprit holds up its node, that its pipeline, and that every other replica."""
         gather, scatter = self._calls[:2]
         last, key = reached[self._channels[0]], gather.group.key
@@ -219,7 +220,7 @@ class _Rank:
                 *(key, Lane.COLLECTIVES, seq, (gather, scatter)[seq % 2].name, idle + 0.001 * (last - seq + 1)),
                 *(gather.size, "bfloat16", step, _LINES[seq % 4], "finished"),
             )
-            for seq in range(last - _RECENT + 1, last + 1)
+            for seq in range(last - operations + 1, last + 1)
         ]
         if (call := self._awaited()) is None:
             return Frontier(reached, recent=recent, groups={key: gather.group})
@@ -258,8 +259,9 @@ class Node:
         """With all that has happened since the last one."""
         since, self._reported_at = self._reported_at, now
         network = Network(int(2e5 * now), 0, [self._address], interfaces=["eth0", "ib0"])
+        recent = KEPT_OPERATIONS + 1 if is_compact else _RECENT  # the feed has no time to make those that are dropped
         reports = [
-            rank.report(since, now, None if index else network, rank.ring in wanted_stacks)
+            rank.report(since, now, None if index else network, rank.ring in wanted_stacks, recent)
             for index, rank in enumerate(self._ranks)
         ]
         head = (BATCH_VERSION, self.name, self.name, self._boot[:8], next(self._numbers))

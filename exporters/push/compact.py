@@ -9,7 +9,7 @@ from stallwatch.protocol.batch import Batch, Frontier, RankReport
 from stallwatch.protocol.steady import is_steady, packed
 from stallwatch.protocol.step_blocks import as_blocks
 
-_KEPT_OPERATIONS = 4
+KEPT_OPERATIONS = 4
 
 
 class Compactor:
@@ -43,7 +43,7 @@ def compacted(report: RankReport) -> RankReport:
     samples = msgpack.encode(report.samples) if report.samples else b""
     report = replace(report, steps=[], runs=as_blocks(report.steps), samples={}, packed_samples=samples)
     frontier, is_stopped = report.frontier, report.activity.stopped_seconds is not None
-    if len(frontier.recent) > _KEPT_OPERATIONS and not (report.ending or frontier.failed or is_stopped):
+    if len(frontier.recent) > KEPT_OPERATIONS and not (report.ending or frontier.failed or is_stopped):
         report = replace(report, frontier=_with_fewer_operations(frontier))
     return report
 
@@ -55,6 +55,6 @@ def _with_fewer_operations(frontier: Frontier) -> Frontier:
         indices[operation.group, operation.lane, operation.state == "finished"].append(index)
     kept: set[int] = set()
     for (_, _, is_finished), own in indices.items():
-        kept.update(own[-_KEPT_OPERATIONS:] if is_finished else (*own[:_KEPT_OPERATIONS], own[-1]))
+        kept.update(own[-KEPT_OPERATIONS:] if is_finished else (*own[:KEPT_OPERATIONS], own[-1]))
     kept.update(index for index, op in enumerate(frontier.recent) if frontier.reached.get(op.channel) == op.seq)
     return replace(frontier, recent=[frontier.recent[index] for index in sorted(kept)])
