@@ -58,8 +58,8 @@ def split_steps(
 
 def _typical(values: Matrix) -> Matrix:
     """Return each step's lower median over the ranks. Of two ranks, the faster is the typical one."""
-    known = np.count_nonzero(~np.isnan(values), axis=1)
-    typical: Matrix = np.sort(values, axis=1)[np.arange(len(values)), (known - 1) // 2]
+    middles = (np.count_nonzero(~np.isnan(values), axis=1) - 1) // 2
+    typical = [np.partition(row, middle)[middle] for row, middle in zip(values, middles, strict=True)]
     return np.maximum(typical, 0.0)
 
 

@@ -15,6 +15,7 @@ from ... import tuning
 from ...state.cluster import ClusterState
 from ...state.hardware import NodeView
 from ...state.job import JobState, shortened
+from ...state.placement import placement_of
 from ...state.rank_view import RankView
 from ..finding import Finding
 from . import describe
@@ -80,9 +81,12 @@ class TransportDetector:
         return known
 
     def _spans_nodes(self) -> bool:
-        logs = [view.fixed.nccl_log for view in self._job.ranks.values() if view.fixed.nccl_log]
-        has_logged_it = any(log.nodes > 1 or log.socket_channels or log.rdma_channels for log in logs)
-        return has_logged_it or len({view.identity.node for view in self._job.ranks.values()} - {None}) > 1
+        views = self._job.ranks.values()
+        nodes = (view.identity.node for view in views if view.identity.node is not None)
+        first, logs = next(nodes, None), (view.fixed.nccl_log for view in views if view.fixed.nccl_log)
+        return any(node != first for node in nodes) or any(
+            log.nodes > 1 or log.socket_channels or log.rdma_channels for log in logs
+        )
 
     def _socket_fallback(self, cluster: ClusterState, crossing: set[str]) -> Finding | None:
         """Return a finding if the job's traffic between nodes goes over TCP."""
@@ -90,9 +94,9 @@ class TransportDetector:
             return None
         conflicts: dict[str, Conflict] = {}
         has_ports, stand_in, are_ports_unknown = False, False, not self._job.has_devices
-        previous = None
+        previous, node_of = None, placement_of(self._job, cluster.hardware).node_of
         for view in self._job.ranks.values():
-            node, log, settings = cluster.hardware.locate(view)[0], view.fixed.nccl_log, view.fixed.nccl_settings
+            node, log, settings = node_of.get(view.rank), view.fixed.nccl_log, view.fixed.nccl_settings
             is_like_previous, previous = previous == (node, view.node, log, settings), (node, view.node, log, settings)
             if is_like_previous and view.network is None:
                 continue
