@@ -3,7 +3,7 @@
 The whole path is run at the size of one share: its nodes' batches go over NATS to a detector, and that one's summaries
 to a leader. That gives a share's figures at its full load. Then a leader is given the summaries of all shares at their
 true pace, which gives the figures of the job's owner. With `--whole-ranks` as large as `--ranks`, which takes about 8
-cores, nothing is put together from stages. The default takes about 17 minutes, 10 GB of memory and 1.2 GB of disk.
+cores, nothing is put together from stages. The default takes 12 to 18 minutes, 10 GB of memory and 1.2 GB of disk.
 """
 
 import argparse
