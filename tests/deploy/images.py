@@ -7,12 +7,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cached_property
 from pathlib import Path
 
 from tests.support.rigs import JOBS, ROOT, need, unavailable, unshare
 
 CACHE = ROOT / ".deploy-cache"
 STALLWATCH, TRAINING, BASE = "localhost/stallwatch:test", "localhost/training:test", "localhost/base:test"
+NATS = "localhost/nats:test"
 TORCH_FOLDER = "/torch"  # where a container of the training image must mount this Python's packages
 
 # Debian 12 has the Python of the Dockerfile's own base.
@@ -26,6 +28,7 @@ RUN echo {TORCH_FOLDER} > /usr/lib/python3/dist-packages/torch.pth \\
 USER 1000:1000
 CMD ["sleep", "infinity"]
 """
+_NATS = f"FROM {BASE}\nCOPY nats-server /usr/bin/\n"
 
 
 class Images:
@@ -52,19 +55,24 @@ class Images:
         container = self.buildah("from", "--pull-never", STALLWATCH).strip()
         return self.buildah("run", "--isolation=chroot", container, "--", *command)
 
+    @cached_property
     def archives(self):
-        """Return Stallwatch's image and the training image, as files that containerd can import."""
-        (context := self.folder / "training").mkdir(exist_ok=True)
-        for script in (ROOT / "examples/train.py", JOBS / "saving.py", JOBS / "rig.py"):
-            shutil.copy(script, context)
-        (context / "deploy").mkdir(exist_ok=True)
-        (context / "deploy/Dockerfile").write_text(_TRAINING)
-        (context / "deploy/Dockerfile.dockerignore").touch()
-        self._build(TRAINING, context)
-        paths = {STALLWATCH: self.folder / "stallwatch.tar", TRAINING: self.folder / "training.tar"}
+        """The images of Stallwatch, the training and NATS, as files that containerd can import."""
+        self._build_with(TRAINING, _TRAINING, ROOT / "examples/train.py", JOBS / "saving.py", JOBS / "rig.py")
+        self._build_with(NATS, _NATS, need("nats-server"))
+        paths = {name: self.folder / f"{number}.tar" for number, name in enumerate((STALLWATCH, TRAINING, NATS))}
         for name, path in paths.items():
             self.buildah("push", name, f"docker-archive:{path}:{name}")
         return list(paths.values())
+
+    def _build_with(self, name, dockerfile, *files):
+        context = Path(tempfile.mkdtemp(dir=self.folder))
+        for file in files:
+            shutil.copy(file, context)
+        (context / "deploy").mkdir()
+        (context / "deploy/Dockerfile").write_text(dockerfile)
+        (context / "deploy/Dockerfile.dockerignore").touch()
+        self._build(name, context)
 
     def _add_base(self):
         container = self.buildah("from", "scratch").strip()

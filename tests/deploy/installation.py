@@ -7,7 +7,7 @@ import httpx
 import yaml
 
 from tests.deploy.cluster import named
-from tests.deploy.images import STALLWATCH, TORCH_FOLDER, TRAINING
+from tests.deploy.images import NATS, STALLWATCH, TORCH_FOLDER, TRAINING
 from tests.deploy.worker import is_ready
 from tests.support.rigs import PLAIN_HTTP, ROOT, wait_for
 
@@ -17,12 +17,13 @@ _TORCH = sysconfig.get_path("purelib")
 class Installation:
     """A cluster with the chart installed in `auto` mode."""
 
-    def __init__(self, cluster, folder):
-        self.cluster = cluster
+    def __init__(self, cluster, folder, has_bus):
+        self.cluster, self.has_bus, self.pod_count = cluster, has_bus, 5 if has_bus else 4
         cluster.add_namespace("stallwatch", "privileged")
         cluster.add_volume("stallwatch", "stallwatch-state", shared_folder(folder / "state"))
-        cluster.install(f"image.name={STALLWATCH}", "mode=auto", "exporter.runtimeClassName=nvidia")
-        self.wait_for(lambda: [is_ready(pod) for pod in cluster.pods("stallwatch")] == [True] * 4)
+        bus = ["bus.enabled=true", f"bus.image={NATS}"] if has_bus else []
+        cluster.install(f"image.name={STALLWATCH}", "mode=auto", "exporter.runtimeClassName=nvidia", *bus)
+        self.wait_for(lambda: [is_ready(pod) for pod in cluster.pods("stallwatch")] == [True] * self.pod_count)
         self._headers = {"Authorization": f"Bearer {self.sw('token', 'viewer', 'test').strip()}"}
         self.wait_for(lambda: len(self.ask("overview")["nodes"]) == len(cluster.workers))
 

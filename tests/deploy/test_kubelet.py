@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stallwatch import metrics
 from tests.deploy.cluster import KubeletCluster
 from tests.deploy.installation import Installation
 from tests.deploy.worker import PROGRAMS
@@ -20,14 +21,14 @@ pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1800)]
 NODES = ("n1", "n2")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=["http", "bus"])
 def site(request, tmp_path_factory, nvml_libraries):
     for program in PROGRAMS:  # before the slow build
         need(program)
-    archives, folder = request.getfixturevalue("images").archives(), tmp_path_factory.mktemp("site")
+    archives, folder = request.getfixturevalue("images").archives, tmp_path_factory.mktemp("site")
     nodes = [StandInNode(folder, name, nvml_libraries[False], gpus=8, ports=0) for name in NODES]
     with contextlib.ExitStack() as stack:
-        yield Installation(KubeletCluster(stack, nodes, archives), folder)
+        yield Installation(KubeletCluster(stack, nodes, archives), folder, request.param == "bus")
 
 
 def pod_of_rank(site, namespace, rank):
@@ -51,7 +52,8 @@ def test_every_part_of_the_chart_runs_and_the_nodes_gpus_are_watched(site):
     assert site.ask("overview")["blind_spots"] == []
     assert "Streamlit" in site.get("explorer", 8749, "/").text
     containers = [item for pod in site.cluster.pods("stallwatch") for item in pod["status"]["containerStatuses"]]
-    assert [container["restartCount"] for container in containers] == [0] * 4
+    assert [container["restartCount"] for container in containers] == [0] * site.pod_count
+    assert (f"\n{metrics.SHARE_NODES.name} 2.0\n" in site.get("detector", 8747, "/metrics").text) == site.has_bus
 
 
 def test_hang_is_named_from_a_containers_private_shm(site, tmp_path):
