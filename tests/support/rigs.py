@@ -142,7 +142,9 @@ def without_load_notes(incidents):
     """Leave out the notes about slowness or a slow start, which are true whenever other tests take the cores."""
 
     def is_about_load(item):
-        return item["kind"] in SLOWNESS_KINDS or (item["cause"], item["status"]) == ("never_started", "resolved")
+        # A late rank has first not started and is then starting up. The note keeps whichever was seen last.
+        is_late = item["cause"] == "never_started" or " is still starting up" in item["headline"]
+        return item["kind"] in SLOWNESS_KINDS or (is_late and item["status"] == "resolved")
 
     return [item for item in incidents if item["severity"] != "info" or not is_about_load(item)]
 
