@@ -26,7 +26,7 @@ from .messages import NodeRoute, OwnedBatch, Summary, SummaryReply, WholeBatch
 from .steps import StepJoiner, UsualCalls
 
 _READINGS_SECONDS = 60.0  # between two briefs with the readings of healthy devices
-_WHOLE_SECONDS = 600.0  # between two whole batches, at which the leader checks its limits again
+_WHOLE_SECONDS = 900.0  # between two whole batches, at which the leader checks its limits again
 _FORGET_SECONDS = 60.0
 _MAX_WHOLE_RANKS = 1024  # in one summary, since the leader does nothing else while it takes that in
 
@@ -205,10 +205,8 @@ class Reducer:
         if reports is None:
             node.based_on = node.trace = node.lasting = None
         else:
-            # Each node has its own place in the intervals, so that those of a job that began together stay apart.
-            later = 1.0 if node.lasting else 1 - zlib.crc32(batch.exporter.encode()) / 2**32
-            node.whole_at = received.taken_at + _WHOLE_SECONDS * (0.5 + later)
-            node.devices, node.readings_at = _layout(batch.devices), received.taken_at + _READINGS_SECONDS * later
+            node.whole_at = _next_due(received, _WHOLE_SECONDS)
+            node.devices, node.readings_at = _layout(batch.devices), _next_due(received, _READINGS_SECONDS)
             node.based_on, node.lasting = batch.number, _lasting(received, reports)
             node.titles = {item.ring: item.group_titles or node.titles.get(item.ring, {}) for item in reports}
             node.calls.clear()
@@ -225,6 +223,16 @@ class Reducer:
             self._nodes = {name: node for name, node in self._nodes.items() if now - node.heard_at < _FORGET_SECONDS}
             jobs = {node.job for node in self._nodes.values()}
             self._patterns = {job: patterns for job, patterns in self._patterns.items() if job in jobs}
+
+
+def _next_due(received: ReceivedBatch, interval: float) -> float:
+    """Return when the batch's node is next due for something that it sends once in each `interval`.
+
+    Each node has a fixed place in the interval. Counted from the last time, all nodes of a job would be due together,
+    since its start makes them all send whole batches.
+    """
+    place = interval * zlib.crc32(received.batch.exporter.encode()) / 2**32
+    return received.taken_at + interval - (received.taken_at - place) % interval
 
 
 def _decode_fixed(batch: Batch, node: _Node) -> list[list[RankReport]] | None:
@@ -275,7 +283,7 @@ def _add_brief(part: _Part, received: ReceivedBatch, reports: list[RankReport], 
     batch, delay, devices = received.batch, now - received.taken_at, None
     layout = _layout(batch.devices)
     if layout is None or layout != node.devices or received.taken_at >= node.readings_at:
-        devices, node.devices, node.readings_at = batch.devices, layout, received.taken_at + _READINGS_SECONDS
+        devices, node.devices, node.readings_at = batch.devices, layout, _next_due(received, _READINGS_SECONDS)
     members = {report.identity.rank: number for number, report in enumerate(reports, part.members)}
     fingerprints = {report.identity.rank: report.fingerprints for report in batch.ranks if report.fingerprints}
     for ranks in batch.steady:
