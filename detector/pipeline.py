@@ -178,7 +178,7 @@ class Pipeline:
 
     def note_lost_share(self, now: float) -> None:
         """Note that a share or the bus is missing. Until their nodes can have reported again, silence blames nobody."""
-        self.explain_silence(now + tuning.SHARE_TAKEOVER_SECONDS)
+        self.explain_silence(now + tuning.RECONNECT_SECONDS)
 
     def explain_silence(self, until: float) -> None:
         self._silence_explained_until = max(self._silence_explained_until, until)
@@ -202,6 +202,7 @@ class Pipeline:
 
     def evaluate_job(self, attempt: Attempt, cluster: ClusterState, evicting: Evicting) -> None:
         attempt.job.is_silence_explained = cluster.now < self._silence_explained_until
+        attempt.reconnection.update(attempt.job, cluster.now, cluster.thresholds.silent_seconds)
         self._monitor.evaluate(attempt, cluster, evicting)
 
     def end_tick(self, cluster: ClusterState) -> None:

@@ -215,8 +215,8 @@ REDISCOVERY_SECONDS: Final = 5.0
 link is also kept for this long after its second, or the verdict would have a gap."""
 REPLACED_EXPORTER_SECONDS: Final = 60.0
 """An exporter that is this far behind another on the same node has gone, and its readings are dropped."""
-SHARE_TAKEOVER_SECONDS: Final = 15.0
-"""After a detector or the bus was last missing, every healthy node has reported again within this time."""
+RECONNECT_SECONDS: Final = 15.0
+"""After a detector, the bus or the network was last missing, every healthy node has reported again within this time."""
 CURRENT_FAULT_SECONDS: Final = 3.0
 """A fault that was last seen this close to its node's latest report is still going on."""
 RARE_PORT_DOWN_SHARE: Final = 0.05

@@ -109,6 +109,7 @@ def _job(job: JobState, tracked: TrackedIncident | None, cluster: ClusterState) 
         job.is_silence_explained,
         list(map(_alike, alike)),
         examined.peers.groups.record if examined and alike else None,
+        job.is_reconnecting,
     )
 
 

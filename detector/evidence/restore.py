@@ -33,7 +33,7 @@ def restored_job(record: JobRecord) -> JobState:
         record.is_closed,
     )
     job.resumed_at = _NEVER if record.resumed_at is None else record.resumed_at
-    job.is_silence_explained = record.is_silence_explained
+    job.is_silence_explained, job.is_reconnecting = record.is_silence_explained, record.is_reconnecting
     job.replicas.differences = {("", place): found for place, found in enumerate(record.differences)}
     for item in record.ranks:
         rank = job.add_view(_view(item, job.origin)).rank

@@ -89,6 +89,7 @@ class JobRecord(Struct, frozen=True, omit_defaults=True):
     is_silence_explained: bool = False
     alike: list[AlikeRecord] = []  # further ranks
     peers: PeersRecord | None = None
+    is_reconnecting: bool = False
 
 
 class FaultRecord(Struct, frozen=True):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .job import JobState
+from .reconnection import Reconnection
 
 Launch = tuple[str, str]
 """A job's name and its rendezvous port. Two jobs may share both, so it does not identify an attempt."""
@@ -25,6 +26,7 @@ class Attempt:
     is_looping: bool = False  # it has failed at the same step as too many attempts before it
     rendezvous: Rendezvous = ()  # that of its first rank
     followed_at: float | None = None  # when a later attempt of the same launch first reported
+    reconnection: Reconnection = field(default_factory=Reconnection)
 
     @property
     def is_over(self) -> bool:

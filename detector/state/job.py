@@ -63,6 +63,8 @@ class JobState:
         self.is_closed = False  # no more reports will come
         self.is_silence_explained = False
         """A detector or the bus has just failed, so that a node's silence says nothing about the node."""
+        self.is_reconnecting = False
+        """Its reports have only just begun or resumed, so that those of some nodes may be yet to come."""
         self.restored_peers: PeersRecord | None = None
         self.layout = 0
         """A number that changes with its ranks, their identities and exporters, and whether they are recording."""

@@ -111,7 +111,7 @@ class RankView:
         self._started_at = 0.0  # of its process: summaries do not have its own age
         self.place = 0  # among its job's ranks, in the order in which they came
         self.in_phase_at = float("-inf")  # when it was last seen within the limit of a declared phase
-        self._advanced_at: dict[str, float] = {}
+        self._advanced_at = dict.fromkeys(report.frontier.reached, seen_at - self._activity.idle_seconds)
         self.exporter = ""
         self.stacks: list[Stack] = []
         self.stacks_at = 0.0
@@ -177,7 +177,7 @@ class RankView:
 
     @property
     def advanced_at(self) -> dict[str, float]:
-        """By channel, when the rank was first seen at its present position, or for a steady rank, last seen."""
+        """By channel, when the rank was first known to be at its present position, or for a steady rank, last seen."""
         _ = self.frontier
         return self._advanced_at
 

@@ -22,6 +22,7 @@ from tests.support.rigs import (
     private_network,
     scraped,
     wait_for,
+    without_load_notes,
 )
 
 
@@ -104,7 +105,8 @@ def test_ctrl_c_at_a_terminal_leaves_no_process_no_ring_and_no_crash(bench, scri
     os.write(terminal, b"\x03")
     assert run.wait(25) not in (0, 124)
     assert_nothing_left(bench, processes)
-    assert [item["kind"] for item in run.incidents()] == (["hang"] if scenario == "stopped" else [])
+    kinds = [item["kind"] for item in without_load_notes(run.incidents())]
+    assert kinds == (["hang"] if scenario == "stopped" else [])
     os.close(terminal)
     os.close(device)
 

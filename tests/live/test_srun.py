@@ -112,7 +112,8 @@ def test_node_that_does_not_share_the_state_directory_is_a_blind_spot_and_trains
     script = user.ranks("healthy.py", "steady", "--steps=100000")
     job = user.srun(script, before="export XDG_STATE_HOME=$PWD/$SLURMD_NODENAME")
     wait_for(lambda: "n2 is not watched" in job.err and "only 2 of the 4 ranks" in job.err, lambda: job.err)
-    assert (job.err.count("n2 is not watched"), job.popen.poll(), user.incidents()) == (1, None, [])
+    wait_for(lambda: user.incidents() == [], user.incidents)  # a note about a slow start may still be open
+    assert (job.err.count("n2 is not watched"), job.popen.poll()) == (1, None)
 
 
 @pytest.mark.thorough

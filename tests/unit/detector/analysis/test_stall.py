@@ -82,6 +82,12 @@ def test_late_rank_that_has_just_come_does_not_turn_the_wait_into_a_fault_of_the
     assert outcome(find_stall(job, 70, Thresholds())) == PAGED
 
 
+@pytest.mark.parametrize("arrived", [waiting(1, 3, 0.01), report(1, 3, reached=10)], ids=["inside", "through"])
+def test_late_rank_whose_first_report_shows_that_it_has_just_come_is_no_fault_of_the_network(arrived):
+    assert stall_in([waiting(0, 3, 120), arrived, waiting(2, 3, 120)]) is None
+    assert outcome(stall_in([waiting(0, 3, 120), report(1, 3, reached=10, idle=70), waiting(2, 3, 120)])) == PAGED
+
+
 @pytest.mark.parametrize(("pulse_age", "cause"), [(1.8, "user_code"), (60, "gil_held")])
 def test_one_late_pulse_is_not_a_held_gil(pulse_age, cause):
     assert stall_in(stall(61, pulse_age=pulse_age)).cause == cause
@@ -216,7 +222,7 @@ def test_node_that_its_scheduler_resumes_first_has_not_waited_for_the_others_all
         pipeline.ingest(batch([report(rank, 2)], f"run-1-n{rank}"), 0.0, 1000.0)
     pipeline.ingest(batch([waiting(0, 2, 600)], "run-1-n0", was_suspended=was_suspended), 0.0, 1600.0)
     pipeline.tick(1600.2)
-    assert [item.severity for item in pipeline.incidents()] == ([] if was_suspended else ["page"])
+    assert [item.severity for item in pipeline.incidents()] == ([] if was_suspended else ["info"])
 
 
 @pytest.mark.parametrize(("idle", "culprits"), [(0.1, None), (30, {1})])
