@@ -193,6 +193,7 @@ class Pipeline:
         cluster = self.cluster_state(now)
         self._evaluate_jobs(list(self._registry.attempts), cluster, evicting)
         self._evaluate_devices(cluster)
+        self._registry.exporters.update_reconnection(now, self.thresholds.silent_seconds)
         self.end_tick(cluster)
 
     def begin_tick(self, now: float) -> None:
@@ -202,7 +203,7 @@ class Pipeline:
 
     def evaluate_job(self, attempt: Attempt, cluster: ClusterState, evicting: Evicting) -> None:
         attempt.job.is_silence_explained = cluster.now < self._silence_explained_until
-        attempt.reconnection.update(attempt.job, cluster.now, cluster.thresholds.silent_seconds)
+        attempt.update_reconnection(cluster.now, cluster.thresholds.silent_seconds)
         self._monitor.evaluate(attempt, cluster, evicting)
 
     def end_tick(self, cluster: ClusterState) -> None:

@@ -90,6 +90,7 @@ class ClusterView:
     gpu_nodes: dict[str, str] = field(default_factory=dict)  # for each evicted GPU, the node that reports it
     is_warm: bool = True  # the detector has run long enough for every exporter to have reported
     just_ended: list[OpenIncident] = field(default_factory=list)  # wrong numbers, at which a job may end at once
+    are_nodes_reconnecting: bool = False  # as `ExporterRegistry` has it
 
     def job_on(self, name: str | None, nodes: list[str]) -> JobSummary | None:
         """Return the latest attempt of the job with this name that ran on any of these nodes."""

@@ -83,7 +83,8 @@ class ClusterViewBuilder:
             if tracked.topic == "corruption" and not tracked.is_open and tracked.is_current(now, _JUST_ENDED_SECONDS)
         ]
         oldest_first = [job for _, job in sorted(jobs, key=lambda pair: pair[0])]
-        return ClusterView(verdicts, oldest_first, nodes, gpu_nodes, is_warm, just_ended)
+        are_reconnecting = self._registry.exporters.are_nodes_reconnecting
+        return ClusterView(verdicts, oldest_first, nodes, gpu_nodes, is_warm, just_ended, are_reconnecting)
 
     def _may_act_on(self, incident: Incident, blamed: Counter[str]) -> bool:
         """Return whether a ticket or a page may lead to an action. Slowness can be only a ticket for days.

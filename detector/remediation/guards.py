@@ -42,7 +42,11 @@ def blocker_of(
         return Blocker("the job cannot be asked for a checkpoint, so stopping it needs approval")
     if reason := _exceeded_limit(action, action_log, cluster_view, settings, now):
         return Blocker(reason)
-    return Blocker("the mode is approve") if settings.mode == "approve" else None
+    if settings.mode == "approve":
+        return Blocker("the mode is approve")
+    if action.nodes and cluster_view.are_nodes_reconnecting:
+        return Blocker("other nodes may have the same fault, and have yet to report after an outage")
+    return None
 
 
 def release_blocker(node: str, action_log: ActionLog, settings: Settings, now: float) -> str:

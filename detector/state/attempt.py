@@ -41,6 +41,15 @@ class Attempt:
     def has_compared_replicas(self) -> bool:
         return self.job.replicas.has_compared_all
 
+    def update_reconnection(self, now: float, silent_seconds: float) -> None:
+        """Set the job's `is_reconnecting`. Call it at each tick."""
+        job = self.job
+        job.is_reconnecting = self.reconnection.update(
+            now,
+            now - job.progress.seen_at > silent_seconds,
+            lambda: len(job.ranks) - len(job.silent_ranks(now, silent_seconds)),
+        )
+
     def close_if_settled(self, now: float, settle_seconds: float) -> None:
         """Close the job once all its ranks have been gone for so long that no further report is expected."""
         if self.is_over:

@@ -10,6 +10,7 @@ from stallwatch.text import format
 from .attempt import Attempt
 from .hardware import Hardware
 from .rank_view import RankView, SteadyGroup
+from .reconnection import Reconnection
 
 _FORGET_RUN_SECONDS = 60.0  # once it has no job: a scheduler may end a `run` before its last batch
 
@@ -60,6 +61,9 @@ class ExporterRegistry(Mapping[str, ExporterState]):
         self._states: dict[str, ExporterState] = {}
         self._of_runs: set[str] = set()  # the names of those that belong to a `run`, and of some that did
         self._missing_nodes: set[str] = set()
+        self._reconnection = Reconnection()
+        self.are_nodes_reconnecting = False
+        """An outage has just ended or the detector has just started, and some known node has yet to report."""
 
     def __getitem__(self, name: str) -> ExporterState:
         return self._states[name]
@@ -102,6 +106,16 @@ class ExporterRegistry(Mapping[str, ExporterState]):
     def of_nodes(self) -> list[ExporterState]:
         """The exporters whose silence says something about their node."""
         return [state for name, state in self._states.items() if not name.startswith(JOBS_EXPORTER)]
+
+    def update_reconnection(self, now: float, silent_seconds: float) -> None:
+        """Set `are_nodes_reconnecting`. Call it at each tick."""
+
+        def is_heard(state: ExporterState) -> bool:
+            return now - state.reported_at <= silent_seconds
+
+        states = self._states.values()
+        is_recent = self._reconnection.update(now, not any(map(is_heard, states)), lambda: sum(map(is_heard, states)))
+        self.are_nodes_reconnecting = is_recent and (bool(self._missing_nodes) or not all(map(is_heard, self.of_nodes)))
 
     def ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
         """Let no summary build on these exporters' last batches, because their ranks have moved or gone."""

@@ -139,3 +139,31 @@ def test_slow_job_is_copied_for_remediation_only_if_another_strike_would_evict_i
     assert cluster.train(10, slow=[3]) == [("straggler", "unknown", "unknown", "ticket", "none")]
     log = ActionLog(strikes=[Strike(f"earlier/{gpu}", "earlier", gpu, "node-1", 5, "ada", 0.0)])
     assert len(cluster.pipeline.cluster_view(log, cluster.now).jobs) == is_copied
+
+
+@pytest.mark.parametrize("outage", ["a new detector", "a lost network"])
+@pytest.mark.parametrize(
+    ("broken", "back", "seconds", "out"),
+    [([0, 1, 2, 3], 4, 20, set()), ([0], 4, 1, {"node-0"}), ([0], 3, 11, set()), ([0], 3, 13, {"node-0"})],
+    ids=["all have it", "one has it", "one may yet come", "one stays away"],
+)
+def test_fault_from_an_outage_evicts_only_once_the_other_nodes_could_report(
+    tmp_path, outage, broken, back, seconds, out
+):
+    cluster = Acting(tmp_path, warm_up_seconds=0)
+    if outage == "a new detector":
+        cluster.pipeline.registry.exporters.expect_nodes(node.name for node in cluster.nodes)
+    else:
+        cluster.idle(20)
+    for node in cluster.nodes:
+        node.is_silent = True
+    cluster.idle(5)
+    for number in broken:
+        cluster.set_gpu(2 * number, ECC)
+    cluster.idle(25)
+    for node in cluster.nodes[:back]:
+        assert cluster.out == set()
+        node.is_silent = False
+        cluster.idle(3)
+    cluster.idle(seconds)
+    assert cluster.out == out
