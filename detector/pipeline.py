@@ -199,12 +199,10 @@ class Pipeline:
     def begin_tick(self, now: float) -> None:
         self._budget.set_batch_interval(len(self._registry.exporters), now)
         self._budget.grant_searches(self._registry.attempts, now)
+        for attempt in self._registry.attempts:
+            attempt.job.is_silence_explained = now < self._silence_explained_until
+            attempt.update_reconnection(now, self.thresholds)
         self._registry.close_replaced(now, self.thresholds.silent_seconds)
-
-    def evaluate_job(self, attempt: Attempt, cluster: ClusterState, evicting: Evicting) -> None:
-        attempt.job.is_silence_explained = cluster.now < self._silence_explained_until
-        attempt.update_reconnection(cluster.now, cluster.thresholds.silent_seconds)
-        self._monitor.evaluate(attempt, cluster, evicting)
 
     def end_tick(self, cluster: ClusterState) -> None:
         """Drop what is no longer needed."""
@@ -249,7 +247,7 @@ class Pipeline:
 
     def _evaluate_jobs(self, attempts: Sequence[Attempt], cluster: ClusterState, evicting: Evicting) -> None:
         for attempt in attempts:
-            self.evaluate_job(attempt, cluster, evicting)
+            self._monitor.evaluate(attempt, cluster, evicting)
             self._monitor.follow_up(attempt, cluster)
 
     def _evaluate_devices(self, cluster: ClusterState) -> None:

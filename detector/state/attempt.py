@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stallwatch.config.thresholds import Thresholds
+
+from .. import tuning
 from .job import JobState
 from .reconnection import Reconnection
 
@@ -41,17 +44,21 @@ class Attempt:
     def has_compared_replicas(self) -> bool:
         return self.job.replicas.has_compared_all
 
-    def update_reconnection(self, now: float, silent_seconds: float) -> None:
-        """Set the job's `is_reconnecting`. Call it at each tick."""
+    def update_reconnection(self, now: float, thresholds: Thresholds) -> None:
+        """Set the job's `is_reconnecting` and `awaits_late_endings`. Call it at each tick."""
         job = self.job
-        job.is_reconnecting = self.reconnection.update(
-            now,
-            now - job.progress.seen_at > silent_seconds,
-            lambda: len(job.ranks) - len(job.silent_ranks(now, silent_seconds)),
-        )
+        heard = len(job.ranks) - len(job.silent_ranks(now, thresholds.silent_seconds))
+        job.is_reconnecting = self.reconnection.update(now, heard == 0, lambda: heard)
+        job.awaits_late_endings = False
+        if 0 < heard < job.world_size and (job.is_reconnecting or job.is_silence_explained):
+            ended_at = min((view.ended_at or now for view in job.ended_views()), default=None)
+            if ended_at is not None:
+                was_unheard = job.is_reconnecting and ended_at < self.reconnection.began_at - thresholds.settle_seconds
+                is_share_away = job.is_silence_explained and now - ended_at < tuning.RECONNECT_SECONDS
+                job.awaits_late_endings = was_unheard or is_share_away
 
     def close_if_settled(self, now: float, settle_seconds: float) -> None:
         """Close the job once all its ranks have been gone for so long that no further report is expected."""
-        if self.is_over:
+        if self.is_over and not self.job.awaits_late_endings:
             last_end = max((view.gone_at or now for view in self.job.ranks.values()), default=float("-inf"))
             self.job.is_closed |= now - last_end > 2 * settle_seconds

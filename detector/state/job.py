@@ -65,6 +65,8 @@ class JobState:
         """A detector or the bus has just failed, so that a node's silence says nothing about the node."""
         self.is_reconnecting = False
         """Its reports have only just begun or resumed, so that those of some nodes may be yet to come."""
+        self.awaits_late_endings = False
+        """Ranks have ended during an outage, and the first to fail may be on a node that has yet to report again."""
         self.restored_peers: PeersRecord | None = None
         self.layout = 0
         """A number that changes with its ranks, their identities and exporters, and whether they are recording."""

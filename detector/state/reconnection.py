@@ -12,13 +12,13 @@ class Reconnection:
     """
 
     def __init__(self) -> None:
-        self._updated_at = self._until = float("-inf")
+        self.began_at = self._updated_at = self._until = float("-inf")
         self._most_heard = 0
 
     def update(self, now: float, are_all_silent: bool, count_heard: Callable[[], int]) -> bool:
         """Return whether it is going on. Call it at each tick. `count_heard` is called only while it lasts."""
         if are_all_silent or now - self._updated_at > tuning.RECONNECT_SECONDS:
-            self._until, self._most_heard = now + tuning.RECONNECT_SECONDS, 0
+            self.began_at, self._until, self._most_heard = now, now + tuning.RECONNECT_SECONDS, 0
         self._updated_at = now
         if now < self._until and (heard := count_heard()) > self._most_heard:
             self._until, self._most_heard = now + tuning.RECONNECT_SECONDS, heard

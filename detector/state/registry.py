@@ -148,7 +148,7 @@ class JobRegistry:
     def close_replaced(self, now: float, silent_seconds: float) -> None:
         """Close each attempt that a later one has followed, once none of its ranks still reports."""
         for attempt in self._attempts:
-            if (followed_at := attempt.followed_at) is not None:
+            if (followed_at := attempt.followed_at) is not None and not attempt.job.awaits_late_endings:
                 living = [view.seen_at for view in attempt.job.ranks.values() if view.gone_at is None]
                 last_report_at = max(living, default=float("-inf"))
                 if last_report_at > followed_at + silent_seconds and not _is_ending(attempt):

@@ -57,9 +57,11 @@ def _find_final_hang(job: JobState, thresholds: Thresholds) -> Finding | None:
 
 
 def is_settling(job: JobState, now: float, thresholds: Thresholds) -> bool:
-    """Return whether the first failure is so recent that other nodes may not have reported theirs."""
+    """Return whether other nodes may not have reported their failures: the first is recent, or there was an outage."""
     onsets = [crash.onset(view) for view in crash.abnormal_endings(job)]
-    return bool(onsets) and not job.is_closed and now - min(onsets) < thresholds.settle_seconds
+    if not onsets or job.is_closed:
+        return False
+    return job.awaits_late_endings or now - min(onsets) < thresholds.settle_seconds
 
 
 def is_cancelled(job: JobState) -> bool:

@@ -94,7 +94,7 @@ class JobOwner:
         self._tracker.assessments.clear()
         self._assessed, news = {}, []
         for attempt in registry.attempts:
-            pipeline.evaluate_job(attempt, self._cluster, evicting)
+            pipeline.monitor.evaluate(attempt, self._cluster, evicting)
             if attempt.job.ranks and (item := self._news_of(attempt, runs[attempt].id if attempt in runs else "", now)):
                 self._assessed[item.key] = attempt
                 news.append(item)

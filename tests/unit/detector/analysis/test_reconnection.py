@@ -1,4 +1,4 @@
-"""After an outage a job's nodes report again one by one. Those that have yet to are no reason to page."""
+"""After an outage a job's nodes report again one by one. No verdict may rest on which of them came first."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from stallwatch.config.settings import Settings
 from stallwatch.detector.pipeline import Pipeline
-from stallwatch.protocol.batch import Phase
+from stallwatch.protocol.batch import ExceptionInfo, ExitInfo, Phase
 from stallwatch.ring import RENDEZVOUS
 from tests.support.model import batch, report, waiting
 
@@ -32,13 +32,29 @@ def starting(rank, now):
     return waiting(rank, WORLD, now, RENDEZVOUS, starting_up=True)
 
 
-def first_page(outage, state_of, delays):
-    """Return when the first page comes and whom it blames. Each rank reports again `delays[rank]` after the outage."""
+def ended(how):
+    """Rank 3 raises at 100 s, and a second later the others end like this."""
+
+    def state_of(rank, now):
+        if now <= 100:
+            return report(rank, WORLD)
+        own = {"exit_code": 1, "raised": ExceptionInfo("ValueError", "bad")} if rank == 3 else how
+        seconds = now - 100 - (rank != 3)
+        return report(rank, WORLD, ending=ExitInfo(seconds, seconds, **own))
+
+    return state_of
+
+
+def after_outage(outage, state_of, delays, is_restarted=False):
+    """Yield the time and the incidents at each tick. Each rank reports again `delays[rank]` after the outage."""
     pipeline = Pipeline(Settings())
 
     def hear(rank, now):
-        own = replace(state_of(rank, now), age=100.0 + now)
-        pipeline.ingest(batch([own], f"exporter-{rank}"), 0.0, now)
+        reports = [replace(state_of(rank, now), age=100.0 + now)]
+        if is_restarted and now >= BACK_AT:
+            reports.append(replace(report(rank, WORLD, ring=f"new-{rank}"), age=now - 200.0))
+        placed = [replace(item, identity=replace(item.identity, rendezvous="node-0")) for item in reports]
+        pipeline.ingest(batch(placed, f"exporter-{rank}"), 0.0, now)
 
     for now in range(1, 4) if outage != "a new detector" else ():
         for rank in range(WORLD):
@@ -51,10 +67,18 @@ def first_page(outage, state_of, delays):
         for rank in (rank for rank, delay in enumerate(delays) if since >= delay):
             hear(rank, BACK_AT + since)
         pipeline.tick(BACK_AT + since)
-        for incident in (item for item in pipeline.incidents() if item.severity == "page"):
-            return since, [culprit.rank for culprit in incident.culprits]
-    assert not pipeline.errors
-    return None
+        assert not pipeline.errors
+        yield since, pipeline.incidents()
+
+
+def blamed(incident):
+    return [culprit.rank for culprit in incident.culprits]
+
+
+def first_page(*arguments):
+    """Return when the first page comes, and whom it blames."""
+    ticks = after_outage(*arguments)
+    return next(((since, blamed(item)) for since, found in ticks for item in found if item.severity == "page"), None)
 
 
 @pytest.mark.parametrize("outage", OUTAGES)
@@ -75,3 +99,40 @@ def test_node_that_does_not_come_back_pages_15_s_after_the_last_one_that_did(out
 
 def test_rank_has_not_started_only_once_its_node_has_had_time_to_report():
     assert first_page("a new detector", starting, (0, 0, 0, np.inf)) == (15, [3])
+
+
+ENDINGS = {
+    "terminated": {"signal": 15},
+    "killed": {"signal": 9},
+    "cut off": {"exit_code": 1, "raised": ExceptionInfo("RuntimeError", "Connection closed by peer")},
+}
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+@pytest.mark.parametrize("how", ENDINGS.values(), ids=ENDINGS)
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_crash_during_the_outage_is_one_incident_that_only_ever_blames_the_first_to_fail(outage, how, is_restarted):
+    ticks = list(after_outage(outage, ended(how), (0, 3, 6, 9), is_restarted))
+    verdicts = {(item.id, item.cause, *blamed(item)) for _, found in ticks for item in found}
+    assert [verdict[1:] for verdict in verdicts] == [("exception", 3)]
+    assert next(since for since, found in ticks if found) == 9
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_crash_during_the_outage_is_reported_although_a_node_stays_away(outage):
+    ticks = after_outage(outage, ended(ENDINGS["killed"]), (np.inf, 0, 0, 3))
+    assert next((since, blamed(found[0])) for since, found in ticks if found) == (18, [3])
+
+
+@pytest.mark.parametrize(("back_at", "expected"), [(106, (106, [3])), (np.inf, (116, [0, 1, 2]))])
+def test_crash_waits_up_to_15_s_for_the_nodes_of_a_lost_share(back_at, expected):
+    pipeline, state_of = Pipeline(Settings()), ended(ENDINGS["killed"])
+    for now in range(60, 130):
+        for rank in range(WORLD - (93 <= now < back_at)):
+            pipeline.ingest(batch([replace(state_of(rank, now), age=100.0 + now)], f"exporter-{rank}"), 0.0, now)
+        if now >= 95:
+            pipeline.note_lost_share(now)
+        pipeline.tick(now)
+        if pipeline.incidents():
+            break
+    assert (now, *map(blamed, pipeline.incidents())) == expected
