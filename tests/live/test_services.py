@@ -1,6 +1,7 @@
 """A site's exporter and detector as services of their own."""
 
 import json
+import os
 import signal
 import subprocess
 
@@ -23,7 +24,9 @@ from tests.support.rigs import (
     owners_headers,
     private_network,
     scraped,
+    served,
     wait_for,
+    without_load_notes,
 )
 from tests.support.services import get, start_exporter, wait_for_page
 
@@ -179,6 +182,29 @@ def test_silent_exporter_is_a_blind_spot_and_never_a_guilty_rank(bench, is_hung)
     else:
         exporters[1].popen.send_signal(signal.SIGCONT)
         wait_for(lambda: get(detector, "status")["blind_spots"] == [], "sight to return")
+
+
+@pytest.mark.thorough
+@pytest.mark.guard
+def test_crash_while_the_detector_is_down_is_blamed_on_its_rank_although_that_node_reports_last(bench):
+    detector, exporters = job_on_two_nodes(bench)
+    detector.kill()
+    (ring,) = (bench.rings / "1").rglob("*.ring")
+    os.kill(int(ring.name.split("-")[1]), signal.SIGKILL)
+    bench.processes[-1].wait()
+
+    def batches():
+        return sum(scraped(f"{detector.url}/metrics", "stallwatch_detector_batches_total"))
+
+    wait_for(lambda: not any(bench.rings.rglob("*.ring")), "the exporters to be done with the ranks")
+    exporters[1].popen.send_signal(signal.SIGSTOP)
+    detector = bench.detector(detector.url.removeprefix("http://"))
+    wait_for(lambda: scraped(exporters[0].url, "stallwatch_exporter_buffered_batches") == [0], "its backlog")
+    backlog = batches()
+    wait_for(lambda: batches() > backlog + 1, "time for a verdict on that node alone")
+    exporters[1].popen.send_signal(signal.SIGCONT)
+    wait_for(lambda: any(blamed(item) == [1] for item in served(detector)), lambda: served(detector))
+    assert [gist(item) for item in without_load_notes(served(detector))] == [("crash", "process_died", "ticket", [1])]
 
 
 def test_two_jobs_with_one_name_and_port_are_both_watched(bench):
