@@ -201,7 +201,7 @@ class Pipeline:
         self._budget.grant_searches(self._registry.attempts, now)
         for attempt in self._registry.attempts:
             attempt.job.is_silence_explained = now < self._silence_explained_until
-            attempt.update_reconnection(now, self.thresholds)
+            attempt.update_reconnection(now, self.thresholds.silent_seconds)
         self._registry.close_replaced(now, self.thresholds.silent_seconds)
 
     def end_tick(self, cluster: ClusterState) -> None:

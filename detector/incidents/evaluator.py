@@ -86,7 +86,8 @@ class Evaluator:
         if is_ending and not (stall or attempt.failure or is_own_stop) and (stop := find_stop(job)):
             findings.append(stop)
         blind_spots = job.blind_spots(now, thresholds.silent_seconds)
-        self._tracker.update(attempt, findings, blind_spots, not is_silent and not is_ending, now)
+        can_see = not (is_silent or is_ending or job.is_reconnecting)
+        self._tracker.update(attempt, findings, blind_spots, can_see, now)
         if job.has_processes and (stall or is_ending):
             self._tracker.update_lost_work(attempt, checkpoints.lost_work(job), checkpoints.rescued_step(job), now)
         return stall

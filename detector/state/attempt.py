@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stallwatch.config.thresholds import Thresholds
-
 from .. import tuning
 from .job import JobState
 from .reconnection import Reconnection
@@ -30,6 +28,7 @@ class Attempt:
     rendezvous: Rendezvous = ()  # that of its first rank
     followed_at: float | None = None  # when a later attempt of the same launch first reported
     reconnection: Reconnection = field(default_factory=Reconnection)
+    was_found_running: bool | None = None  # it began well before this detector's first tick on it
 
     @property
     def is_over(self) -> bool:
@@ -44,18 +43,19 @@ class Attempt:
     def has_compared_replicas(self) -> bool:
         return self.job.replicas.has_compared_all
 
-    def update_reconnection(self, now: float, thresholds: Thresholds) -> None:
+    def update_reconnection(self, now: float, silent_seconds: float) -> None:
         """Set the job's `is_reconnecting` and `awaits_late_endings`. Call it at each tick."""
         job = self.job
-        heard = len(job.ranks) - len(job.silent_ranks(now, thresholds.silent_seconds))
-        job.is_reconnecting = self.reconnection.update(now, heard == 0, lambda: heard)
-        job.awaits_late_endings = False
-        if 0 < heard < job.world_size and (job.is_reconnecting or job.is_silence_explained):
-            ended_at = min((view.ended_at or now for view in job.ended_views()), default=None)
-            if ended_at is not None:
-                was_unheard = job.is_reconnecting and ended_at < self.reconnection.began_at - thresholds.settle_seconds
-                is_share_away = job.is_silence_explained and now - ended_at < tuning.RECONNECT_SECONDS
-                job.awaits_late_endings = was_unheard or is_share_away
+        if self.was_found_running is None:
+            self.was_found_running = now - self.began_at > silent_seconds
+        # A new job's ranks come one by one because they start, and an ended rank has nothing more to report.
+        missing = job.world_size - len(job.ranks) if self.was_found_running else 0
+        unheard = missing + sum(not job.ranks[rank].ending for rank in job.silent_ranks(now, silent_seconds))
+        job.is_reconnecting = self.reconnection.update(unheard, now, silent_seconds)
+        ended = job.ended_views() if job.is_reconnecting or (unheard and job.is_silence_explained) else []
+        job.awaits_late_endings = bool(ended) and (
+            job.is_reconnecting or all(now - (view.ended_at or now) < tuning.RECONNECT_SECONDS for view in ended)
+        )
 
     def close_if_settled(self, now: float, settle_seconds: float) -> None:
         """Close the job once all its ranks have been gone for so long that no further report is expected."""

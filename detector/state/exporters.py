@@ -63,7 +63,7 @@ class ExporterRegistry(Mapping[str, ExporterState]):
         self._missing_nodes: set[str] = set()
         self._reconnection = Reconnection()
         self.are_nodes_reconnecting = False
-        """An outage has just ended or the detector has just started, and some known node has yet to report."""
+        """An outage is ending or the detector has just started, and some known node has sent no current readings."""
 
     def __getitem__(self, name: str) -> ExporterState:
         return self._states[name]
@@ -109,13 +109,11 @@ class ExporterRegistry(Mapping[str, ExporterState]):
 
     def update_reconnection(self, now: float, silent_seconds: float) -> None:
         """Set `are_nodes_reconnecting`. Call it at each tick."""
-
-        def is_heard(state: ExporterState) -> bool:
-            return now - state.reported_at <= silent_seconds
-
-        states = self._states.values()
-        is_recent = self._reconnection.update(now, not any(map(is_heard, states)), lambda: sum(map(is_heard, states)))
-        self.are_nodes_reconnecting = is_recent and (bool(self._missing_nodes) or not all(map(is_heard, self.of_nodes)))
+        since, nodes = now - silent_seconds, self._hardware.nodes.values()
+        # A node comes back in two stages, since it first sends its backlog. So one that is away counts twice.
+        away = sum(state.reported_at < since for state in self.of_nodes) + 2 * len(self._missing_nodes)
+        behind = sum(node.seen_at < since and bool(node.reports) for node in nodes)
+        self.are_nodes_reconnecting = self._reconnection.update(away + behind, now, silent_seconds)
 
     def ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
         """Let no summary build on these exporters' last batches, because their ranks have moved or gone."""

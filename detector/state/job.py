@@ -64,7 +64,7 @@ class JobState:
         self.is_silence_explained = False
         """A detector or the bus has just failed, so that a node's silence says nothing about the node."""
         self.is_reconnecting = False
-        """Its reports have only just begun or resumed, so that those of some nodes may be yet to come."""
+        """An outage is ending, and some ranks that are not heard may be about to report again."""
         self.awaits_late_endings = False
         """Ranks have ended during an outage, and the first to fail may be on a node that has yet to report again."""
         self.restored_peers: PeersRecord | None = None

@@ -1,25 +1,33 @@
 """Tells whether exporters may still be reconnecting, so that it is too early to conclude anything from a silence."""
 
-from collections.abc import Callable
+import math
 
 from .. import tuning
 
+_LONGEST_SECONDS = 120.0  # so that an exporter which comes and goes cannot hold up a verdict for ever
+_CALM_SECONDS = 60.0  # in which nobody comes back, after which the next outage counts as a new one
+
 
 class Reconnection:
-    """Begins when the first reports of a job or a fleet arrive, or the first after a silence or a pause of the ticks.
+    """Follows how many ranks of a job, or nodes of a fleet, are unheard.
 
-    It lasts while ever more ranks or nodes are heard, so an exporter that comes and goes cannot prolong it.
+    When some come back, the outage is ending and the others are likely to follow. The same holds when the detector has
+    just started, or has stood still.
     """
 
     def __init__(self) -> None:
-        self.began_at = self._updated_at = self._until = float("-inf")
-        self._most_heard = 0
+        self._updated_at = self._returned_at = self._until = -math.inf
+        self._first_return_at = math.inf  # in this outage
+        self._unheard = self._size = 0  # at the last tick, and when this outage was recognised
 
-    def update(self, now: float, are_all_silent: bool, count_heard: Callable[[], int]) -> bool:
-        """Return whether it is going on. Call it at each tick. `count_heard` is called only while it lasts."""
-        if are_all_silent or now - self._updated_at > tuning.RECONNECT_SECONDS:
-            self.began_at, self._until, self._most_heard = now, now + tuning.RECONNECT_SECONDS, 0
-        self._updated_at = now
-        if now < self._until and (heard := count_heard()) > self._most_heard:
-            self._until, self._most_heard = now + tuning.RECONNECT_SECONDS, heard
+    def update(self, unheard: int, now: float, silent_seconds: float) -> bool:
+        """Return whether the unheard are still to be waited for. Call it at each tick."""
+        if now - self._returned_at > _CALM_SECONDS or unheard > 2 * self._size:
+            self._first_return_at, self._size = math.inf, unheard
+        if not unheard:
+            self._until = -math.inf
+        elif unheard < self._unheard or now - self._updated_at > silent_seconds:
+            self._first_return_at, self._returned_at = min(self._first_return_at, now), now
+            self._until = min(now + tuning.RECONNECT_SECONDS, self._first_return_at + _LONGEST_SECONDS)
+        self._unheard, self._updated_at = unheard, now
         return now < self._until

@@ -45,6 +45,8 @@ def find_corruption(job: JobState, cluster: ClusterState) -> Finding | None:
 
 def _awaits_ranks(origin: NanOrigin, job: JobState, cluster: ClusterState) -> bool:
     """Return whether a report is still due from a rank that may have had a NaN earlier."""
+    if job.is_reconnecting and not job.is_closed:
+        return bool(origin.unchecked)
     views = (job.ranks.get(rank) for rank in origin.unchecked)
     is_due = any(
         view and view.gone_at is None and view.report.numerics and not view.report.numerics.is_off for view in views

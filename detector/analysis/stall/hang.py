@@ -122,11 +122,11 @@ class HangDetector:
             return self._ranks_without_records(ranks, stall)
         missing = [rank for rank in ranks if rank not in self._job.ranks]
         # Until their nodes have had time to reconnect, they may as well be at work or in a declared phase.
-        is_too_early = self._job.is_reconnecting
+        may_page = self._timed_out or not self._job.is_reconnecting
         if missing == ranks and all(map(self._is_at_start, stall.collectives)):
-            pages = limits.has_passed(stall, self._thresholds.working_seconds, 0.0 if is_too_early else None)
+            pages = may_page and limits.has_passed(stall, self._thresholds.working_seconds)
             return self._findings.never_started(stall, ranks, pages)
-        pages = limits.pages_without_culprit(stall, 0.0 if is_too_early else self._seconds_held_by_unseen(ranks, stall))
+        pages = may_page and limits.pages_without_culprit(stall, self._seconds_held_by_unseen(ranks, stall))
         finding = self._findings.unseen_ranks(stall, ranks, pages)
         silent = find_silent_nodes(self._job, self._graph, stall.waiters, self._thresholds)
         return silent.named_in(finding) if silent else finding

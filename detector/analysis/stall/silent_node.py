@@ -48,7 +48,7 @@ def find_silent_nodes(
 ) -> SilentNodes | None:
     """Return the silent nodes, if their loss explains the hang. `waiters` are all who wait for unseen ranks."""
     seen = [position.view for position in graph.positions.values()]
-    if job.is_silence_explained:
+    if job.is_silence_explained or job.is_reconnecting:
         return None
     if len(waiters) < len(seen) or job.missing_ranks() or any(view.fixed.asked_to_stop for view in seen):
         return None

@@ -25,22 +25,26 @@ def stopped(rank, now):
     seconds = now - 100
     if seconds <= 0:
         return report(rank, WORLD)
-    return report(3, WORLD, idle=seconds, stopped_seconds=seconds) if rank == 3 else waiting(rank, WORLD, seconds)
+    return (
+        report(3, WORLD, idle=seconds, stopped_seconds=seconds)
+        if rank == 3
+        else waiting(rank, WORLD, seconds, timeout=900)
+    )
 
 
 def starting(rank, now):
     return waiting(rank, WORLD, now, RENDEZVOUS, starting_up=True)
 
 
-def ended(how):
-    """Rank 3 raises at 100 s, and a second later the others end like this."""
+def ended(how, at=100, lingers=False):
+    """Rank 3 raises, and a second later the others end like this. One that lingers has not gone."""
 
     def state_of(rank, now):
-        if now <= 100:
+        if now <= at + (rank != 3):
             return report(rank, WORLD)
         own = {"exit_code": 1, "raised": ExceptionInfo("ValueError", "bad")} if rank == 3 else how
-        seconds = now - 100 - (rank != 3)
-        return report(rank, WORLD, ending=ExitInfo(seconds, seconds, **own))
+        seconds = now - at - (rank != 3)
+        return report(rank, WORLD, ending=ExitInfo(seconds, None if lingers else seconds, **own))
 
     return state_of
 
@@ -136,3 +140,58 @@ def test_crash_waits_up_to_15_s_for_the_nodes_of_a_lost_share(back_at, expected)
         if pipeline.incidents():
             break
     assert (now, *map(blamed, pipeline.incidents())) == expected
+
+
+def verdicts_while(state_of, is_heard, seconds, ticks=lambda now: True):
+    """Return when each verdict first appears, as (severity, cause, whom it blames). A rank reports if it `is_heard`."""
+    pipeline, found = Pipeline(Settings()), {}
+    for now in filter(ticks, range(1, seconds)):
+        for rank in (rank for rank in range(WORLD) if is_heard(rank, now)):
+            pipeline.ingest(batch([replace(state_of(rank, now), age=float(now))], f"exporter-{rank}"), 0.0, now)
+        pipeline.tick(now)
+        for item in pipeline.incidents():
+            whom = (culprit.node if culprit.rank is None else culprit.rank for culprit in item.culprits)
+            found.setdefault((item.severity, item.cause, *whom), now)
+    assert not pipeline.errors
+    return found
+
+
+def test_crash_during_a_short_freeze_of_the_detector_waits_for_all_nodes():
+    found = verdicts_while(
+        ended(ENDINGS["killed"]), lambda rank, now: not 96 <= now < 108 + rank, 130, lambda now: not 96 <= now < 108
+    )
+    assert found == {("ticket", "exception", 3): 111}
+
+
+def test_crash_while_nodes_reconnect_waits_for_the_rest():
+    found = verdicts_while(ended(ENDINGS["killed"]), lambda rank, now: not 60 <= now < 98 + 10 * (rank == 3), 130)
+    assert found == {("ticket", "exception", 3): 108}
+
+
+def test_old_batch_of_a_backlog_that_shows_a_victim_is_no_verdict_yet():
+    pipeline, victim = Pipeline(Settings()), ended(ENDINGS["cut off"], lingers=True)(0, 103)
+    pipeline.ingest(batch([victim]), 30.0, 133.0)
+    pipeline.tick(133.0)
+    assert pipeline.incidents() == []
+    for now in range(134, 149):
+        pipeline.tick(now)
+    assert [(item.kind, blamed(item)) for item in pipeline.incidents()] == [("crash", [])]
+
+
+def all_wait(rank, now):
+    return waiting(rank, WORLD, now - 100) if now > 100 else report(rank, WORLD)
+
+
+def test_node_that_reconnects_last_is_not_named_for_its_silence():
+    found = verdicts_while(all_wait, lambda rank, now: not 100 <= now < 120 + 5 * (rank > 1), 140)
+    assert set(found) == {("info", "unknown")}
+
+
+def test_exporters_that_come_and_go_hold_up_a_page_for_two_minutes_at_most():
+    found = verdicts_while(all_wait, lambda rank, now: now < 100 or (rank < 2 and now % 14 >= 7), 400)
+    assert 160 < min(now for (severity, *_), now in found.items() if severity == "page") < 100 + 14 + 120 + 14
+
+
+def test_new_job_is_not_waited_for():
+    found = verdicts_while(ended(ENDINGS["killed"], at=4), lambda rank, now: rank > 0, 30)
+    assert found == {("ticket", "exception", 3): 5}

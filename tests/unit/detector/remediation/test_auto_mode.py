@@ -1,5 +1,7 @@
 """From made-up readings, through the real pipeline, to what `auto` does."""
 
+from collections import defaultdict
+
 import pytest
 
 from stallwatch.config.settings import load_settings
@@ -7,6 +9,7 @@ from stallwatch.detector.remediation.action_log import ActionLog
 from stallwatch.detector.remediation.records import Strike
 from stallwatch.errors import StallwatchError
 from stallwatch.protocol.batch import CheckpointStatus, SchedulerIdentity
+from stallwatch.protocol.numerics import FirstNonFinite, Numerics
 from tests.support.acting_cluster import Acting
 from tests.support.cluster import BRAKED, ECC, HOT
 
@@ -167,3 +170,57 @@ def test_fault_from_an_outage_evicts_only_once_the_other_nodes_could_report(
         cluster.idle(3)
     cluster.idle(seconds)
     assert cluster.out == out
+
+
+def test_shared_fault_of_nodes_that_were_cut_off_while_another_was_not_evicts_nothing(tmp_path):
+    cluster = Acting(tmp_path, nodes=5, warm_up_seconds=0)
+    cluster.idle(20)
+    for number, node in enumerate(cluster.nodes[:4]):
+        node.is_silent = True
+        cluster.set_gpu(2 * number, ECC)
+    cluster.idle(25)
+    for node in cluster.nodes:
+        node.is_silent = False
+        cluster.idle(3)
+    assert cluster.idle(20) and cluster.out == set()
+
+
+def test_shared_fault_evicts_nothing_while_the_other_nodes_send_their_backlogs(tmp_path):
+    cluster, backlogs = Acting(tmp_path, warm_up_seconds=0), defaultdict(list)
+    cluster.idle(20)
+    back_at = cluster.now + 30
+
+    def deliver(batches):
+        for batch in batches:
+            backlog = backlogs[batch.exporter]
+            backlog.append((cluster.now, batch))
+            is_slow = batch.exporter != "node-0" and cluster.now < back_at + 4
+            count = 0 if cluster.now < back_at else 1 if is_slow else len(backlog)
+            for taken_at, old in backlog[:count]:
+                cluster.pipeline.ingest(old, cluster.now - taken_at, cluster.now)
+            del backlog[:count]
+        cluster.pipeline.tick(cluster.now)
+
+    cluster._deliver_and_tick = deliver
+    cluster.idle(10)
+    for number in range(4):
+        cluster.set_gpu(2 * number, ECC)
+    assert cluster.idle(45) and cluster.out == set()
+
+
+def test_new_detector_gives_no_strike_to_a_gpu_that_got_its_nan_from_a_node_that_reports_later(tmp_path):
+    def nan_in(step, **calls):
+        first = FirstNonFinite(number=step, step=step, last_number=41, age=20, **{"sent": {"g/all": 10 * step}} | calls)
+        return Numerics(41, first=first, spoiled="w")
+
+    cluster, nans = Acting(tmp_path, warm_up_seconds=0), {5: nan_in(40)}
+    nans[0] = nan_in(40, sent={"h/all": 7}, received={"g/all": 400})
+    cluster.extras = lambda rank: {"numerics": nans.get(rank, nan_in(41))}
+    for node in cluster.nodes:
+        node.is_silent = True
+    cluster.train(20)
+    for node in cluster.nodes:
+        node.is_silent = False
+        cluster.train(1)
+    assert [culprit.rank for culprit in cluster.incident.culprits] == [5]
+    assert [strike.gpu_uuid for strike in cluster.controller.action_log.strikes] == ["GPU-5"]
