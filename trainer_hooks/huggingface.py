@@ -1,11 +1,15 @@
 """The callback for Hugging Face's Trainer: `Trainer(..., callbacks=[StallwatchCallback()])`."""
 
+import contextlib
 import inspect
+import os
+import secrets
 import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
+from transformers.trainer import TRAINER_STATE_NAME
 
 from . import attach, record
 from .checkpoints.progress import say
@@ -36,7 +40,10 @@ class StallwatchCallback(TrainerCallback):
             say("warning: this Trainer cannot save all that it needs to resume, so it gets no checkpoint requests")
             return
         self._requests = CheckpointRequests(
-            lambda: _save(trainer), divergence_check(trainer.model), TrainerTarget(trainer)
+            lambda: _save(trainer),
+            divergence_check(trainer.model),
+            TrainerTarget(trainer),
+            clean_up=lambda: _remove_partial(trainer),
         )
         self._requests.start_at(state.global_step)
 
@@ -68,13 +75,31 @@ def _calling_trainer() -> Any:
     return frame.f_locals["self"] if frame else None
 
 
+def _checkpoint_path(trainer: Any) -> Path:
+    return Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+
+
 def _save(trainer: Any) -> None:
-    path = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
-    was_there = path.exists()
     try:
         trainer._save_checkpoint(trainer.model_wrapped, None)
     except Exception:
-        if not was_there:
-            shutil.rmtree(path, ignore_errors=True)  # or the Trainer would resume from the partial checkpoint
+        if not trainer.args.should_save:  # the Trainer resumes without this file, but not with a part of it
+            with contextlib.suppress(OSError):
+                (_checkpoint_path(trainer) / f"rng_state_{trainer.args.process_index}.pth").unlink()
         raise
     trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+
+def _remove_partial(trainer: Any) -> None:
+    """Remove what a failed save has left, or the Trainer would try to resume from it.
+
+    The main rank writes the Trainer's state last, and then deletes older checkpoints, so one with that file must stay.
+    A late rank makes the folder again for its random state, after the main rank has removed it.
+    """
+    path = _checkpoint_path(trainer)
+    with contextlib.suppress(OSError):
+        names = os.listdir(path)
+        is_only_random_state = all(name.startswith("rng_state") for name in names)
+        if is_only_random_state or (trainer.args.should_save and TRAINER_STATE_NAME not in names):
+            # Renamed first, so that a rank which is still writing cannot keep the folder from going.
+            shutil.rmtree(path.rename(path.with_name(f"partial-{secrets.token_hex(4)}")), ignore_errors=True)

@@ -98,8 +98,13 @@ def trainer():
         def on_step_end(self, args, state, control, **kwargs):
             control.should_training_stop = note(state.global_step)
 
+    class LateTrainer(Trainer):
+        def _save_checkpoint(self, *args):
+            time.sleep(dist.get_rank())  # so rank 1 writes its files after rank 0 has failed
+            super()._save_checkpoint(*args)
+
     break_first_save()
-    fitter = Trainer(Model(), arguments, train_dataset=Rows(), callbacks=[Notes(), StallwatchCallback()])
+    fitter = LateTrainer(Model(), arguments, train_dataset=Rows(), callbacks=[Notes(), StallwatchCallback()])
     fitter.train(resume_from_checkpoint=IS_RESUMED)
 
 

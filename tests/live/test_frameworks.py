@@ -56,6 +56,7 @@ def test_callback_survives_a_failed_save_and_then_saves_for_an_eviction(start, b
     assert bench.stallwatch("evict", "node-0", "--state-dir", bench.state).wait() == 0
     failure = logged(bench, "The save failed: rank 0: [Errno 28]", lambda: run.err)
     job.go_on(10, lambda: run.err)
+    assert list(bench.folder.glob("out/*-*")) == [], "a restart would resume from the partial checkpoint"
     assert bench.stallwatch("approve", failure.incident, "--state-dir", bench.state).wait() == 0
     assert run.wait() == 75, run.err
     done = len(job.steps())

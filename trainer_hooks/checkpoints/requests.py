@@ -59,7 +59,8 @@ class CheckpointRequests:
 
     `non_finite` returns the name of a tensor that has diverged, if there is one. Then nothing is saved. `on_distrust`
     is called with the last sound step if this rank stops agreeing with its replicas. Whoever gives it must leave such
-    a rank's parameters out of a save. The other arguments are those of UnplannedSaves.
+    a rank's parameters out of a save. `clean_up` is called after `save` if that has failed on any rank, while other
+    ranks may still be in theirs. The other arguments are those of UnplannedSaves.
     """
 
     def __init__(
@@ -69,8 +70,9 @@ class CheckpointRequests:
         rescue_target: "RescueTarget | None" = None,
         replaceable_handler: object = None,
         on_distrust: Callable[[int], None] | None = None,
+        clean_up: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_distrust = on_distrust
+        self._on_distrust, self._clean_up = on_distrust, clean_up
         self.done = 0
         self.progress = CheckpointProgress()
         self.is_saving = False
@@ -208,7 +210,10 @@ class CheckpointRequests:
         began_at, self.is_saving = time.monotonic(), True
         try:
             self._on_every_rank(current, "finite", self._check)
-            self._on_every_rank(current, "saved", self._save)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(self._clean_up)
+                self._on_every_rank(current, "saved", self._save)
+                on_failure.pop_all()
         except Exception as error:
             self.progress.failed(self.done, error, current.world.rank == 0)
             self._end(current, Stage.FAILED, describe(error))
