@@ -48,6 +48,8 @@ class RankMonitor:
     ) -> None:
         """Without `removes_files` no ring is removed, so another exporter can read the same directory.
 
+        Ended ranks are then kept too, which suits a single scrape.
+
         With `pod_logs` this is a site's exporter, which does not trust what a rank says of its job or pod.
         """
         self.watched: dict[str, WatchedRank] = {}  # by the ring's name
@@ -140,7 +142,8 @@ class RankMonitor:
         for name, reason in failures.items():
             self.watched.pop(name).close()
             self._skip(name, reason)
-        self._drop_ended(now)
+        if self._removes_files:
+            self._drop_ended(now)
         return [reports[name] for name in self._fitting(sizes)]
 
     @property

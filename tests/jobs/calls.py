@@ -3,6 +3,7 @@
 Each case runs in a process of its own. `CASE.json` gets what the job saw and, under the hooks, what they recorded.
 """
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -286,6 +287,7 @@ def observe(case):
 
 
 def run(case):
+    faulthandler.dump_traceback_later(120, exit=True)  # a case that hangs then says where
     Path(sys.argv[1], f"{case}.json").write_text(json.dumps(observe(case)))
 
 

@@ -150,6 +150,7 @@ def test_first_rank_that_dies_or_freezes_is_named_by_the_others(bench, victim, n
     assert found["n1"]["ok"] == ((victim, number) != ("rank", signal.SIGKILL))  # torchrun then ends the others
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("absent", [pytest.param("", id="none"), "n1", "n3"])
 @pytest.mark.thorough(but=("none",))
 def test_under_srun_a_node_that_never_joins_is_named(bench, slurm, absent):

@@ -38,7 +38,7 @@ def observe(bench, python, cases, name, env):
     folder.mkdir()
     process = bench.start(python, JOBS / "calls.py", folder, *cases, env=env)
     assert process.wait() == 0
-    assert "Traceback" not in process.err and "stallwatch: " not in process.err, process.err
+    assert not any(words in process.err for words in ("Traceback", "Timeout", "stallwatch: ")), process.err
     return {case: json.loads((folder / f"{case}.json").read_text()) for case in cases}
 
 

@@ -136,6 +136,16 @@ def test_bad_ring_is_skipped_and_counted_once_and_its_neighbour_is_read(tmp_path
     assert bool(ranks.blind_spots()) == (reason != "stale")
 
 
+@pytest.mark.parametrize("removes_files", [True, False], ids=["a service", "one scrape"])
+def test_rank_that_ended_half_a_minute_ago_is_kept_only_for_a_single_scrape(tmp_path, removes_files):
+    _, path = make(tmp_path)
+    overwrite(path, ring.PULSE_OFFSET, ring.with_crc(ring.PULSE.pack(time.monotonic() - 30, 0, 0, 0)))
+    ranks = RankMonitor(tmp_path, "node", removes_files)
+    ranks.discover(time.monotonic())
+    ranks.reports(time.monotonic())
+    assert bool(ranks.watched) == path.exists() == (not removes_files)
+
+
 def test_ring_that_is_cut_while_it_is_read_is_dropped(tmp_path):
     _, path = make(tmp_path)
     ranks = RankMonitor(tmp_path, "node")
