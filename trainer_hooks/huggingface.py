@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
-from transformers.trainer import TRAINER_STATE_NAME
 
 from . import attach, record
 from .checkpoints.progress import say
 from .checkpoints.requests import CheckpointRequests
 from .checkpoints.tensors import divergence_check
-from .rescue.trainer_target import TrainerTarget
+from .rescue.trainer_target import STATE_FILE, TrainerTarget
 
 
 class StallwatchCallback(TrainerCallback):
@@ -100,6 +99,6 @@ def _remove_partial(trainer: Any) -> None:
     with contextlib.suppress(OSError):
         names = os.listdir(path)
         is_only_random_state = all(name.startswith("rng_state") for name in names)
-        if is_only_random_state or (trainer.args.should_save and TRAINER_STATE_NAME not in names):
+        if is_only_random_state or (trainer.args.should_save and STATE_FILE not in names):
             # Renamed first, so that a rank which is still writing cannot keep the folder from going.
             shutil.rmtree(path.rename(path.with_name(f"partial-{secrets.token_hex(4)}")), ignore_errors=True)

@@ -23,7 +23,7 @@ from . import NoRescue
 from .plain_state import PlainState, RecordedValue, flush_tree
 from .target import RescuedState
 
-_STATE_FILE = "trainer_state.json"
+STATE_FILE = "trainer_state.json"
 
 
 class TrainerTarget:
@@ -59,7 +59,7 @@ class TrainerTarget:
         return any(name == "_save_checkpoint" for _, _, name in stack) and not is_in_collective
 
     def has_checkpoint(self, step: int) -> bool:
-        names = (_STATE_FILE, *(f"rng_state_{rank}.pth" for rank in range(self._trainer.args.world_size)))
+        names = (STATE_FILE, *(f"rng_state_{rank}.pth" for rank in range(self._trainer.args.world_size)))
         return all((self._path_of(step) / name).exists() for name in names)
 
     def write(self, state: RescuedState, group: WriteGroup, draft: Path) -> None:
@@ -76,7 +76,7 @@ class TrainerTarget:
         progress = copy.copy(self._trainer.state)
         log = [entry for entry in list(progress.log_history) if entry.get("step", 0) <= state.copy.step]
         vars(progress).update(objects["progress"], log_history=log)
-        progress.save_to_json(str(draft / _STATE_FILE))
+        progress.save_to_json(str(draft / STATE_FILE))
         flush_tree(draft)
         if (target := self._path_of(state.copy.step)).exists():  # a save of the Trainer's that the fault cut short
             target.rename(target.with_name(f".{target.name}.replaced-{os.urandom(4).hex()}"))
