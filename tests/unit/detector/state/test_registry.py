@@ -74,6 +74,10 @@ def test_requeue_onto_other_nodes_replaces_an_attempt_that_lost_a_node():
     pipeline, old, new = Pipeline(Settings()), Launch("a"), Launch("b")
     for rank in range(4):
         old.send(pipeline, 1, rank)
+    for now in range(1, 30):
+        for rank in (2, 3):
+            old.send(pipeline, now, rank)
+        pipeline.tick(now)
     for rank in (2, 3):
         old.send(pipeline, 30, rank, ending=ExitInfo(0, 0, signal=15, cancelled=True))
     for rank in range(4):
@@ -92,5 +96,7 @@ def test_new_detector_keeps_a_restart_apart_from_the_ranks_that_ended_before_it(
         own = [item for item in (*old, *new) if item.identity.node == f"node-{node}"]
         own = [replace(item, identity=replace(item.identity, rendezvous="host")) for item in own]
         pipeline.ingest(batch(own, f"node-{node}"), 0.0, 100)
-    pipeline.tick(100)
+    for now in range(100, 116):  # the replaced node may yet report how its ranks ended
+        pipeline.tick(now)
+        assert members(pipeline) in (["bbbb"], ["aa", "bbbb"])
     assert members(pipeline) == ["bbbb"]
