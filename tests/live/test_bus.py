@@ -211,6 +211,7 @@ def test_others_take_the_jobs_of_a_lost_owner_and_its_incidents_go_on(make_fleet
 
 @pytest.mark.guard
 @pytest.mark.thorough
+@pytest.mark.alone
 def test_real_job_of_another_owner_is_saved_and_evicted_once(bench, make_fleet, make_node, stack):
     (bench.folder / "calls").touch()
     command = json.dumps([sys.executable, "-c", SCRIPT, str(bench.folder)])
@@ -238,7 +239,6 @@ def test_real_job_of_another_owner_is_saved_and_evicted_once(bench, make_fleet, 
 
     launch(make_node("spare", ports=0))
     client = DetectorClient(fleet.detectors[1].url, Settings(token=OPERATOR))
-    # Whether it has recovered depends on the other tests' load. Either way the owner has passed on the step time.
-    wait_for(lambda: any("Step time has" in entry.text for entry in client.audit()), fleet.logs)
+    wait_for(lambda: any("Step time has recovered" in entry.text for entry in client.audit()), fleet.logs)
     assert (job.has_lost_no_step(), len(job.checkpoints()), len(calls(bench))) == (True, 1, 2)
     assert [(item["cause"], blamed(item)) for item in served(fleet.leader)] == [("thermal", [1])]
