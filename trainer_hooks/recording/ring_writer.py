@@ -154,7 +154,7 @@ class RingWriter:
                 return 0
             text_id = next(self._text_ids)
             self.note(text=(text_id, text[:_MAX_TEXT_LENGTH]))
-            self._texts[text] = text_id
+            text_id = self._texts.setdefault(text, text_id)  # another thread may have noted it during that write
         return text_id
 
     def text_of(self, text_id: int) -> str:

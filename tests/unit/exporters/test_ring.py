@@ -2,8 +2,10 @@
 
 import os
 import random
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -173,3 +175,13 @@ def test_rank_removes_old_dead_rings_and_no_others(tmp_path):
     make_stale(old)
     remove_stale_rings(tmp_path)
     assert list(tmp_path.iterdir()) == [fresh]
+
+
+def test_text_that_two_threads_note_at_once_has_one_id(tmp_path, monkeypatch):
+    """Writing a note releases the GIL, and the side thread may then sample the line that is being noted."""
+    writer, _ = make(tmp_path)
+    both_are_noting, note = threading.Barrier(2), writer.note
+    monkeypatch.setattr(writer, "note", lambda **fields: (both_are_noting.wait(timeout=60), note(**fields)))
+    with ThreadPoolExecutor(2) as threads:
+        ids = set(threads.map(writer.text, ["train.py:12"] * 2))
+    assert [writer.text_of(text_id) for text_id in ids] == ["train.py:12"]
