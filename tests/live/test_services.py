@@ -207,6 +207,22 @@ def test_crash_while_the_detector_is_down_is_blamed_on_its_rank_although_that_no
     assert [gist(item) for item in without_load_notes(served(detector))] == [("crash", "process_died", "ticket", [1])]
 
 
+@pytest.mark.thorough
+@pytest.mark.guard
+def test_killed_rank_is_blamed_only_once_the_silent_node_shows_that_it_did_not_fail_first(bench):
+    detector, exporters = job_on_two_nodes(bench)
+    exporters[1].popen.send_signal(signal.SIGSTOP)
+    wait_for(lambda: scraped(f"{detector.url}/metrics", "stallwatch_blind_ranks") == [1], "a blind spot")
+    (ring,) = (bench.rings / "0").rglob("*.ring")
+    os.kill(int(ring.name.split("-")[1]), signal.SIGKILL)
+    (first,) = wait_for(lambda: [item for item in served(detector) if item["kind"] == "crash"], "a crash")
+    assert gist(first) == ("crash", "unknown", "ticket", [])
+    exporters[1].popen.send_signal(signal.SIGCONT)
+    wait_for(lambda: any(item["kind"] == "crash" and blamed(item) for item in served(detector)), "its culprit")
+    (last,) = without_load_notes(served(detector))
+    assert (last["id"], gist(last)) == (first["id"], ("crash", "process_died", "ticket", [0]))
+
+
 def test_two_jobs_with_one_name_and_port_are_both_watched(bench):
     detector, runs = bench.detector(), []
     for node in ("a", "b"):

@@ -18,6 +18,7 @@ from .. import advice, checkpoints
 from ..finding import Finding
 from . import exit_status
 from .hang import HangDetector
+from .launcher_kills import allow_for_unheard_ranks, was_outlived
 from .positions import positions_at_crash, without_stale
 from .rank_diagnosis import diagnose_ending, has_left
 from .wait_graph import WaitGraph
@@ -59,7 +60,7 @@ def find_crash(job: JobState, dead: list[RankView], thresholds: Thresholds) -> F
         if finding := HangDetector(job, graph, thresholds, timed_out=True).mismatch():
             return finding
     if first_causes and not _ended_after_early_exit(job, first_causes, victims):
-        return _crash(job, first_causes, victims, thresholds)
+        return allow_for_unheard_ranks(_crash(job, first_causes, victims, thresholds), job, first_causes)
     if victims:
         return _failed_waiting(job, victims, first, thresholds)
     return _ended_at_start(job, thresholds)
@@ -87,7 +88,7 @@ def _first_causes(suspects: list[RankView], victims: list[RankView]) -> list[Ran
             asked = exit_status.stop_signal(view.ending)
             if asked is None:
                 failed.append(view)
-            elif asked != signal.SIGINT and (victims or _was_outlived(view, by_node[view.node])):
+            elif asked != signal.SIGINT and (victims or was_outlived(view, by_node[view.node])):
                 stopped.append(view)
     candidates = sorted(failed or stopped, key=onset)
     if not candidates:
@@ -127,17 +128,6 @@ def _early_exits(job: JobState, graph: WaitGraph, others: list[RankView]) -> lis
             or (view.ending and exit_status.is_clean(view.ending))
         )
     ]
-
-
-def _was_outlived(view: RankView, others: list[RankView]) -> bool:
-    """Return whether one of the `others` on its node went on working after this one had gone.
-
-    Then the job was not cancelled, because that signals all of a node's ranks before the first has gone.
-    """
-    return view.gone_at is not None and any(
-        other.seen_at - min(other.report.activity.idle_seconds, other.report.activity.pulse_age) > view.gone_at
-        for other in others
-    )
 
 
 def _crash(job: JobState, culprits: list[RankView], victims: list[RankView], thresholds: Thresholds) -> Finding:

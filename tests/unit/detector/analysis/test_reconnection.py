@@ -128,7 +128,7 @@ def test_crash_during_the_outage_is_reported_although_a_node_stays_away(outage):
     assert next((since, blamed(found[0])) for since, found in ticks if found) == (18, [3])
 
 
-@pytest.mark.parametrize(("back_at", "expected"), [(106, (106, [3])), (np.inf, (116, [0, 1, 2]))])
+@pytest.mark.parametrize(("back_at", "expected"), [(106, (106, [3])), (np.inf, (116, []))])
 def test_crash_waits_up_to_15_s_for_the_nodes_of_a_lost_share(back_at, expected):
     pipeline, state_of = Pipeline(Settings()), ended(ENDINGS["killed"])
     for now in range(60, 130):
