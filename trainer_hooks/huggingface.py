@@ -14,7 +14,7 @@ from . import attach, record
 from .checkpoints.progress import say
 from .checkpoints.requests import CheckpointRequests
 from .checkpoints.tensors import divergence_check
-from .rescue.trainer_target import STATE_FILE, TrainerTarget
+from .rescue.trainer_target import STATE_FILE, TrainerTarget, checkpoint_path
 
 
 class StallwatchCallback(TrainerCallback):
@@ -74,8 +74,8 @@ def _calling_trainer() -> Any:
     return frame.f_locals["self"] if frame else None
 
 
-def _checkpoint_path(trainer: Any) -> Path:
-    return Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+def _current_checkpoint(trainer: Any) -> Path:
+    return checkpoint_path(trainer.args.output_dir, trainer.state.global_step)
 
 
 def _save(trainer: Any) -> None:
@@ -84,7 +84,7 @@ def _save(trainer: Any) -> None:
     except Exception:
         if not trainer.args.should_save:  # the Trainer resumes without this file, but not with a part of it
             with contextlib.suppress(OSError):
-                (_checkpoint_path(trainer) / f"rng_state_{trainer.args.process_index}.pth").unlink()
+                (_current_checkpoint(trainer) / f"rng_state_{trainer.args.process_index}.pth").unlink()
         raise
     trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
@@ -95,7 +95,7 @@ def _remove_partial(trainer: Any) -> None:
     The main rank writes the Trainer's state last, and then deletes older checkpoints, so one with that file must stay.
     A late rank makes the folder again for its random state, after the main rank has removed it.
     """
-    path = _checkpoint_path(trainer)
+    path = _current_checkpoint(trainer)
     with contextlib.suppress(OSError):
         names = os.listdir(path)
         is_only_random_state = all(name.startswith("rng_state") for name in names)

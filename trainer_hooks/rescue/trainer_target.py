@@ -26,6 +26,11 @@ from .target import RescuedState
 STATE_FILE = "trainer_state.json"
 
 
+def checkpoint_path(output_dir: Path | str, step: int) -> Path:
+    """Return the folder in which the Trainer keeps the checkpoint of a step."""
+    return Path(output_dir, f"checkpoint-{step}")
+
+
 class TrainerTarget:
     """The RescueTarget of a Trainer."""
 
@@ -60,7 +65,7 @@ class TrainerTarget:
 
     def has_checkpoint(self, step: int) -> bool:
         names = (STATE_FILE, *(f"rng_state_{rank}.pth" for rank in range(self._trainer.args.world_size)))
-        return all((self._path_of(step) / name).exists() for name in names)
+        return all((checkpoint_path(self.directory, step) / name).exists() for name in names)
 
     def write(self, state: RescuedState, group: WriteGroup, draft: Path) -> None:
         plain = PlainState.of(state, self.contents)
@@ -78,13 +83,11 @@ class TrainerTarget:
         vars(progress).update(objects["progress"], log_history=log)
         progress.save_to_json(str(draft / STATE_FILE))
         flush_tree(draft)
-        if (target := self._path_of(state.copy.step)).exists():  # a save of the Trainer's that the fault cut short
+        target = checkpoint_path(self.directory, state.copy.step)
+        if target.exists():  # a save of the Trainer's that the fault cut short
             target.rename(target.with_name(f".{target.name}.replaced-{os.urandom(4).hex()}"))
         draft.rename(target)
         folder.flush(self.directory)
-
-    def _path_of(self, step: int) -> Path:
-        return self.directory / f"checkpoint-{step}"
 
     def _progress(self) -> dict[str, Any]:
         """Return the Trainer's state. Its log only grows, so that is cut to length in a rescue."""
