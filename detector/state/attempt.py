@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .. import tuning
 from .job import JobState
 from .reconnection import Reconnection
 
@@ -44,18 +43,14 @@ class Attempt:
         return self.job.replicas.has_compared_all
 
     def update_reconnection(self, now: float, silent_seconds: float) -> None:
-        """Set the job's `is_reconnecting` and `awaits_late_endings`. Call it at each tick."""
+        """Set the job's `is_reconnecting`. Call it at each tick."""
         job = self.job
         if self.was_found_running is None:
             self.was_found_running = now - self.began_at > silent_seconds
         # A new job's ranks come one by one because they start, and an ended rank has nothing more to report.
         missing = job.world_size - len(job.ranks) if self.was_found_running else 0
         unheard = missing + sum(not job.ranks[rank].ending for rank in job.silent_ranks(now, silent_seconds))
-        job.is_reconnecting = self.reconnection.update(unheard, now, silent_seconds)
-        ended = job.ended_views() if job.is_reconnecting or (unheard and job.is_silence_explained) else []
-        job.awaits_late_endings = bool(ended) and (
-            job.is_reconnecting or all(now - (view.ended_at or now) < tuning.RECONNECT_SECONDS for view in ended)
-        )
+        job.is_reconnecting = self.reconnection.update(unheard, now, silent_seconds, job.is_silence_explained)
 
     def close_if_settled(self, now: float, settle_seconds: float) -> None:
         """Close the job once all its ranks have been gone for so long that no further report is expected."""

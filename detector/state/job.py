@@ -65,8 +65,6 @@ class JobState:
         """A detector or the bus has just failed, so that a node's silence says nothing about the node."""
         self.is_reconnecting = False
         """An outage is ending, and some ranks that are not heard may be about to report again."""
-        self.awaits_late_endings = False
-        """Ranks have ended during an outage, and the first to fail may be on a node that has yet to report again."""
         self.restored_peers: PeersRecord | None = None
         self.layout = 0
         """A number that changes with its ranks, their identities and exporters, and whether they are recording."""
@@ -102,6 +100,11 @@ class JobState:
     def is_final(self) -> bool:
         """This state is all that is analysed: no tick came before it, and none will follow. So no limit is awaited."""
         return self.origin is not None
+
+    @property
+    def awaits_late_endings(self) -> bool:
+        """Ranks have ended during an outage, and the first to fail may be on a node that has yet to report again."""
+        return self.is_reconnecting and bool(self._ended)
 
     @property
     def display_name(self) -> str:

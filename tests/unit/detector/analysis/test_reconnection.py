@@ -128,7 +128,7 @@ def test_crash_during_the_outage_is_reported_although_a_node_stays_away(outage):
     assert next((since, blamed(found[0])) for since, found in ticks if found) == (18, [3])
 
 
-@pytest.mark.parametrize(("back_at", "expected"), [(106, (106, [3])), (np.inf, (116, []))])
+@pytest.mark.parametrize(("back_at", "expected"), [(106, (106, [3])), (np.inf, (113, []))])
 def test_crash_waits_up_to_15_s_for_the_nodes_of_a_lost_share(back_at, expected):
     pipeline, state_of = Pipeline(Settings()), ended(ENDINGS["killed"])
     for now in range(60, 130):
@@ -195,3 +195,18 @@ def test_exporters_that_come_and_go_hold_up_a_page_for_two_minutes_at_most():
 def test_new_job_is_not_waited_for():
     found = verdicts_while(ended(ENDINGS["killed"], at=4), lambda rank, now: rank > 0, 30)
     assert found == {("ticket", "exception", 3): 5}
+
+
+@pytest.mark.parametrize("noticed_at", [102, 107])
+@pytest.mark.parametrize(("back_at", "expected"), [(114, [3]), (np.inf, [None])], ids=["rank", "silent node"])
+def test_page_waits_for_the_rest_after_an_outage_of_the_bus_too_short_to_silence_all(noticed_at, back_at, expected):
+    pipeline = Pipeline(Settings(thresholds={"stall_seconds": 5, "quiet_seconds": 8}))
+    for now in range(60, 125):
+        for rank in (rank for rank in range(WORLD) if not 100 < now < (104 if rank < 2 else back_at)):
+            pipeline.ingest(batch([replace(stopped(rank, now), age=100.0 + now)], f"exporter-{rank}"), 0.0, now)
+        if now == noticed_at:
+            pipeline.note_lost_share(now)
+        pipeline.tick(now)
+        if pages := [item for item in pipeline.incidents() if item.severity == "page"]:
+            break
+    assert (now, *map(blamed, pages)) == (min(back_at, max(106, noticed_at) + 15), expected)
