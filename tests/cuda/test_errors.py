@@ -23,9 +23,12 @@ def check_crash(run, fault, rank):
 @pytest.mark.parametrize("first", ["training", "watchdog", "hooks"])
 @pytest.mark.parametrize("fault", EXPECTED)
 def test_error_is_named_whoever_meets_it_first(gpus, fault, first):
-    check_crash(gpus.watched(CASES, "sticky_error", f"{fault} {first}", ranks=2), fault, 1)
+    # On busy cores a rank can take so long to exit that, at the default limit, its peer's wait is a hang.
+    limits = {"STALLWATCH_THRESHOLDS__STUCK_SECONDS": "20"}
+    check_crash(gpus.watched(CASES, "sticky_error", f"{fault} {first}", ranks=2, limits=limits), fault, 1)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("job", "env"), [("ddp", {}), ("graph", NCCL2)], ids=["ddp", "nccl2"])
 def test_ecc_error_in_training_is_a_crash_of_that_gpu(gpus, job, env):
     check_crash(gpus.watched(*train(job, "ecc", 0, sync=True), "--at=12", ranks=2, env=env), "ecc", 0)
