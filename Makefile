@@ -8,7 +8,7 @@ CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch==2.14.1
 DEPLOY_TESTS ?= tests/deploy
 CUDASIM := tests/cudasim
-# More than there are cores, since a live test waits for about half of its time. Beyond that, they only delay each other.
+# More than there are cores, since a live test waits for about half of its time. Four keep two cores busy.
 WORKERS ?= 4
 
 # Without bytecode, every worker of pytest compiles all of the tests again.

@@ -4,7 +4,6 @@ Ranks that failed because a peer did are victims. They log the most errors, so t
 """
 
 import signal
-from collections import defaultdict
 from dataclasses import replace
 
 from stallwatch.config.thresholds import Thresholds
@@ -18,7 +17,7 @@ from .. import advice, checkpoints
 from ..finding import Finding
 from . import exit_status
 from .hang import HangDetector
-from .launcher_kills import allow_for_unheard_ranks, was_outlived
+from .launcher_kills import group_by_node, was_outlived, without_doubtful_culprits
 from .positions import positions_at_crash, without_stale
 from .rank_diagnosis import diagnose_ending, has_left
 from .wait_graph import WaitGraph
@@ -60,7 +59,7 @@ def find_crash(job: JobState, dead: list[RankView], thresholds: Thresholds) -> F
         if finding := HangDetector(job, graph, thresholds, timed_out=True).mismatch():
             return finding
     if first_causes and not _ended_after_early_exit(job, first_causes, victims):
-        return allow_for_unheard_ranks(_crash(job, first_causes, victims, thresholds), job, first_causes)
+        return without_doubtful_culprits(_crash(job, first_causes, victims, thresholds), job, first_causes)
     if victims:
         return _failed_waiting(job, victims, first, thresholds)
     return _ended_at_start(job, thresholds)
@@ -78,9 +77,7 @@ def _first_causes(suspects: list[RankView], victims: list[RankView]) -> list[Ran
         [cleanup_from + tuning.SIMULTANEOUS_EXIT_SECONDS, *(onset(v) for v in victims if exit_status.timed_out(v))]
     )
     failed, stopped = [], []
-    by_node: defaultdict[str, list[RankView]] = defaultdict(list)
-    for view in suspects:
-        by_node[view.node].append(view)
+    by_node = group_by_node(suspects)
     for view in suspects:
         assert view.ending
         was_unwinding = view.ending.raised is not None and not view.ending.raised.uncaught

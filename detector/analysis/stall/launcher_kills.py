@@ -5,6 +5,7 @@ Both end by the same signals. The order of the failures tells them apart, unless
 
 import signal
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from stallwatch.text import format
@@ -15,6 +16,13 @@ from ..finding import Finding
 from . import exit_status
 
 
+def group_by_node(views: Iterable[RankView]) -> dict[str, list[RankView]]:
+    by_node: defaultdict[str, list[RankView]] = defaultdict(list)
+    for view in views:
+        by_node[view.node].append(view)
+    return by_node
+
+
 def was_outlived(view: RankView, others: list[RankView]) -> bool:
     """Return whether one of the `others` on its node went on working after this one had gone.
 
@@ -23,9 +31,10 @@ def was_outlived(view: RankView, others: list[RankView]) -> bool:
     return view.gone_at is not None and any(_worked_until(other) > view.gone_at for other in others)
 
 
-def allow_for_unheard_ranks(finding: Finding, job: JobState, first: list[RankView]) -> Finding:
+def without_doubtful_culprits(finding: Finding, job: JobState, first: list[RankView]) -> Finding:
     """Return the crash of the `first` ranks without culprits, if it may have begun on a rank that has not reported."""
-    if finding.kind != "crash" or not job.has_processes or not all(_was_killed(v) or _was_stopped(v) for v in first):
+    were_signalled = all(_was_killed(view) or _was_asked_to_stop(view) for view in first)
+    if finding.kind != "crash" or not job.has_processes or not were_signalled:
         return finding
     ended_at = min(view.ended_at or view.seen_at for view in first)
     stale = [view for view in job.ranks.values() if not view.ending and view.seen_at < ended_at]
@@ -56,15 +65,13 @@ def _was_killed(view: RankView) -> bool:
     return ending.signal in (None, signal.SIGKILL) and ending.exit_code in (None, 128 + signal.SIGKILL)
 
 
-def _was_stopped(view: RankView) -> bool:
+def _was_asked_to_stop(view: RankView) -> bool:
     return view.ending is not None and exit_status.stop_signal(view.ending) is not None
 
 
 def _is_any_singled_out(job: JobState, first: list[RankView]) -> bool:
-    """Return whether one of these ranks was ended while others were left alone, which no launcher does."""
-    by_node: defaultdict[str, list[RankView]] = defaultdict(list)
-    for view in job.ranks.values():
-        by_node[view.node].append(view)
+    """Return whether one of these ranks was ended while others were left alone. A launcher ends all at once."""
+    by_node = group_by_node(job.ranks.values())
     not_killed = (view for view in job.ranks.values() if not _was_killed(view))
     not_killed_until = max(map(_alive_until, not_killed), default=float("-inf"))
 
