@@ -25,6 +25,7 @@ from tests.support.saving_job import SavingJob
 from tests.support.site_command import SCRIPT, calls
 
 TAKEOVER_SECONDS = 15
+OWNED = {"leader": (1, 0), "other": (KEPT_JOBS, 1)}  # jobs of each of two detectors, by the owner of the last job
 
 
 class Fleet:
@@ -79,6 +80,12 @@ class Fleet:
     def until_watched(self, job, detector=None):
         wait_for(lambda: self.watched(job, detector) == len(job.nodes), self.logs)
 
+    def until_owned(self, *counts):
+        wait_for(lambda: self.owned_jobs() == list(counts), lambda: f"{counts} jobs, not {self.owned_jobs()}")
+
+    def until_blind(self, words):
+        wait_for(lambda: any(words in spot for spot in served(self.leader, "status")["blind_spots"]), self.logs)
+
     def metric(self, detector, name, **labels):
         page = httpx.get(f"{detector.url}/metrics", headers=detector.headers, timeout=30, **PLAIN_HTTP).text
         return [item.value for item in samples(page) if item.name == name and labels.items() <= item.labels.items()]
@@ -118,7 +125,7 @@ def test_real_hang_is_named_over_tls_and_any_detector_shows_it(bench, make_fleet
     hooks = {"PYTHONPATH": str(boot_folder()), "STALLWATCH_JOB": "pretrain"}
     bench.start(*bench.job("losses.py", "one_lingers", steps=999, fault_step=8, seconds=600), env=hooks)
     fleet.until_told(("opened", [1]))
-    assert fleet.owned_jobs() == ([KEPT_JOBS, 1] if owner == "other" else [1, 0])
+    fleet.until_owned(*OWNED[owner])
 
     def command(*words):
         return bench.stallwatch(*words, "--detector", other.url, env={"STALLWATCH_TOKEN": OPERATOR})
@@ -127,7 +134,8 @@ def test_real_hang_is_named_over_tls_and_any_detector_shows_it(bench, make_fleet
     assert hang["culprits"][0]["node"] == "n1"
     assert line_of("losses.py", "lingering") in command("stacks", "pretrain").out
     assert "pretrain" in command("top", "--once").out
-    assert fleet.metric(other, "stallwatch_open_incidents", kind="hang", severity="page", relayed="true") == [1]
+    pages = {"kind": "hang", "severity": "page", "relayed": "true"}
+    wait_for(lambda: fleet.metric(other, "stallwatch_open_incidents", **pages) == [1], "the leader's metrics")
     assert [fleet.metric(item, "stallwatch_detector_active") for item in fleet.detectors] == [[1], [0]]
     assert httpx.get(f"{other.url}/readyz", **PLAIN_HTTP).status_code == 200
     DetectorClient(other.url, Settings(token=OPERATOR)).command(Command("pause", "someone", reason="over the bus"))
@@ -147,11 +155,12 @@ def test_others_take_a_lost_share_and_its_silence_resolves_nothing(make_fleet, s
     fleet.until_told(("opened", [culprit]))
     lost.popen.send_signal(how)
     began = time.monotonic()
-    wait_for(lambda: any(lost.name in spot for spot in served(fleet.leader, "status")["blind_spots"]), fleet.logs)
+    fleet.until_blind(lost.name)
     wait_for(lambda: job.senders[culprit].buffered > 2, "batches to wait")
     wait_for(lambda: all(sender.buffered <= 1 for sender in job.senders), fleet.logs)
+    fleet.until_watched(job)
     print(f"{how.name}: taken over after {(seconds := time.monotonic() - began):.1f} s")
-    assert seconds < TAKEOVER_SECONDS and fleet.watched(job) == len(job.nodes)
+    assert seconds < TAKEOVER_SECONDS
     assert fleet.told() == [("opened", [culprit])]
     lost.popen.send_signal(signal.SIGCONT)
     job.recover()
@@ -165,13 +174,13 @@ def test_restart_of_nats_and_loss_of_the_leader_lose_no_incident_and_page_once(m
     fleet = make_fleet(2)
     fleet.small_jobs(stack, KEPT_JOBS if owner == "other" else 0, nodes=1)
     job, other = fleet.job(stack), fleet.detectors[1]
-    assert fleet.owned_jobs()[1] == (owner == "other")
+    fleet.until_owned(*OWNED[owner])
     fleet.nats.kill()
     job.hang(3)
     wait_for(lambda: fleet.watched(job) == 0, "the job to be shown as not monitored")
-    assert any("nothing arrives over the bus" in spot for spot in served(fleet.leader, "status")["blind_spots"])
+    fleet.until_blind("nothing arrives over the bus")
     assert "the leader cannot be asked" in served(other, "status")["error"]
-    assert fleet.metric(other, "stallwatch_open_incidents") == []
+    wait_for(lambda: fleet.metric(other, "stallwatch_open_incidents") == [], "the leader's metrics to be dropped")
     fleet.nats.start()
     fleet.until_told(("opened", [3]))
     wait_for(lambda: fleet.metric(fleet.leader, "stallwatch_outbox_messages") == [0], "the delivery to be noted")
@@ -191,7 +200,7 @@ def test_others_take_the_jobs_of_a_lost_owner_and_its_incidents_go_on(make_fleet
     fleet = make_fleet(3)
     fleet.small_jobs(stack, KEPT_JOBS, nodes=1, prefix="kept")
     jobs, lost = fleet.small_jobs(stack, 2, nodes=4), fleet.detectors[2]
-    assert fleet.owned_jobs() == [KEPT_JOBS, 1, 1]
+    fleet.until_owned(KEPT_JOBS, 1, 1)
     for job in jobs:
         job.hang(1)
     fleet.until_told(("opened", [1]), ("opened", [1]))
@@ -231,7 +240,7 @@ def test_real_job_of_another_owner_is_saved_and_evicted_once(bench, make_fleet, 
 
     ranks = launch(node)
     job.go_on(30, lambda: ranks.err)
-    wait_for(lambda: fleet.owned_jobs() == [KEPT_JOBS, 1], fleet.logs)
+    fleet.until_owned(*OWNED["other"])
     job.overheat(node, 1)
     wait_for(lambda: len(calls(bench)) == 2, fleet.logs)
     assert calls(bench) == [["cordon", "node-0", "thermal"], ["restart", "node-0", "thermal"]]
