@@ -170,7 +170,7 @@ class AnalysisBudget:
             # The verdict on a job that has stalled must not wait for searches that can find nothing new.
             history = attempt.job.history
             is_old = now - history.updated_at > self._batch_seconds + SLOWEST_TICK_SECONDS
-            has_paused = self._batch_seconds > BATCH_SECONDS and history.version and is_old
+            has_paused = self._batch_seconds > BATCH_SECONDS and is_old and history.version
             if not has_paused and self._busy_until <= now and not self._awaits_sample(attempt, now):
                 start = max(self._busy_until, now - SLOWEST_TICK_SECONDS)
                 self._busy_until = start + self._search_cost(attempt) / _RANKS_SEARCHED_PER_SECOND

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from stallwatch.protocol.batch import Batch, run_of
 from stallwatch.text import format
 
 from .attempt import Attempt
 from .hardware import Hardware
+from .last_heard import LastHeard
 from .rank_view import RankView, SteadyGroup
 from .reconnection import Reconnection
 
@@ -23,6 +26,7 @@ class PackedRanks(NamedTuple):
 
     attempt: Attempt | None  # unless they are of none, or of several
     views: list[RankView]
+    ranks: bytes  # of those, as 64-bit integers: a summary's are joined without reading each view
 
 
 @dataclass(slots=True)
@@ -49,7 +53,8 @@ class ExporterState:
         attempts, views = {attempt for attempt, _ in self.loose}, [view for _, view in self.loose]
         for view in views:
             view.pack()
-        self.packed = PackedRanks(attempts.pop() if len(attempts) == 1 else None, views)
+        ranks = np.array([view.rank for view in views], np.int64).tobytes()
+        self.packed = PackedRanks(attempts.pop() if len(attempts) == 1 else None, views, ranks)
         return self.packed
 
 
@@ -61,6 +66,7 @@ class ExporterRegistry(Mapping[str, ExporterState]):
         self._states: dict[str, ExporterState] = {}
         self._of_runs: set[str] = set()  # the names of those that belong to a `run`, and of some that did
         self._missing_nodes: set[str] = set()
+        self._heard = LastHeard()  # of those in `of_nodes`
         self._reconnection = Reconnection()
         self.are_nodes_reconnecting = False
         """An outage is ending or the detector has just started, and some known node has sent no current readings."""
@@ -79,6 +85,7 @@ class ExporterRegistry(Mapping[str, ExporterState]):
         spots = [*batch.blind_spots, *(batch.devices.blind_spots if batch.devices else ())]
         state = ExporterState(batch.node, batch.life, batch.number, now, spots, batch.number)
         self._states[batch.exporter] = state
+        self.hear_from(batch.exporter, state, now)
         if batch.exporter.startswith("run-"):
             self._of_runs.add(batch.exporter)
         else:
@@ -87,7 +94,14 @@ class ExporterRegistry(Mapping[str, ExporterState]):
             self._hardware.update(batch.exporter, batch.life, batch.node, batch.devices, taken_at)
         if batch.last:
             del self._states[batch.exporter]
+            self._heard.forget(batch.exporter)
         return state
+
+    def hear_from(self, name: str, state: ExporterState, now: float) -> None:
+        """Note that the exporter with this state has reported."""
+        state.reported_at = now
+        if not name.startswith(JOBS_EXPORTER):
+            self._heard.note(name, now)
 
     @property
     def missing_nodes(self) -> Set[str]:
@@ -109,10 +123,10 @@ class ExporterRegistry(Mapping[str, ExporterState]):
 
     def update_reconnection(self, now: float, silent_seconds: float) -> None:
         """Set `are_nodes_reconnecting`. Call it at each tick."""
-        since, nodes = now - silent_seconds, self._hardware.nodes.values()
+        since = now - silent_seconds
         # A node comes back in two stages, since it first sends its backlog. So one that is away counts twice.
-        away = sum(state.reported_at < since for state in self.of_nodes) + 2 * len(self._missing_nodes)
-        behind = sum(node.seen_at < since and bool(node.reports) for node in nodes)
+        away = self._heard.count_before(since) + 2 * len(self._missing_nodes)
+        behind = self._hardware.heard.count_before(since)
         self.are_nodes_reconnecting = self._reconnection.update(away + behind, now, silent_seconds)
 
     def ask_for_whole_batches(self, exporters: Iterable[str]) -> None:
@@ -135,6 +149,7 @@ class ExporterRegistry(Mapping[str, ExporterState]):
 
     def forget(self, name: str) -> None:
         del self._states[name]
+        self._heard.forget(name)
         self._hardware.remove_exporter(name)
 
     @property

@@ -9,6 +9,7 @@ from stallwatch.devices.status import Devices, GpuStatus, Grade, PortStatus, Sym
 from stallwatch.incident import bare_uuid
 
 from .. import tuning
+from .last_heard import LastHeard
 from .rank_view import RankView
 from .sharing import shared
 
@@ -188,6 +189,7 @@ class Hardware:
         """A number that changes whenever `locate` may place a rank otherwise."""
         self.troubled: dict[str, NodeView] = {}  # those with a fault, or a port that is not active
         self.with_devices: set[str] = set()  # those with a GPU, a port or a fault
+        self.heard = LastHeard()  # the `seen_at` of those with an exporter
         self.rate_counts: Counter[Rates] = Counter()  # of nodes
         self._rates: dict[str, Rates] = {}  # as counted, by node
         self._resting: dict[str, float] = {}  # by node: the longest `resting_seconds` of its GPUs, if notable
@@ -229,6 +231,7 @@ class Hardware:
             report.seen_at = seen_at
             if seen_at > node.seen_at:
                 node.seen_at = seen_at
+                self.heard.note(node.name, seen_at)
 
     def set_faults(self, name: str, faults: list[DeviceFault]) -> None:
         """Replace a node's faults until its next report."""
@@ -247,6 +250,10 @@ class Hardware:
     def index(self, node: NodeView) -> None:
         """Bring what is kept of all nodes up to date with a change of this one."""
         name, gpus = node.name, node.devices.gpus
+        if node.reports:
+            self.heard.note(name, node.seen_at)
+        else:
+            self.heard.forget(name)
         if node.faults or node.inactive_ports:
             self.troubled[name] = node
         else:

@@ -50,7 +50,7 @@ class _Table:
         """Write each of `steps` into the row that has its place in `rows`, if the table has that."""
         if not self.slots.keys().isdisjoint(rows):
             slots = np.array([self.slots.get(row, -1) for row in rows])[places]
-            kept = slots >= 0
+            kept = slice(None) if slots.min() >= 0 else slots >= 0
             self.values.write(slots[kept], steps.ranks[kept], steps.cells[kept])
 
     def window(self, rows: list[int], transfers: TransferTable | None = None) -> StepWindow:
@@ -223,13 +223,14 @@ class StepHistory:
         is_new = rows > 0
         self._version += int(np.count_nonzero(is_new))
         self._calls.add(steps, is_new)
-        self._lead = steps.block_ranks[0] if self._lead is None else self._lead
+        self._lead = int(steps.block_ranks[0]) if self._lead is None else self._lead
         is_unseen = steps.is_sound & (is_new | is_first)  # of the warm-up, only lengths and pauses count
         self._step_seconds.extend(steps.seconds[is_unseen & (steps.ranks == self._lead)].tolist())
         self._gaps.extend(steps.gaps[is_unseen][-_GAPS:].tolist())
         is_workload_due = self._make_room(np.unique(rows[is_new]).tolist())
         rows[~steps.is_sound] = 0
-        distinct, places = np.unique(rows, return_inverse=True)
+        distinct = np.unique(rows)
+        places = np.searchsorted(distinct, rows)
         times: dict[int, TransferTimes] = {}
         for table in filter(None, (self._recent, self._early)):
             table.write(distinct.tolist(), places, steps)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from stallwatch.incident import Culprit
 from stallwatch.protocol.batch import Activity, RankReport, SteadyRanks
@@ -26,11 +27,13 @@ from .rank_view import RankView, SteadyGroup
 from .replicas import ReplicaComparison
 from .sharing import shared_identity
 from .summary import AGE_STEP_SECONDS
+from .transfers import Integers
 
 _MAX_SURVIVED = 1024
 _MAX_LISTED = 4
 
 _Item = TypeVar("_Item")
+_Times = NDArray[np.float64]
 
 
 class PeersRecord(Struct, frozen=True):
@@ -121,7 +124,7 @@ class JobState:
         """Add a rank that is not in a steady group, and return it."""
         self._ranks[view.rank], view.place, self._noted_spots = view, next(self._places), None
         self.layout += 1
-        self._index([view], view.report)
+        self._index([view], view.rank, view.seen_at, view.report)
         return view
 
     def remove_view(self, rank: int) -> RankView:
@@ -149,7 +152,7 @@ class JobState:
             view.identity, view.exporter = shared_identity(report.identity), exporter
             self.layout += 1
         view.update(report, seen_at)
-        self._index([view], report)
+        self._index([view], rank, seen_at, report)
         self.progress.update(report, seen_at)
         self.add_fingerprints(view, report.fingerprints)
         if activity.starting_up:
@@ -161,20 +164,21 @@ class JobState:
         return view
 
     def update_alike(
-        self, report: RankReport, views: Sequence[RankView], times: Sequence[float], reached: Sequence[bytes]
+        self, report: RankReport, views: Sequence[RankView], ranks: Integers, times: _Times, reached: Sequence[bytes]
     ) -> None:
-        """Take in a summary's report that stands for all of `views`, with each one's own time and positions."""
+        """Take in a summary's report that stands for all of `views`, with each one's rank, time and positions."""
         activity, kept, has_resumed = report.activity, replace(report, progress=None), False
-        for view, seen_at, positions in zip(views, times, reached, strict=True):
+        for view, seen_at, positions in zip(views, times.tolist(), reached, strict=True):
             before = view.update_alike(kept, positions, seen_at)
             if before.quiet_seconds > tuning.NOTABLE_PAUSE_SECONDS and report.ending is None:
                 self._record_recovery(before, activity, AGE_STEP_SECONDS)
             if before.stopped_seconds is not None and activity.stopped_seconds is None:
                 has_resumed = has_resumed or self._was_suspended(view)
-        self.resumed_at = times[0] if has_resumed else self.resumed_at
+        self.resumed_at = views[0].seen_at if has_resumed else self.resumed_at
         lead = self._ranks.get(-1 if self.progress.lead is None else self.progress.lead)
-        self.progress.update(replace(report, identity=lead.identity) if lead in views and lead else report, times[0])
-        self._index(views, report)
+        of_lead = replace(report, identity=lead.identity) if lead and lead.alike is kept else report
+        self.progress.update(of_lead, views[0].seen_at)
+        self._index(views, ranks, times, report)
         if activity.starting_up:
             self.start_up_seconds = max(self.start_up_seconds, report.age)
 
@@ -198,23 +202,28 @@ class JobState:
             if group.ranks.issuperset(table.ranks):
                 self.history.add_table(table, seen_at)
 
-    def _index(self, views: Sequence[RankView], report: RankReport) -> None:
-        """Record what a tick asks of all ranks. `report` is the latest of each of `views`."""
-        by_rank = {view.rank: view for view in views}
-        # For a single rank, plain numbers are several times as quick as arrays.
-        ranks = views[0].rank if len(views) == 1 else np.array(list(by_rank))
-        seen_at = views[0].seen_at if len(views) == 1 else np.array([view.seen_at for view in views])
+    def _index(
+        self, views: Sequence[RankView], ranks: int | Integers, seen_at: float | _Times, report: RankReport
+    ) -> None:
+        """Record what a tick asks of all ranks. `report` is the latest of each of `views`.
+
+        A single view comes with plain numbers, which are several times as quick as arrays.
+        """
+        listed = [ranks] if isinstance(ranks, int) else ranks.tolist()
         ending, idle, has_more = report.ending, views[0].activity.idle_seconds, not is_steady(report)
         self._awaited_since[ranks] = np.inf if ending and ending.gone_age is not None else seen_at
         self._idle_seconds[ranks] = idle if has_more else 0.0
         self._paused_at[ranks] = seen_at - idle if report.frontier.wait and not ending else np.inf
-        (self._unhooked.difference_update if report.recording or ending else self._unhooked.update)(by_rank)
+        if not (report.recording or ending):
+            self._unhooked.update(listed)
+        elif self._unhooked:
+            self._unhooked.difference_update(listed)
         count = len(self._unsteady)
         for index, belongs in ((self._unsteady, has_more), (self._ended, ending is not None)):
             if belongs:
-                index.update(by_rank)
+                index.update((view.rank, view) for view in views)  # the view's own number takes no more memory
             elif index:
-                for rank in by_rank:
+                for rank in listed:
                     index.pop(rank, None)
         if count != len(self._unsteady):
             self._unsteady_in_order = None

@@ -1,7 +1,6 @@
 """Which calls each rank of a job makes in its steps, and how often it has made them."""
 
 from collections import Counter, defaultdict
-from itertools import compress
 
 import numpy as np
 
@@ -36,21 +35,20 @@ class RankCalls:
         """Count steps. Those that are `is_new` have been given rows."""
         ranks, known = steps.block_ranks, self._patterns
         self._last_numbers[steps.ranks], self._last_seconds[steps.ranks] = steps.numbers, steps.seconds
-        np.add.at(self.step_counts, steps.ranks, is_new)
+        np.add.at(self.step_counts, steps.ranks[is_new], 1)
         every, new = (np.bincount(blocks, minlength=len(ranks)) for blocks in (steps.blocks, steps.blocks[is_new]))
-        given = zip(compress(ranks, steps.patterns), filter(None, steps.patterns), strict=True)
+        given = zip(ranks[list(steps.patterns)].tolist(), steps.patterns.values(), strict=True)
         changing = {rank for rank, pattern in given if pattern is not known[rank]}
-        for block in [block for block, rank in enumerate(ranks) if rank in changing] if changing else ():
-            rank, pattern = ranks[block], steps.patterns[block]
+        for block in np.flatnonzero(np.isin(ranks, list(changing))).tolist() if changing else ():
+            rank, pattern = int(ranks[block]), steps.patterns.get(block)
             if pattern and pattern is not known[rank]:
                 self._settle(rank, pattern)
                 known[rank] = pattern
             self._unsummed[rank] += every[block]
             self._uncounted[rank] += new[block]
             every[block] = new[block] = 0
-        indices = np.array(ranks, np.int64)
-        np.add.at(self._unsummed, indices, every)
-        np.add.at(self._uncounted, indices, new)
+        np.add.at(self._unsummed, ranks, every)
+        np.add.at(self._uncounted, ranks, new)
 
     def counts(self, rank: int) -> Counter[Call]:
         """Return in how many of its steps the rank has made each call."""

@@ -1,6 +1,6 @@
 """Converts many tables of steps to arrays at once, since a large job has too many steps to handle one by one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from operator import mul
@@ -74,8 +74,8 @@ class StepArrays:
     gaps: NDArray[np.floating[Any]]
     is_sound: NDArray[np.bool_]  # it has no impossible value. Any other step keeps its row, which stays empty
     blocks: Integers
-    block_ranks: list[int]
-    patterns: Sequence[Pattern | None]  # of each block. None stands for the same as its rank's last
+    block_ranks: Integers
+    patterns: dict[int, Pattern]  # by block. A block that has none has the same as its rank's last
     ends: ChannelEnds
     timed: TimedCalls
 
@@ -83,7 +83,7 @@ class StepArrays:
     def of_tables(cls, arrived: list[Arrival]) -> "StepArrays":
         tables = [table for table, _ in arrived]
         patterns = list(chain.from_iterable([patterns for _, patterns in arrived]))
-        block_ranks = list(chain.from_iterable([table.ranks for table in tables]))
+        block_ranks = np.fromiter(chain.from_iterable([table.ranks for table in tables]), np.int64)
         counts = list(chain.from_iterable([table.counts for table in tables]))
         blocks = np.repeat(np.arange(len(counts)), counts)
         numbers = _joined([table.numbers for table in tables], INTEGER)
@@ -103,14 +103,14 @@ class StepArrays:
         shortest = _joined([table.shortest for table in tables], NUMBER)
         kept = np.flatnonzero((calls[:, 0] != UNTIMED) & (shortest >= 0) & (shortest <= _LARGEST))
         return cls(
-            np.array(block_ranks)[blocks],
+            block_ranks[blocks],
             np.where(numbers <= LAST_ROW, numbers, 0),
             np.column_stack([seconds[:, 0], measures[:, :-1], totals[blocks], seconds[:, 1]]),
             measures[:, -1],
             is_timed & (np.abs(measures) <= _LARGEST).all(axis=1),
             blocks,
             block_ranks,
-            patterns,
+            dict(enumerate(patterns)),
             ChannelEnds(ending, channels[:, 0], _joined([table.positions for table in tables], INTEGER)),
             TimedCalls(calling[kept], calls[kept], np.ones(len(kept), np.int64), shortest[kept]),
         )
@@ -120,9 +120,13 @@ class StepArrays:
         if len(parts) == 1:
             return parts[0]
         firsts = np.cumsum([0, *(len(part.ranks) for part in parts[:-1])])
-        first_blocks = np.cumsum([0, *(len(part.block_ranks) for part in parts[:-1])])
+        first_blocks = np.cumsum([0, *(len(part.block_ranks) for part in parts[:-1])]).tolist()
         ends = [part.ends._replace(steps=part.ends.steps + at) for part, at in zip(parts, firsts, strict=True)]
         timed = [part.timed._replace(steps=part.timed.steps + at) for part, at in zip(parts, firsts, strict=True)]
+        patterns = (
+            [(block + at, pattern) for block, pattern in part.patterns.items()]
+            for part, at in zip(parts, first_blocks, strict=True)
+        )
         return cls(
             np.concatenate([part.ranks for part in parts]),
             np.concatenate([part.numbers for part in parts]),
@@ -130,8 +134,8 @@ class StepArrays:
             np.concatenate([part.gaps for part in parts]),
             np.concatenate([part.is_sound for part in parts]),
             np.concatenate([part.blocks + at for part, at in zip(parts, first_blocks, strict=True)]),
-            list(chain.from_iterable(part.block_ranks for part in parts)),
-            list(chain.from_iterable(part.patterns for part in parts)),
+            np.concatenate([part.block_ranks for part in parts]),
+            dict(chain.from_iterable(patterns)),
             ChannelEnds(*map(np.concatenate, zip(*ends, strict=True))),
             TimedCalls(*map(np.concatenate, zip(*timed, strict=True))),
         )

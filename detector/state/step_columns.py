@@ -15,8 +15,8 @@ _CHANNEL = TIMED_FIELDS.index("channel")
 def as_columns(
     steps: StepArrays, source: int, device_timed: bool, channels: ChannelNumbers, calls: dict[int, bytes]
 ) -> StepColumns:
-    """Return steps whose `ranks` are members, with the durations of each group's calls merged."""
-    widest = np.array([pattern.widest if pattern else -1 for pattern in steps.patterns])[steps.blocks]
+    """Return steps of tables, whose `ranks` are members, with the durations of each group's calls merged."""
+    widest = np.array([pattern.widest for pattern in steps.patterns.values()])[steps.blocks]
     ends = np.column_stack(steps.ends)[steps.ends.channels == widest[steps.ends.steps]]
     timed = steps.timed.merged(steps.numbers)
     fields = timed.fields.copy()
@@ -43,31 +43,32 @@ def as_columns(
 def from_columns(columns: StepColumns, ranks: Integers, patterns: RankPatterns) -> StepArrays:
     """Return the steps of one attempt. `ranks` has each member's rank in it, or -1 if the member is to be left out."""
     own = ranks[np.frombuffer(columns.members, _INTEGER)]
-    is_kept = own >= 0
-    places, own = np.cumsum(is_kept) - 1, own[is_kept]
-    channels = np.array([patterns.channels[name] for name in columns.channels], np.int64)
     ends = np.frombuffer(columns.ends, _INTEGER).reshape(-1, len(ChannelEnds._fields))
-    ends = ends[is_kept[ends[:, 0]]]
-    timed = np.frombuffer(columns.timed, _INTEGER).reshape(-1, 2 + len(TIMED_FIELDS))
-    shortest = np.frombuffer(columns.shortest, _DOUBLE)[is_kept[timed[:, 0]]]
-    timed = timed[is_kept[timed[:, 0]]]
+    timed = np.frombuffer(columns.timed, _INTEGER).reshape(-1, 2 + len(TIMED_FIELDS)).copy()
+    channels = np.array([patterns.channels[name] for name in columns.channels], np.int64)
     timed[:, 2 + _CHANNEL] = channels[timed[:, 2 + _CHANNEL]]
-    steps = StepArrays(
+    is_kept = own >= 0
+    places = np.cumsum(is_kept) - 1
+    # Nearly always all are kept, and slices copy nothing.
+    kept, kept_ends, kept_calls = (
+        [slice(None)] * 3 if is_kept.all() else [is_kept, is_kept[ends[:, 0]], is_kept[timed[:, 0]]]
+    )
+    ends, timed, shortest = ends[kept_ends], timed[kept_calls], np.frombuffer(columns.shortest, _DOUBLE)[kept_calls]
+    changed = {
+        int(places[step]): pattern
+        for step, calls in columns.calls.items()
+        if is_kept[step] and (pattern := patterns.of_summary(int(own[step]), calls, columns.device_timed))
+    }
+    own = own[kept]
+    return StepArrays(
         own,
-        np.frombuffer(columns.numbers, _INTEGER)[is_kept],
-        np.frombuffer(columns.cells, _SINGLE).reshape(-1, len(FIELDS))[is_kept],
-        np.frombuffer(columns.gaps, _SINGLE)[is_kept],
-        np.frombuffer(columns.is_sound, bool)[is_kept],
+        np.frombuffer(columns.numbers, _INTEGER)[kept],
+        np.frombuffer(columns.cells, _SINGLE).reshape(-1, len(FIELDS))[kept],
+        np.frombuffer(columns.gaps, _SINGLE)[kept],
+        np.frombuffer(columns.is_sound, bool)[kept],
         np.arange(len(own)),
-        own.tolist(),
-        [],
+        own,
+        changed,
         ChannelEnds(places[ends[:, 0]], channels[ends[:, 1]], ends[:, 2]),
         TimedCalls(places[timed[:, 0]], timed[:, 2:], timed[:, 1], shortest),
     )
-    changed = {
-        (place := int(places[step])): patterns.of_summary(steps.block_ranks[place], calls, columns.device_timed)
-        for step, calls in columns.calls.items()
-        if is_kept[step]
-    }
-    steps.patterns = list(map(changed.get, range(len(own)))) if changed else [None] * len(own)
-    return steps

@@ -40,9 +40,11 @@ class StepValues:
 
     def write(self, slots: Integers, ranks: Integers, cells: NDArray[np.floating[Any]]) -> None:
         """Write the rows of `cells`, each to its slot and rank."""
-        fields = np.ascontiguousarray(cells.T, np.float32)
-        self._precise[:, slots, ranks] = fields[:_PRECISE]
-        self._rough[:, slots, ranks] = (fields[_PRECISE:].view(np.uint32) + 0x8000) >> 16
+        fields, places = np.ascontiguousarray(cells.T, np.float32), slots * self.shape[1] + ranks
+        rough = ((fields[_PRECISE:].view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+        # Field by field, since one index over all of them misses the CPU's cache at each value.
+        for field, values in zip((*self._precise, *self._rough), (*fields[:_PRECISE], *rough), strict=True):
+            field.reshape(-1)[places] = values
 
     def read(self, name: str, slots: Integers, columns: Integers | None) -> NDArray[np.float32]:
         """Return a copy of one field, for some slots and some or all ranks."""
