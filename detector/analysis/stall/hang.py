@@ -201,9 +201,10 @@ class HangDetector:
         # Where the operation's end is not marked, an evaluation after it looks the same. In a hang the hosts go quiet.
         seconds += [item.view.activity.quiet_seconds for item in positions if item.wait and item.wait.is_inexact]
         members, channel = counterparts(collective.waiters[0], collective.operation, collective.group)
+        inside_at = max(position.view.seen_at for position in positions)  # the waiters may have left since
         for rank in set(members).difference(collective.waiters):  # one that has only just arrived is not yet a waiter
             if view := self._job.ranks.get(rank):
-                seconds.append(view.seen_at - view.advanced_at.get(channel, float("-inf")))
+                seconds.append(min(view.seen_at, inside_at) - view.advanced_at.get(channel, float("-inf")))
         return min(seconds)
 
     def _stall_behind(self, ranks: list[int]) -> Stall:

@@ -35,6 +35,17 @@ def test_rank_whose_last_report_is_from_before_the_stall_is_not_blamed_with_the_
     assert (finding.severity, finding.ranks) == ("page", culprits)
 
 
+@pytest.mark.parametrize(("heard_at", "is_hung"), [(0, False), (4.5, True)])
+def test_collective_that_others_have_left_is_stuck_only_if_a_later_report_still_shows_a_rank_inside(heard_at, is_hung):
+    job = job_of([waiting(0, 3, 12), waiting(1, 3, 12), report(2, 3, idle=12)])
+    for now in (0.5, 4.5):
+        job.update(report(1, 3, reached=10), now)
+        job.update(report(2, 3, reached=10), now)
+    job.update(waiting(0, 3, 12 + heard_at), heard_at)
+    finding = find_stall(job, 4.5, Thresholds(stall_seconds=3))
+    assert (finding and finding.headline.startswith("every member is inside")) == (is_hung or None)
+
+
 NAMED, PAGED, WARNED = ("info", "none"), ("page", "restart"), ("page", "none")
 
 
