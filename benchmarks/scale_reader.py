@@ -24,6 +24,7 @@ class Reader:
         )
         self._job, self._ranks = job, sum(item.world_size for item in (job, *others))
         self._named: set[str] = set()
+        self._overdue: set[tuple[str, str]] = set()  # one that comes after its deadline is late, and not wrong
         self.scrape_seconds: list[float] = []
 
     async def close(self) -> None:
@@ -59,12 +60,15 @@ class Reader:
             for incident in (await self._get("/api/v1/incidents")).json()["incidents"]:
                 if incident["id"] in self._named:
                     continue
-                named = (incident["kind"], incident["cause"], [culprit["rank"] for culprit in incident["culprits"]])
-                if named != (*verdict, [self._job.culprit]) or incident["job"] != self._job.name:
+                named, ranks = (incident["kind"], incident["cause"]), [item["rank"] for item in incident["culprits"]]
+                is_right = named in (verdict, *self._overdue) and ranks == [self._job.culprit]
+                if not is_right or incident["job"] != self._job.name:
                     raise RuntimeError(f"a wrong verdict: {incident['summary']}")
                 self._named.add(incident["id"])
-                return time.monotonic()
+                if named == verdict:
+                    return time.monotonic()
             await asyncio.sleep(0.1)
+        self._overdue.add(verdict)
         return float("inf")
 
     async def _get(self, path: str) -> httpx.Response:
