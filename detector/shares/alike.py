@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec import msgpack
 from msgspec.structs import replace
 
@@ -172,11 +173,14 @@ def _joined(members: list[_PartMember]) -> RanksAlike:
             unfinished = progress.unfinished and longest(progress.unfinished, unfinished)
         merged = replace(report.progress, interruptions=list(interruptions.values()), unfinished=unfinished)
         report = replace(report, progress=merged)
+    delays = [member.delay + _seconds_in_state(member.report) - least for member in members]
+    reached = [_encode(item.frontier.reached) for item in reports]
     return RanksAlike(
         scrubbed_report(report),
-        [member.number for member in members],
-        [member.delay + _seconds_in_state(member.report) - least for member in members],
-        [_encode(item.frontier.reached) for item in reports],
+        np.array([member.number for member in members], "<i8").tobytes(),
+        np.array(delays, "<f8").tobytes(),
+        b"".join(reached),
+        np.cumsum([0, *map(len, reached)], dtype="<i8").tobytes(),
     )
 
 

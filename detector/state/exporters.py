@@ -25,8 +25,8 @@ class PackedRanks(NamedTuple):
     """The ranks of an exporter whose batches come in summaries."""
 
     attempt: Attempt | None  # unless they are of none, or of several
-    views: list[RankView]
-    ranks: bytes  # of those, as 64-bit integers: a summary's are joined without reading each view
+    size: int
+    ranks: bytes  # ascending, as 64-bit integers, so that those of a summary are quickly joined
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ class ExporterState:
         for view in views:
             view.pack()
         ranks = np.array([view.rank for view in views], np.int64).tobytes()
-        self.packed = PackedRanks(attempts.pop() if len(attempts) == 1 else None, views, ranks)
+        self.packed = PackedRanks(attempts.pop() if len(attempts) == 1 else None, len(views), ranks)
         return self.packed
 
 

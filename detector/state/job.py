@@ -20,6 +20,7 @@ from stallwatch.protocol.step_blocks import as_blocks
 from stallwatch.text import format
 
 from .. import tuning
+from .alike_reports import AlikeReports, DeferredReports
 from .file_origin import FileOrigin
 from .history import StepHistory
 from .progress import JobProgress
@@ -33,7 +34,6 @@ _MAX_SURVIVED = 1024
 _MAX_LISTED = 4
 
 _Item = TypeVar("_Item")
-_Times = NDArray[np.float64]
 
 
 class PeersRecord(Struct, frozen=True):
@@ -75,6 +75,7 @@ class JobState:
         self._awaited_since = np.full(world_size, np.inf)  # by rank: its last report, unless it has none or is gone
         self._idle_seconds = np.zeros(world_size)  # by rank, unless it is steady
         self._paused_at = np.full(world_size, np.inf)  # by rank: its last progress, if it waits
+        self._deferred = DeferredReports(world_size)
         self._ended: dict[int, RankView] = {}
         self._unhooked: set[int] = set()  # they run, and are not recording
         self._unsteady: dict[int, RankView] = {}
@@ -131,6 +132,7 @@ class JobState:
         view = self._ranks.pop(rank)
         if view.group:
             view.group.end()
+        view.stop_deferring()
         self._unsteady.pop(rank, None)
         self._ended.pop(rank, None)
         self._unhooked.discard(rank)
@@ -163,24 +165,37 @@ class JobState:
             self.resumed_at = seen_at
         return view
 
-    def update_alike(
-        self, report: RankReport, views: Sequence[RankView], ranks: Integers, times: _Times, reached: Sequence[bytes]
-    ) -> None:
-        """Take in a summary's report that stands for all of `views`, with each one's rank, time and positions."""
-        activity, kept, has_resumed = report.activity, replace(report, progress=None), False
-        for view, seen_at, positions in zip(views, times.tolist(), reached, strict=True):
-            before = view.update_alike(kept, positions, seen_at)
+    def update_alike(self, report: RankReport, reports: AlikeReports, ranks: Integers, places: Integers) -> None:
+        """Take in a summary's report that stands for all of `ranks`, which are at `places` in `reports`.
+
+        From one steady report to the next, nothing needs noting about a rank. So its view gets that when it is read.
+        """
+        is_calm = is_steady(report) and report.activity.quiet_seconds <= tuning.NOTABLE_PAUSE_SECONDS
+        is_deferred = self._deferred.is_allowed[ranks] & is_calm
+        self._deferred.put(reports, ranks[is_deferred], places[is_deferred])
+        self._awaited_since[ranks[is_deferred]] = reports.times[places[is_deferred]]
+        if not is_deferred.all():
+            self._update_views(reports, ranks[~is_deferred], places[~is_deferred], is_calm)
+        lead = self._ranks.get(-1 if self.progress.lead is None else self.progress.lead)
+        of_lead = replace(report, identity=lead.identity) if lead and lead.alike is reports.report else report
+        self.progress.update(of_lead, reports.times.item(places[0]))
+        if report.activity.starting_up:
+            self.start_up_seconds = max(self.start_up_seconds, report.age)
+
+    def _update_views(self, reports: AlikeReports, ranks: Integers, places: Integers, is_calm: bool) -> None:
+        """Give these ranks' views a summary's report at once. If that `is_calm`, their next ones may be deferred."""
+        report, activity, has_resumed = reports.report, reports.report.activity, False
+        views = list(map(self._ranks.__getitem__, ranks.tolist()))
+        for view, positions, seen_at in zip(views, *reports.own_parts(places), strict=True):
+            before = view.update_alike(report, positions, seen_at)
             if before.quiet_seconds > tuning.NOTABLE_PAUSE_SECONDS and report.ending is None:
                 self._record_recovery(before, activity, AGE_STEP_SECONDS)
             if before.stopped_seconds is not None and activity.stopped_seconds is None:
                 has_resumed = has_resumed or self._was_suspended(view)
+            if is_calm and not view.stacks:
+                view.start_deferring(self._deferred)
         self.resumed_at = views[0].seen_at if has_resumed else self.resumed_at
-        lead = self._ranks.get(-1 if self.progress.lead is None else self.progress.lead)
-        of_lead = replace(report, identity=lead.identity) if lead and lead.alike is kept else report
-        self.progress.update(of_lead, views[0].seen_at)
-        self._index(views, ranks, times, report)
-        if activity.starting_up:
-            self.start_up_seconds = max(self.start_up_seconds, report.age)
+        self._index(views, ranks, reports.times[places], report)
 
     def add_fingerprints(self, view: RankView, fingerprints: Iterable[Fingerprint]) -> None:
         for fingerprint in fingerprints:
@@ -203,7 +218,7 @@ class JobState:
                 self.history.add_table(table, seen_at)
 
     def _index(
-        self, views: Sequence[RankView], ranks: int | Integers, seen_at: float | _Times, report: RankReport
+        self, views: Sequence[RankView], ranks: int | Integers, seen_at: float | NDArray[np.float64], report: RankReport
     ) -> None:
         """Record what a tick asks of all ranks. `report` is the latest of each of `views`.
 

@@ -1,10 +1,10 @@
 """Merges the parts of summaries into the registry."""
 
 from collections import defaultdict
-from itertools import chain, compress
 
 import numpy as np
 
+from .alike_reports import AlikeReports
 from .attempt import Attempt
 from .exporters import ExporterState, PackedRanks
 from .registry import JobRegistry
@@ -22,7 +22,7 @@ def merge(registry: JobRegistry, part: JobPart, now: float) -> list[str]:
             unknown.append(brief.exporter)
         elif brief.number > state.number:  # else it was sent again
             packed = state.packed or state.pack()
-            if packed.views and (packed.attempt is None or len(packed.views) != brief.ranks):
+            if packed.size and (packed.attempt is None or packed.size != brief.ranks):
                 unknown.append(brief.exporter)
             else:
                 _take_node(registry, state, brief, now)
@@ -52,14 +52,11 @@ def _take_node(registry: JobRegistry, state: ExporterState, brief: NodeBrief, no
 def _take_ranks(attempt: Attempt, part: JobPart, nodes: dict[int, PackedRanks], now: float) -> None:
     """Take in the reports and steps of some of the part's nodes. Members of the others get the rank -1."""
     is_taken = np.repeat([place in nodes for place in range(len(part.nodes))], [brief.ranks for brief in part.nodes])
-    views = list(chain.from_iterable(node.views for node in nodes.values()))
-    ranks, places = np.full(len(is_taken), -1), np.cumsum(is_taken) - 1  # by member; `places` are in `views`
+    ranks = np.full(len(is_taken), -1)
     ranks[is_taken] = np.frombuffer(b"".join(node.ranks for node in nodes.values()), np.int64)
     for alike in part.alike:
-        members = np.array(alike.members)
-        if (kept := is_taken[members]).any():
-            members, reached = members[kept], list(compress(alike.reached, kept.tolist()))
-            own = list(map(views.__getitem__, places[members].tolist()))
-            attempt.job.update_alike(alike.report, own, ranks[members], now - np.array(alike.delays)[kept], reached)
+        own = ranks[np.frombuffer(alike.members, "<i8")]
+        if len(places := np.flatnonzero(own >= 0)):
+            attempt.job.update_alike(alike.report, AlikeReports.of(alike, now), own[places], places)
     for columns in part.steps:
         attempt.job.history.add_columns(columns, ranks, now - min(brief.delay for brief in part.nodes))

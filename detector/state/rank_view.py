@@ -15,6 +15,7 @@ from stallwatch.protocol.batch import Activity, CheckpointStatus, Frontier, Netw
 from stallwatch.protocol.fields import Count, Text
 from stallwatch.protocol.numerics import Numerics
 
+from .alike_reports import DeferredReports
 from .file_origin import FileOrigin
 from .sharing import shared_frontier, shared_texts
 
@@ -57,12 +58,15 @@ class RankView:
 
     While the rank is in a `SteadyGroup`, its reports are decoded only when `report`, `frontier`, `activity` or
     `advanced_at` is read. Code that goes over all ranks at each tick must keep to the other attributes. Likewise, a
-    rank that came in a summary gets a `report` and a `frontier` of its own only when they are read.
+    rank that came in a summary gets a `report` and a `frontier` of its own only when they are read. While it
+    stays steady there, its reports wait in `DeferredReports` until any part of them is read, `seen_at` included.
     """
 
     __slots__ = (
         "_activity",
         "_advanced_at",
+        "_alike",
+        "_deferred",
         "_frontier",
         "_has_own_frontier",
         "_has_own_report",
@@ -70,9 +74,9 @@ class RankView:
         "_packed_reached",
         "_sample_limits",
         "_samples",
+        "_seen_at",
         "_started_at",
         "_unpacked_reached",
-        "alike",
         "ending",
         "exporter",
         "fixed",
@@ -85,7 +89,6 @@ class RankView:
         "place",
         "rank",
         "ring",
-        "seen_at",
         "stacks",
         "stacks_at",
     )
@@ -102,10 +105,10 @@ class RankView:
         self.has_process = origin is None
         """As `JobState.has_processes`."""
         self.is_numbered = origin is None or origin.unnumbered != self.rank
-        self.seen_at = seen_at
+        self._seen_at = seen_at
         self.group: SteadyGroup | None = None
-        self.alike: RankReport | None = None
-        """The report that has stood for it, if it last came in a summary."""
+        self._alike: RankReport | None = None
+        self._deferred: DeferredReports | None = None
         self._has_own_report, self._network = True, report.network
         self._has_own_frontier, self._packed_reached, self._unpacked_reached = True, b"", b""
         self._started_at = 0.0  # of its process: summaries do not have its own age
@@ -120,20 +123,33 @@ class RankView:
         self.group_titles: dict[str, str] = {}
 
     @property
+    def seen_at(self) -> float:
+        if self._deferred:
+            self._catch_up(self._deferred)
+        return self._seen_at
+
+    @property
+    def alike(self) -> RankReport | None:
+        """The report that has stood for it, if it last came in a summary."""
+        if self._deferred:
+            self._catch_up(self._deferred)
+        return self._alike
+
+    @property
     def report(self) -> RankReport:
         """The latest report, without its steps, samples, fingerprints and progress."""
         if self.group:
             self.group.catch_up()
-        elif self.alike and not self._has_own_report:
-            self._make_own_report(self.alike)
+        elif (alike := self.alike) and not self._has_own_report:
+            self._make_own_report(alike)
         return self.fixed
 
     @property
     def frontier(self) -> Frontier:
         if self.group:
             self.group.catch_up()
-        elif self.alike and not self._has_own_frontier:
-            self._make_own_frontier(self.alike)
+        elif (alike := self.alike) and not self._has_own_frontier:
+            self._make_own_frontier(alike)
         return self._frontier
 
     @property
@@ -150,16 +166,16 @@ class RankView:
         """Its `frontier.reached`. Those of a summary are not kept once decoded, since all ranks' may be read."""
         if self.alike and self._packed_reached != self._unpacked_reached:
             return _decode_reached(self._packed_reached)
-        return (self._frontier if self.alike else self.frontier).reached
+        return (self._frontier if self._alike else self.frontier).reached
 
     @property
     def packed_reached(self) -> bytes:
         """Its positions as its last summary had them."""
-        return self._packed_reached
+        return self._packed_reached if self.alike else b""
 
     @property
     def network(self) -> Network | None:
-        if self.alike:
+        if self._alike:
             return self._network
         return (self.report if self.fixed.network else self.fixed).network
 
@@ -173,6 +189,8 @@ class RankView:
         """What it does, or last did before it ended."""
         if self.group:
             self.group.catch_up()
+        elif self._deferred:
+            self._catch_up(self._deferred)
         return self._activity
 
     @property
@@ -214,7 +232,8 @@ class RankView:
         """Take in a whole report that has the view's `identity`. The rank leaves its steady group, which ends that."""
         if self.group:
             self.group.end()
-        self.alike = None
+        self.stop_deferring()
+        self._alike = None
         is_of_many = self.identity.world_size > _MANY_RANKS and bool(report.frontier.groups)
         frontier = shared_frontier(report.frontier, self._frontier) if is_of_many else report.frontier
         settings = report.nccl_settings and shared_texts(report.nccl_settings)
@@ -233,8 +252,10 @@ class RankView:
 
     def update_alike(self, report: RankReport, reached: bytes, seen_at: float) -> Activity:
         """Take in a summary's report and the rank's own positions, after `pack`. Return its activity until now."""
+        if self._deferred:
+            self.stop_deferring()
         before = self._activity
-        self.alike, self._packed_reached, self._has_own_frontier, self.seen_at = report, reached, False, seen_at
+        self._alike, self._packed_reached, self._has_own_frontier, self._seen_at = report, reached, False, seen_at
         self.ending, self._has_own_report = report.ending, False
         if report.ending is None:
             self._activity = report.activity
@@ -243,6 +264,20 @@ class RankView:
         if report.asked_to_stop or report.gpu_error or report.comm_error:  # these last, and are read from `fixed`
             self._make_own_report(report)
         return before
+
+    def start_deferring(self, deferred: DeferredReports) -> None:
+        """Take its next reports from `deferred`, which gets them for as long as they are steady."""
+        self._deferred, deferred.is_allowed[self.rank] = deferred, True
+
+    def stop_deferring(self) -> None:
+        if deferred := self._deferred:
+            self._catch_up(deferred)
+            self._deferred, deferred.is_allowed[self.rank] = None, False
+
+    def _catch_up(self, deferred: DeferredReports) -> None:
+        if latest := deferred.take(self.rank):
+            self._alike, self._packed_reached, self._seen_at = latest
+            self._activity, self._has_own_report, self._has_own_frontier = latest[0].activity, False, False
 
     def pack(self) -> None:
         """Keep the latest report as a summary would have it, and drop what summaries do not keep up to date."""
@@ -301,7 +336,7 @@ class RankView:
     def _set(self, report: RankReport, seen_at: float) -> None:
         self._note_advance(report.frontier.reached, seen_at)
         self.fixed = replace(report, progress=None) if report.progress else report
-        self.seen_at, self._frontier = seen_at, report.frontier
+        self._seen_at, self._frontier = seen_at, report.frontier
         if report.ending is None:
             self._activity = report.activity
 
@@ -361,7 +396,7 @@ class SteadyGroup:
     def update(self, ranks: SteadyRanks, seen_at: float) -> None:
         self._moving, entry = ranks.moving, (seen_at, ranks.samples, True)
         for view in self.views:
-            view.seen_at = seen_at
+            view._seen_at = seen_at
             if entry[1]:
                 view._keep(entry)
 

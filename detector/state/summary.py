@@ -33,12 +33,16 @@ class NodeBrief(Struct, frozen=True, array_like=True, gc=False):
 
 
 class RanksAlike(Struct, frozen=True, array_like=True, gc=False):
-    """Ranks in the same state, such as all that wait in one collective. One report stands for them all."""
+    """Ranks in the same state, such as all that wait in one collective. One report stands for them all.
+
+    What each has of its own is in arrays of 64-bit numbers, since there may be thousands.
+    """
 
     report: RankReport  # of the first member, with only the recent operations that all have
-    members: list[int]
-    delays: list[float]  # each is longer by as much as the member has been in that state for longer than the first
-    reached: list[bytes]  # each member's own `Frontier.reached`, which is decoded only if it is read
+    members: bytes
+    delays: bytes  # each is longer by as much as the member has been in that state for longer than the first
+    reached: bytes  # each member's own `Frontier.reached`, which is decoded only if it is read
+    bounds: bytes  # where each of those begins, and where the last ends
 
 
 class StepColumns(Struct, frozen=True, array_like=True, gc=False):

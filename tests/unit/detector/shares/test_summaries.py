@@ -20,6 +20,7 @@ from stallwatch.detector.offline.replay import replay_export, verdict_key
 from stallwatch.detector.pipeline import Pipeline
 from stallwatch.detector.remediation.orders import Orders
 from stallwatch.detector.server.service import Service
+from stallwatch.detector.state.rank_view import RankView
 from stallwatch.detector.state.step_window import FIELDS
 from stallwatch.detector.store import Database
 from stallwatch.devices.status import Devices
@@ -153,6 +154,26 @@ def test_ages_that_differ_within_a_summary_neither_lengthen_a_wait_nor_end_a_pau
     assert not job.survived_pauses and len(job.distinct_views()) <= 6
     fleet.play(1, lambda rank, seconds: report(rank, 16))
     assert job.survived_pauses == {"train.py:7": pytest.approx(8.2, abs=0.3)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ranks_whose_reports_are_deferred_read_as_if_each_had_been_taken_in(seed, monkeypatch):
+    def read_now_and_then():
+        fleet, dice, readings, deferred = Fleet(), np.random.default_rng(seed), [], 0
+        job = fleet.pipeline.registry.attempts[0].job
+        for turn in range(40):
+            idle = dice.choice([0.0, 0.1, 0.7, 6.0], 16, p=[0.6, 0.3, 0.05, 0.05]).tolist()
+            reports = [report(rank, 16, 10 + turn + rank % 3, idle[rank], step=9 + turn) for rank in range(16)]
+            fleet.play(0.5, lambda rank, seconds, reports=reports: reports[rank], dice.choice(8, 1).tolist())
+            deferred += int(job._deferred.is_allowed.sum())
+            for name in ("seen_at", "activity", "reached", "frontier", "report", "state", "packed_reached"):
+                readings.append(getattr(job.ranks[int(dice.integers(16))], name))
+            readings += [[view.rank for view in job.unsteady_views()], dict(job.survived_pauses)]
+        return readings, deferred
+
+    readings, deferred = read_now_and_then()
+    monkeypatch.setattr(RankView, "start_deferring", lambda view, deferred: None)
+    assert read_now_and_then() == (readings, 0) and deferred > 300
 
 
 def test_orders_and_questions_reach_summarised_ranks():
