@@ -27,7 +27,7 @@ from .scale_job import GPUS, Job, QuickNode
 from .scale_reader import Reader
 
 _SETTLE_SECONDS, _SLOW_SECONDS, _HUNG_SECONDS = 6.0, 22.4, 23.6
-_ANSWER_SECONDS = 60.0
+_ANSWER_SECONDS, _PATIENCE_SECONDS = 30.0, 120.0
 _FILLED_AT_ONCE = 512
 _LATE_STEPS = 2 * SLOWEST_BATCH_SECONDS
 
@@ -76,6 +76,21 @@ async def _connection(place: Site, inboxes: str) -> AsyncIterator[BusConnection]
         await bus.close()
 
 
+async def _request(
+    bus: BusConnection, subject: str, body: Callable[[], bytes], key: str | None, timeout_seconds: float
+) -> bytes:
+    """Return the reply. As exporters and shares do, send again while no detector can answer."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            reply: bytes = await bus.request(subject, body(), key, timeout_seconds)
+            return reply
+        except BusError as error:  # as when a slot is between two detectors, or the leader is too busy for its lease
+            if error.status not in (None, 503) or time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(BATCH_SECONDS)
+
+
 async def feed_batches(place: Site, jobs: Sequence[Job], feed: Feed) -> None:
     """Be the exporters of all nodes, on one connection. Each keeps the pace that it is asked for.
 
@@ -92,14 +107,8 @@ async def feed_batches(place: Site, jobs: Sequence[Job], feed: Feed) -> None:
             msgpack.encode(node.batch(timeline.job_age(moment), True, wanted)),
             subjects.batches(slot_of(node.name)),
         )
-        while True:
-            try:
-                answer = await bus.request(subject, packed_batch(batch, time.monotonic() - taken_at), token, 5.0)
-                return msgpack.decode(answer, type=Reply)
-            except BusError as error:  # as when its slot is between two detectors
-                if error.status not in (None, 503):
-                    raise
-                await asyncio.sleep(BATCH_SECONDS)
+        answer = await _request(bus, subject, lambda: packed_batch(batch, time.monotonic() - taken_at), token, 5.0)
+        return msgpack.decode(answer, type=Reply)
 
     async def export(bus: BusConnection, node: QuickNode, zero: float, due: float) -> None:
         reply = Reply()
@@ -131,7 +140,7 @@ async def feed_summaries(place: Site, path: Path, shares: int, feed: Feed) -> No
     async with _connection(place, subjects.detector_inboxes) as bus:
 
         async def send(message: bytes) -> None:
-            reply = await bus.request(subjects.of_leader("summaries"), message, root, _ANSWER_SECONDS)
+            reply = await _request(bus, subjects.of_leader("summaries"), lambda: message, root, _ANSWER_SECONDS)
             if (answer := msgpack.decode(reply, type=SummaryReply)).unknown or answer.refusals:
                 raise RuntimeError(f"the leader has not taken a summary: {answer.unknown[:3]} {answer.refusals}")
 
@@ -143,7 +152,6 @@ async def feed_summaries(place: Site, path: Path, shares: int, feed: Feed) -> No
                 queue.task_done()
 
         async def read() -> None:
-            await asyncio.sleep(2)  # for the leader to subscribe
             for moment, share, message in recorded(path):
                 if moment >= 0 and not feed.zero.done():
                     await asyncio.gather(*(queue.join() for queue in queues))
