@@ -1,8 +1,10 @@
 """Splits ordinary steps into compute, communication, loader and straggler, from the steps of all ranks."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import tuning
 from ..state.step_window import Matrix, StepWindow
@@ -24,18 +26,19 @@ def split_steps(
 
     `has_slow_host` says that an incident blames a rank's host, so the idle time of its GPU is the others' wait for it.
     """
+    # The other fields are read with `stored`, so that a large job's are not all in memory at once.
     own, seconds = steps.own, _typical(steps["seconds"])
     typical = np.minimum(_typical(own), seconds)
     slowest = (np.arange(len(steps)), np.nanargmax(own, axis=1))
     lateness, waiting = own[slowest] - typical, seconds - typical
-    loader = np.minimum(_typical(steps["loader"]), typical)
-    gc = np.minimum(_typical(steps["gc"]), typical - loader)
+    loader = np.minimum(_typical(steps.stored("loader")), typical)
+    gc = np.minimum(_typical(steps.stored("gc")), typical - loader)
     parts = {"loader": float(loader.sum()), "other": float(gc.sum())}
     # A rank that is late after its last collective holds up the next step, so the limit applies to the sums.
     parts["straggler"] = float(min(lateness.sum(), waiting.sum()))
     if on_gpus:
         # What the host does costs nothing while the GPU has work.
-        starved = float(np.nanmean(steps["starved"], axis=1).sum())
+        starved = float(np.nanmean(steps.stored("starved"), axis=1, dtype=np.float64).sum())
         parts["loader"] = min(parts["loader"], starved)
         parts["other"] = min(parts["other"], starved - parts["loader"])
     parts["compute"] = float(typical.sum()) - parts["loader"] - parts["other"]
@@ -56,11 +59,11 @@ def split_steps(
     return StepSplit(seconds.tolist(), {part: value / total for part, value in parts.items()}, float(np.median(busy)))
 
 
-def _typical(values: Matrix) -> Matrix:
+def _typical(values: NDArray[np.floating[Any]]) -> Matrix:
     """Return each step's lower median over the ranks. Of two ranks, the faster is the typical one."""
     middles = (np.count_nonzero(~np.isnan(values), axis=1) - 1) // 2
     typical = [np.partition(row, middle)[middle] for row, middle in zip(values, middles, strict=True)]
-    return np.maximum(typical, 0.0)
+    return np.maximum(typical, 0.0, dtype=np.float64)
 
 
 def _host_lag(steps: StepWindow, slowest: tuple[np.ndarray, np.ndarray]) -> float:
@@ -70,7 +73,8 @@ def _host_lag(steps: StepWindow, slowest: tuple[np.ndarray, np.ndarray]) -> floa
     """
 
     def beyond_peers(name: str) -> float:
-        return max(0.0, float((steps[name][slowest] - _typical(steps[name])).sum()))
+        values = steps.stored(name)
+        return max(0.0, float((values[slowest] - _typical(values)).sum()))
 
     return max(0.0, beyond_peers("starved") - beyond_peers("loader") - beyond_peers("gc"))
 

@@ -7,8 +7,10 @@ finds above that median. The cost of a search, and the size of its evidence, the
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stallwatch.config.thresholds import Thresholds
 
@@ -18,6 +20,8 @@ from ...state.step_window import Matrix, StepWindow
 from ...state.transfers import Integers
 from .cusum import row_medians
 from .peer_groups import PeerColumns, PeerGroups, peer_groups_of
+
+_VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -51,38 +55,48 @@ def examine(job: JobState, thresholds: Thresholds, also: Iterable[int] = ()) -> 
     return ExaminedSteps(steps, baseline, PeerColumns(groups, steps.ranks, sample), sample, outliers, is_even)
 
 
-def excess_ratios(recent: StepWindow, groups: PeerGroups) -> Matrix:
-    """Return by how much each rank's compute time is above that of its peers, as a ratio, in the latest steps."""
-    latest = recent.select(slice(-tuning.OUTLIER_STEPS, None))
-    own, group_of = latest.stored("seconds"), groups.numbers[latest.ranks]
-    own -= latest.stored("blocked")
-    sampled = latest.columns_of(groups.sample)
-    levels = np.full((len(latest), len(groups.members) + 1), np.nan, np.float32)  # the last is of ranks with no group
+class RankExcess(NamedTuple):
+    """By how much the ranks' compute time is above that of their peers in the latest steps, as ratios."""
+
+    means: Matrix  # by column, the higher of two: one that follows a new straggler, and one over rare delays
+    slowest: Integers  # by step, the column with the highest ratio
+
+
+def rank_excess(recent: StepWindow, groups: PeerGroups) -> RankExcess:
+    """Compare every rank with its peers. A few steps are read at a time, which bounds the memory for a large job."""
+    latest, width = recent.select(slice(-tuning.OUTLIER_STEPS, None)), len(recent.ranks)
+    at_once, newest_from = max(1, _VALUES_AT_ONCE // width), len(latest) - 2 * tuning.STILL_SLOW_STEPS
+    sums, counts, slowest = np.zeros((2, width)), np.zeros((2, width), np.int64), []
+    for first in range(0, len(latest), at_once):
+        excess = _excess_ratios(latest.select(slice(first, first + at_once)), groups)
+        is_known = excess == excess
+        values = np.where(is_known, excess, 0)
+        for mean, steps in enumerate((slice(None), slice(max(0, newest_from - first), None))):
+            sums[mean] += values[steps].sum(axis=0)
+            counts[mean] += is_known[steps].sum(axis=0)
+        slowest += np.fmax(excess, -1, out=excess).argmax(axis=1).tolist()
+    return RankExcess((sums / np.maximum(counts, 1)).max(axis=0), np.array(slowest, np.int64))
+
+
+def _excess_ratios(steps: StepWindow, groups: PeerGroups) -> NDArray[np.float32]:
+    own, group_of = steps.stored("seconds"), groups.numbers[steps.ranks]
+    own -= steps.stored("blocked")
+    sampled = steps.columns_of(groups.sample)
+    levels = np.full((len(steps), len(groups.members) + 1), np.nan, np.float32)  # the last is of ranks with no group
     for number in np.unique(group_of[sampled]).tolist():
         levels[:, number] = row_medians(own[:, sampled[group_of[sampled] == number]].astype(np.float64))
     with np.errstate(all="ignore"):
         own /= np.maximum(levels, 1e-5).take(group_of, axis=1)
     own -= 1
-    return own  # type: ignore[return-value]  # single precision, since it has a column for every rank
-
-
-def mean_excess(excess: Matrix) -> Matrix:
-    """Return the higher of two means for each column: one that follows a new straggler, and one over rare delays."""
-    is_known = excess == excess
-    values, last = np.where(is_known, excess, 0), slice(-2 * tuning.STILL_SLOW_STEPS, None)
-    means = (values[steps].sum(axis=0) / np.maximum(is_known[steps].sum(axis=0), 1) for steps in (last, slice(None)))
-    highest: Matrix = np.maximum(*means)
-    return highest
+    return own
 
 
 def _outliers(recent: StepWindow, groups: PeerGroups, thresholds: Thresholds) -> tuple[Integers, bool]:
     """Return the outliers, and whether none of them is far above its peers."""
-    excess = excess_ratios(recent, groups)
-    means = mean_excess(excess)
+    means, slowest = rank_excess(recent, groups)
     above = np.flatnonzero(means > tuning.STRAGGLER_MARGINS[0] / 2)
     above = above[np.argsort(-means[above], kind="stable")]
     far_above = np.count_nonzero(means >= thresholds.straggler_ratio)
     above = above[: min(far_above + tuning.MAX_SLIGHT_OUTLIERS, tuning.MAX_OUTLIERS)]
     # Each step's slowest rank too, since that sets its length, and may be another in every step.
-    slowest = np.fmax(excess, -1, out=excess).argmax(axis=1)
     return recent.ranks.take(np.concatenate([above, np.setdiff1d(slowest, above)])), not far_above

@@ -9,7 +9,7 @@ from stallwatch.protocol.charts import Comparison, Heatmap, HeatmapRow
 from stallwatch.text import format
 
 from ...analysis.slow.cusum import row_medians
-from ...analysis.slow.examined import examine, excess_ratios, mean_excess
+from ...analysis.slow.examined import examine, rank_excess
 from ...analysis.slow.peer_groups import peer_groups_of
 from ...state.job import JobState
 from ...state.step_window import Matrix
@@ -60,7 +60,7 @@ def _slowest_ranks(job: JobState, bands: list[range]) -> list[int]:
     if not (len(groups.sample) and recent):
         return []
     means = np.full(job.world_size, -np.inf)
-    means[recent.ranks] = mean_excess(excess_ratios(recent, groups))
+    means[recent.ranks] = rank_excess(recent, groups).means
     return [band.start + int(means[band.start : band.stop].argmax()) for band in bands]
 
 

@@ -9,7 +9,7 @@ from benchmarks.scale_job import GPUS, Job, Node
 from stallwatch.config.settings import Settings
 from stallwatch.config.thresholds import Thresholds
 from stallwatch.detector import tuning
-from stallwatch.detector.analysis.slow import peer_groups
+from stallwatch.detector.analysis.slow import examined, peer_groups
 from stallwatch.detector.analysis.slow.detect import find_slowness
 from stallwatch.detector.analysis.slow.examined import examine
 from stallwatch.detector.evidence.snapshot import Export
@@ -27,6 +27,16 @@ def small_sample(monkeypatch):
     monkeypatch.setattr(tuning, "MAX_RANKS_ALL_SEARCHED", 64)
     monkeypatch.setattr(tuning, "SAMPLED_RANKS", 32)
     monkeypatch.setattr(tuning, "MAX_SLIGHT_OUTLIERS", 12)
+
+
+def job_with(own, loader):
+    slowest, job = own.max(axis=1).tolist(), job_of([report(rank, WORLD) for rank in range(WORLD)])
+    for first in range(0, STEPS, 7):
+        for rank in range(WORLD):
+            times = [(i, float(own[i, rank]), float(loader[i, rank])) for i in range(first, first + 7)]
+            steps = [summary(i, took, slowest[i], WORLD, loader=waited, device_timed=True) for i, took, waited in times]
+            job.update(report(rank, WORLD, steps=[replace(step, starved=step.loader) for step in steps]), 0.0)
+    return job
 
 
 def one_rank(own, loader):
@@ -73,12 +83,7 @@ def unequal_gpus(own, loader):
 def test_sample_and_outliers_give_the_verdict_of_all_ranks(fault, expected, monkeypatch):
     own, loader = noisy(0, STEPS, WORLD, 0.01), np.zeros((STEPS, WORLD))
     fault(own, loader)
-    slowest, job = own.max(axis=1).tolist(), job_of([report(rank, WORLD) for rank in range(WORLD)])
-    for first in range(0, STEPS, 7):
-        for rank in range(WORLD):
-            times = [(i, float(own[i, rank]), float(loader[i, rank])) for i in range(first, first + 7)]
-            steps = [summary(i, took, slowest[i], WORLD, loader=waited, device_timed=True) for i, took, waited in times]
-            job.update(report(rank, WORLD, steps=[replace(step, starved=step.loader) for step in steps]), 0.0)
+    job = job_with(own, loader)
     assert len(examine(job, Thresholds()).steps.ranks) < WORLD * 0.55
     sampled = find_slowness(job, Thresholds())
     monkeypatch.setattr(tuning, "MAX_RANKS_ALL_SEARCHED", WORLD)
@@ -87,6 +92,18 @@ def test_sample_and_outliers_give_the_verdict_of_all_ranks(fault, expected, monk
     for found in (whole, sampled):
         assert [(item.kind, item.cause, item.severity, item.ranks) for item in found] == expected
     assert [item.slowdown for item in sampled] == pytest.approx([item.slowdown for item in whole], abs=0.02)
+
+
+@pytest.mark.parametrize("steps_at_once", [1, 5, STEPS])
+def test_excess_of_each_rank_does_not_depend_on_how_many_steps_are_read_at_once(steps_at_once, monkeypatch):
+    monkeypatch.setattr(examined, "_VALUES_AT_ONCE", steps_at_once * WORLD)
+    own, newest = np.full((STEPS, WORLD), 0.1), 2 * tuning.STILL_SLOW_STEPS
+    own[-newest:, 5] *= 1.3
+    own[: STEPS - newest, 9] *= 1.5
+    job, earlier = job_with(own, np.zeros_like(own)), tuning.OUTLIER_STEPS - newest
+    means, slowest = examined.rank_excess(job.history.recent(), peer_groups.peer_groups_of(job))
+    assert means[[0, 5, 9]] == pytest.approx([0, 0.3, 0.5 * earlier / tuning.OUTLIER_STEPS], abs=1e-4)
+    assert slowest.tolist() == [9] * earlier + [5] * newest
 
 
 def test_straggler_is_named_soon_in_a_crowded_fleet_and_its_evidence_is_small_and_replays(monkeypatch):
