@@ -120,7 +120,7 @@ class Pipeline:
             self._budget.set_batch_interval(len(self._registry.exporters), now)
         if batch.devices and (node := self._registry.hardware.of_exporter(batch.exporter)):
             if not is_summarised:
-                self._recorder.add_readings(node)
+                self._recorder.drawer.add_readings(node)
             if batch.devices.is_stand_in:
                 self._stand_in_nodes.add(node.name)
         self._monitor.inquiries.take_answers(
@@ -149,7 +149,7 @@ class Pipeline:
         unknown = merge(self._registry, part, now)
         has_requests = any(item.report.saver and item.report.saver.asks for item in part.alike)
         for brief in part.nodes:
-            self._recorder.set_readings(brief.exporter, None)
+            self._recorder.drawer.set_readings(brief.exporter, None)
             if brief.answers:
                 self._monitor.inquiries.take_answers(
                     brief.exporter, brief.answers, self._registry.attempts, now - brief.delay

@@ -12,6 +12,7 @@ from benchmarks.simulator.layout import Layout, layouts
 from benchmarks.simulator.truth import Kind, Truth
 from stallwatch.config.settings import Settings
 from stallwatch.detector import tuning
+from stallwatch.detector.evidence.charts.drawer import ChartDrawer
 from stallwatch.detector.evidence.recorder import EvidenceRecorder
 from stallwatch.detector.pipeline import Pipeline
 from stallwatch.exporters.push.compact import Compactor
@@ -63,7 +64,7 @@ class Outcome:
     alarms: dict[str, dict[str, list[Verdict]]] = field(default_factory=dict)
 
 
-class _NoCharts(EvidenceRecorder):  # type: ignore[misc]
+class _NoCharts(ChartDrawer):  # type: ignore[misc]
     """Draws no charts: they change no verdict, and nobody looks at them here."""
 
     def add_readings(self, *_: object) -> None:
@@ -89,7 +90,7 @@ def play(plan: Plan, is_recorded: bool | None = None) -> Outcome:
     job, truth, onset = stage(plan, is_recorded)
     outcome = Outcome(plan.kind.name, plan.world, job.layout.per_node, plan.seed, truth, onset)
     settings = Settings.model_construct()  # the defaults, in any shell
-    pipeline, baselines = Pipeline(settings, recorder=_NoCharts(settings)), Baselines()
+    pipeline, baselines = Pipeline(settings, recorder=EvidenceRecorder(settings, _NoCharts())), Baselines()
     compactors: defaultdict[str, Compactor] = defaultdict(Compactor)
     shares = Shares(pipeline, plan.shares, plan.most_whole_ranks, owners=plan.has_owner) if plan.shares else None
     told = outcome.alarms[STALLWATCH] = {}

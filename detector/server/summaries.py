@@ -94,7 +94,7 @@ class SummaryIntake:
         admitted = self._admission.admit(sent, whole.principal, now)
         batch, owners = self.owners.route(admitted, True, now)
         if whole.readings:
-            self._pipeline.recorder.set_readings(batch.node, Trace.unpacked(whole.readings, now))
+            self._pipeline.recorder.drawer.set_readings(batch.node, Trace.unpacked(whole.readings, now))
         if whole.is_summarised:
             self._admission.forget_steady(whole.exporter)
         # A job that was over a limit is tried again with each whole batch.
