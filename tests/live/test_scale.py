@@ -1,8 +1,11 @@
-"""A real exporter at the pace of a large fleet, and the benchmark that feeds one."""
+"""A real exporter at the pace of a large fleet, and the benchmarks that feed one."""
 
 import contextlib
 import gzip
 import http.server
+import json
+import subprocess
+import sys
 import threading
 
 import httpx
@@ -14,7 +17,7 @@ from stallwatch.protocol.batch import Batch
 from stallwatch.protocol.replies import Reply
 from tests.support.call_cases import ATTACHED
 from tests.support.model import batch
-from tests.support.rigs import gist, scraped, served, wait_for
+from tests.support.rigs import gist, need, scraped, served, wait_for
 from tests.support.saving_job import SavingJob
 from tests.support.services import start_exporter, wait_for_page
 
@@ -110,3 +113,16 @@ def test_scale_benchmark_feeds_a_detector_that_names_the_straggler_and_the_hang(
     assert 15 <= result.straggler_seconds < float("inf")
     assert 10 <= result.hang_seconds < float("inf")
     assert min(result.cores, result.memory_bytes, result.node_bytes_per_second) > 0
+
+
+@pytest.mark.thorough
+@pytest.mark.alone
+def test_fleet_benchmark_puts_a_larger_jobs_figures_together_from_stages():
+    need("nats-server")
+    options = ["--ranks", "4096", "--whole-ranks", "2048", "--steps", "64", "--seconds", "2", "--json"]
+    done = subprocess.run([sys.executable, "-m", "benchmarks.fleet", *options], capture_output=True, text=True)
+    assert done.stdout, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["ranks"], result["whole_path_ranks"], result["measured"]) == (4096, 2048, "put together from stages")
+    assert min(result["busiest_process_cores"], result["memory_bytes"]) > 0 and result["hang_seconds"] >= 10
+    assert [row["values"] for row in result["figures"] if "not seen" in row["name"]] == [[0], [0]]
